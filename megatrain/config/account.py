@@ -112,8 +112,8 @@ def _block(model: ModelConfig, index: int, seq_len: int) -> Unit:
     linear, recalled = kind == "linear", 0
     weights, scores = _delta_attention(model) if linear else _latent_attention(model, seq_len, kind == "sparse")
     weights += _mlp(model, model.is_moe(index)) + _norms(d, d)
-    if depth:
-        weights += [Weight(d, 2 * d), *_norms(d, d, d)]
+    chained = depth > 0 and model.mtp_style == "chain"
+    weights += [Weight(d, 2 * d), *_norms(d, d)] * chained + _norms(d) * (depth > 0)
     if index in model.engram_layers:
         primes = model.engram_primes(index)
         recalled = len(primes) * model.engram_head_dim
@@ -139,7 +139,7 @@ def _block(model: ModelConfig, index: int, seq_len: int) -> Unit:
         if linear
         else model.kv_lora_rank + model.qk_rope_head_dim + model.index_head_dim * (kind == "sparse"),
         state_size=channels * (model.linear_head_dim + 3 * (model.linear_conv_kernel_dim - 1)) * linear,
-        embeds=depth > 0,
+        embeds=chained,
         predicts=depth > 0,
     )
 

@@ -95,6 +95,8 @@ class ModelConfig(Section):
     """Epsilon of the norms. The two latent norms always use 1e-6, as in transformers."""
     num_nextn_predict_layers: Annotated[Count, Field(le=64)] = 1
     """Depth of the MTP chain; 0 is off."""
+    mtp_style: Annotated[Literal["chain", "parallel"], AnyCase] = "chain"
+    """In DeepSeek's `chain`, a depth reads the one before it and the next token. `parallel` heads read the trunk."""
     tie_word_embeddings: bool = False
     """Use the embedding as the output head."""
     initializer_range: Positive = 0.02

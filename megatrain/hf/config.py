@@ -187,7 +187,8 @@ def nearest_architecture(config: ModelConfig) -> tuple[str, list[str]]:
     tree, allowed = config.model_dump(mode="json"), _ALLOWED[kind]
     # Every architecture takes these two, or under `mla_use_nope` ignores the second.
     unused = {"layer_types", "rope_parameters"}
-    for prefix, used in (("index_", config.index_topk), ("linear_", hybrid), ("engram_", config.engram_layers)):
+    parts = {"index_": config.index_topk, "linear_": hybrid, "engram_": config.engram_layers}
+    for prefix, used in (parts | {"mtp_": config.num_nextn_predict_layers}).items():
         unused |= {key for key in tree if key.startswith(prefix) and not used}
     beyond = config.model_dump(exclude={*_DEFAULTS[kind], *unused}, exclude_defaults=True)
     keys = [*beyond, *(key for key in tree if key in allowed and tree[key] not in allowed[key])]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.stage import Row, Stage
+from megatrain.model.model import Pass
 
 
 @dataclass(eq=False)
@@ -41,17 +42,16 @@ class Request:
 
 def _chain(stage: Stage, windows: list[Row], sequences: list[list[int]], depth: int) -> Iterator[Tensor]:
     """Each depth's states [B·S, d] over windows of positions. Depth k at position i reads token i + k."""
-    model, context = stage.model, stage.context(windows)
+    context = stage.context(windows)
     assert context.window is not None
-    hidden = stage.outputs[context.window.write]
+    out = Pass(stage.outputs[context.window.write])
     for k in range(1, depth + 1):
         rows = [
             Row(slot, start, first, tokens[first + k : first + k + len(ids)])
             for (slot, start, first, ids), tokens in zip(windows, sequences, strict=True)
         ]
-        module = model.layers[str(model.config.num_hidden_layers + k - 1)]
-        hidden = module(hidden, context, model.embed(stage.ids(rows)))[0]
-        yield hidden
+        stage.model.run_depth(k, stage.ids(rows), context, out)
+        yield out.states[k]
 
 
 def _window(request: Request, depth: int, count: int) -> Row:

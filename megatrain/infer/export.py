@@ -19,7 +19,8 @@ BESIDE_WEIGHTS = {CONFIG, INDEX, "generation_config.json", "tokenizer.json", "to
 
 def export(saved: Saved, out: Path, format: str, shard_bytes: int) -> Written:
     tokenizer, run, staging, created = saved.tokenizer(), saved.run, out / STAGING, not out.exists()
-    origin = digest(saved.model.model_dump(), [run.run.dir, run.run.seed] if run else str(saved.path.resolve()))
+    shape = saved.model.model_dump(exclude={"mtp_style"})  # exports on disk hold a digest of just the other keys
+    origin = digest(shape, [run.run.dir, run.run.seed] if run else str(saved.path.resolve()))
     ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     generation: dict[str, object] = {**ids, "pad_token_id": tokenizer.eos_id}
     if unused := list(range(tokenizer.vocab_size, saved.model.vocab)):

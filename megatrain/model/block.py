@@ -1,4 +1,4 @@
-"""The transformer block, and the MTP module around one."""
+"""The transformer block, and the MTP modules around one."""
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ class Block(nn.Module):
         self.mlp = MoE(config, precision) if config.is_moe(index) else MLP(d, config.intermediate_size, precision)
 
     def forward(self, x: Tensor, context: Context, tokens: Tensor) -> BlockOutput:
-        """`tokens` is the ids [B, S] in the trunk, and in an MTP module the embeddings of the ids ahead."""
+        """`tokens` is the ids [B, S] in the trunk, and in the MTP chain the embeddings of the ids ahead."""
         if context.recompute == "blocks":
             return checkpoint(self.compute, x, context, tokens, use_reentrant=False, preserve_rng_state=False)
         return self.compute(x, context, tokens)
@@ -50,15 +50,21 @@ class Block(nn.Module):
 
 
 class MtpModule(Block):
-    """Depth k: from the state of depth k − 1 at position i and the embedding of token i + k, a state for the head."""
+    """Depth k: a state for the head, from that of depth k − 1 at position i and the embedding of token i + k.
+
+    A parallel head reads the trunk's state at position i instead, and no later token.
+    """
 
     def __init__(self, config: ModelConfig, index: int, precision: Precision) -> None:
         super().__init__(config, index, precision)
-        d, eps = config.hidden_size, config.rms_norm_eps
-        self.enorm, self.hnorm, self.norm = (RMSNorm(d, eps, precision) for _ in range(3))
-        self.eh_proj = Linear(2 * d, d, precision)
+        d, eps, self.chained = config.hidden_size, config.rms_norm_eps, config.mtp_style == "chain"
+        if self.chained:
+            self.enorm, self.hnorm = RMSNorm(d, eps, precision), RMSNorm(d, eps, precision)
+            self.eh_proj = Linear(2 * d, d, precision)
+        self.norm = RMSNorm(d, eps, precision)
 
     def compute(self, x: Tensor, context: Context, tokens: Tensor) -> BlockOutput:
-        x = self.eh_proj(torch.cat([self.enorm(tokens), self.hnorm(x)], -1))
+        if self.chained:
+            x = self.eh_proj(torch.cat([self.enorm(tokens), self.hnorm(x)], -1))
         x, routing, divergence = super().compute(x, context, tokens)
         return self.norm(x), routing, divergence

@@ -85,17 +85,28 @@ class Model(nn.Module):
         trunk = self.config.num_hidden_layers
         out = Pass(self.embed(ids) if hidden is None else hidden)
         for unit in span or range(self.config.n_blocks + 2):
-            depth, block = unit - trunk - 1, unit - 1 - (unit > trunk)
-            if depth == 0:
-                out.hidden = self.norm(out.hidden)
+            if (depth := unit - trunk - 1) > 0:
+                self.run_depth(depth, ids.roll(-depth, 1), context, out)
+            elif depth == 0:
+                out.hidden = out.states[0] = self.norm(out.hidden)
             elif unit > 0:
-                tokens = self.embed(ids.roll(-depth, 1)) if depth > 0 else ids
-                out.hidden, routing, divergence = self.layers[str(block)](out.hidden, context, tokens)
-                out.routings |= {} if routing is None else {block: routing}
-                out.divergences += [] if divergence is None else [divergence]
-            if depth >= 0:
-                out.states[depth] = out.hidden
+                out.hidden = self._run_block(unit - 1, ids, context, out)
         return out
+
+    def run_depth(self, depth: int, ahead: Tensor, context: Context, out: Pass) -> None:
+        """Adds an MTP depth to a pass. `ahead` [B, S] has the ids that many places on, which only the chain reads."""
+        block, chained = self.config.num_hidden_layers + depth - 1, self.config.mtp_style == "chain"
+        out.states[depth] = self._run_block(block, self.embed(ahead) if chained else ahead, context, out)
+        if chained:
+            out.hidden = out.states[depth]
+
+    def _run_block(self, block: int, tokens: Tensor, context: Context, out: Pass) -> Tensor:
+        hidden, routing, divergence = self.layers[str(block)](out.hidden, context, tokens)
+        if routing is not None:
+            out.routings[block] = routing
+        if divergence is not None:
+            out.divergences.append(divergence)
+        return hidden
 
     def forward(self, input_ids: Tensor) -> Output:
         if input_ids.dim() != 2 or not input_ids.numel() or input_ids.is_floating_point():

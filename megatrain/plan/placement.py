@@ -49,7 +49,7 @@ def model_layers(model: ModelConfig, weight_bits: float, kv_bits: float, context
         kind: Kind = "linear" if unit.attention == "linear" else "dense"
         layers.append(Layer(str(index), kind, unit.parameters * size, cache, read, routed, chosen, flops))
     head, *drafts = every[trunk + 1 :]
-    copies = bool(drafts) and not model.tie_word_embeddings  # drafting embeds tokens too
+    copies = any(unit.embeds for unit in drafts) and not model.tie_word_embeddings
     whole = rows * (1 + copies) + sum(unit.parameters for unit in (head, *drafts)) * size
     cache, kind = sum(unit.cache_bytes(context, kv_bits) for unit in drafts), "dense" if drafts else "table"
     return [*layers, Layer("head+mtp" if drafts else "head", kind, whole, cache, always_read=rows, flops=head.flops)]

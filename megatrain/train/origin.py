@@ -24,7 +24,8 @@ ADJUSTABLE = (
 def adopt_shape(config: Config, source: ModelConfig, given: Collection[str], say: Callable[[str], None]) -> Config:
     """The config with the source's model. `given` has the dotted keys that the user set."""
     ours, model = config.model.model_dump(), source.model_dump()
-    for key in (*ADJUSTABLE, *(() if source.index_topk else ("index_n_heads", "index_head_dim"))):
+    of_new_parts = ["index_n_heads", "index_head_dim"] * (not source.index_topk)
+    for key in (*ADJUSTABLE, *of_new_parts, *["mtp_style"] * (not source.num_nextn_predict_layers)):
         if key == "rope_parameters":
             model[key] |= {name: value for name, value in ours[key].items() if f"model.{key}.{name}" in given}
         elif f"model.{key}" in given or (key.startswith("index_") and config.model.index_topk):

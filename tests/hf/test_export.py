@@ -167,6 +167,7 @@ def test_tokenizer_ids_match(tmp_path, capsys):
         ([*KIMI[:-2], KIMI[-1]], "mla_use_nope"),
         ([*INDEXED, "model.rope_interleave=false"], "rope_interleave"),
         (ENGRAM.split(), "engram_layers"),
+        (["model.mtp_style=parallel"], "mtp_style"),
         (FRONTIER.split(), "index_topk"),
         (V2, "bias_update_speed"),
         ([f"model.{key}=1" for key in ("n_routed_experts", "n_group", "topk_group", "num_experts_per_tok")], "experts"),

@@ -27,9 +27,10 @@ CPU, GREEDY = World(0, 1, torch.device("cpu")), Sampling()
 VOCAB = 4  # of the model's 67, so that drafts are often right and often wrong
 PROMPTS = [IDS[0, :n].tolist() for n in (1, 19, 2, 7)] + [IDS[1, :n].tolist() for n in (24, 3, 11)]
 NEW = [14, 9, 1, 16, 2, 12, 7]
+MODELS = {"latent": "", "sparse, linear and Engram": FRONTIER, "parallel heads": "model.mtp_style=parallel"}
 
 
-@pytest.fixture(scope="module", params=["", FRONTIER], ids=["latent", "sparse, linear and Engram"])
+@pytest.fixture(scope="module", params=MODELS.values(), ids=MODELS)
 def saved(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp("generation") / "run"
     return save_model(folder, "model.initializer_range=0.3", *request.param.split()), open_model(folder)
@@ -138,7 +139,8 @@ def test_pipelining_changes_no_token(layers, saved, uncached):
     assert greedy[0].most_running == len(layers) + 1 and greedy[2].most_running < len(PROMPTS)
     assert len(sampled.busy) == len(layers) and all(0 < share < 1 for share in sampled.busy)
     held = Counter(name for _, names in ranks for name in names)
-    assert held == Counter(["embed_tokens.weight", *(name for name, _ in saved[0].named_parameters())])
+    for_drafts = ["embed_tokens.weight"] * (saved[1].model.mtp_style == "chain")
+    assert held == Counter([*for_drafts, *(name for name, _ in saved[0].named_parameters())])
 
 
 def test_a_seed_gives_the_same_text_however_much_is_drafted(saved):

@@ -41,6 +41,12 @@ def their_names(config, tensors):
     return renamed
 
 
+class ParallelHead(torch.nn.Module):
+    def __init__(self, config, block, norm, index):
+        super().__init__()
+        self.mtp_block, self.post_norm = block(config, index), norm(config.hidden_size, config.rms_norm_eps)
+
+
 def reference_model(model):
     ours = model.config
     fields = ours.model_dump(exclude={"scoring_func", "rope_parameters", "layer_types"})
@@ -59,7 +65,9 @@ def reference_model(model):
         config = transformers.DeepseekV3Config(**fields, experts_implementation="eager")
         reference = transformers.DeepseekV3ForCausalLM(config)
     reference.mtp = torch.nn.ModuleList(
-        MtpLayer(config, DeepseekV3DecoderLayer, DeepseekV3RMSNorm, index)
+        (MtpLayer if ours.mtp_style == "chain" else ParallelHead)(
+            config, DeepseekV3DecoderLayer, DeepseekV3RMSNorm, index
+        )
         for index in range(ours.num_hidden_layers, ours.n_blocks)
     )
     if ours.tie_word_embeddings:
@@ -79,6 +87,10 @@ def reference_logits(reference, ids):
             torch.full((1, 1, length, length), -torch.inf).triu(1),
         )
         rotary = reference.model.rotary_emb(hidden, positions)
+        if isinstance(layer, ParallelHead):
+            state = layer.mtp_block(hidden[:, :length], attention_mask=mask, position_embeddings=rotary)
+            logits.append(reference.lm_head(layer.post_norm(state)))
+            continue
         hidden = layer(reference.model.embed_tokens(ids[:, depth:]), hidden[:, :length], rotary, mask, positions, None)
         logits.append(reference.lm_head(hidden))
     return logits

@@ -25,6 +25,7 @@ VARIANTS = {
         "model.first_k_dense_replace=0",
         "model.v_head_dim=16",
     ],
+    "parallel heads": ["model.mtp_style=parallel", "model.num_nextn_predict_layers=3"],
     "dense MTP": ["model.first_k_dense_replace=4", "model.n_group=1", "model.topk_group=1"],
     "softmax as in V2": [
         "model.scoring_func=softmax",

@@ -22,8 +22,9 @@ def test_shapes_and_initial_losses(recipe, tied):
 
 
 @pytest.mark.parametrize("changed", [0, 2, 7, 12])
-def test_a_token_reaches_depth_k_first_at_k_positions_earlier(changed):
-    config = small_config("model.num_nextn_predict_layers=3")
+@pytest.mark.parametrize("style", ["chain", "parallel"])
+def test_a_token_reaches_depth_k_of_the_chain_k_positions_earlier_and_no_parallel_head_early(changed, style):
+    config = small_config("model.num_nextn_predict_layers=3", f"model.mtp_style={style}")
     model, ids = random_model(config), batch(config)[:2]
     other = ids.clone()
     other[:, changed] = (ids[:, changed] + 1) % config.model.vocab
@@ -31,7 +32,8 @@ def test_a_token_reaches_depth_k_first_at_k_positions_earlier(changed):
         a, b = model(ids), model(other)
     for depth, (x, y) in enumerate(zip([a.logits, *a.mtp_logits], [b.logits, *b.mtp_logits], strict=True)):
         moved = ((x - y).abs().amax((0, 2)) > 1e-4).nonzero()
-        assert moved.min() == max(changed - depth, 0)
+        first = max(changed - depth * (style == "chain"), 0)
+        assert moved[:1].tolist() == [[first]] * (first < x.shape[1])
 
 
 def test_a_sequence_shorter_than_the_chain_has_empty_deep_logits():

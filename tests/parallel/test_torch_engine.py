@@ -51,6 +51,22 @@ def test_embedding_and_head_copies_on_four_stages_stay_equal(tied):
 
 
 @pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (8, "pp=2 tp=2 ep=2 schedule=dualpipev split=[2,3,1,1]"),
+        (8, "pp=4 split=[4,1,1,1] zero_stage=3"),
+        (2, "zero_stage=3 train.micro_batch_size=2 train.recompute=blocks"),
+        (2, "engine=deepspeed zero_stage=3 train.micro_batch_size=2"),
+    ],
+)
+@pytest.mark.parametrize("frozen", ["false", "true"])
+def test_parallel_heads_pass_the_trunks_state_on_and_its_gradient_back(ranks, layout, frozen):
+    """One embedding value has a gradient near Adam's usual epsilon, which would magnify its rounding in later steps."""
+    shared = f"model.mtp_style=parallel optimizer.eps=1e-6 train.freeze_trunk={frozen}"
+    assert_matches_one_process(ranks, layout, shared)
+
+
+@pytest.mark.parametrize(
     "shared",
     [
         "model.q_lora_rank=null model.scoring_func=softmax model.n_shared_experts=0 model.tie_word_embeddings=true",

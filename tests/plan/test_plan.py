@@ -62,6 +62,7 @@ def test_presets_counts(preset):
         n_routed_experts=st.integers(2, 9),
         q_lora_rank=st.none() | sizes,
         tie_word_embeddings=st.booleans(),
+        mtp_style=st.sampled_from(["chain", "parallel"]),
     )
 )
 def test_random_configs_counts(config):

@@ -17,6 +17,12 @@ def test_settings_are_checked_against_the_sources_shape():
         adopted(source, "data.seq_len=40000")
 
 
+def test_new_heads_may_be_parallel_but_a_trained_chain_stays_one():
+    keys = "model.mtp_style=parallel", "model.num_nextn_predict_layers=2"
+    assert adopted(ModelConfig(num_nextn_predict_layers=0), *keys)[0].model.mtp_style == "parallel"
+    assert adopted(ModelConfig(), *keys)[1] == ["model.mtp_style is chain, as in train.init_from, and not parallel"]
+
+
 def test_a_dense_model_can_gain_an_indexer_but_not_another_width():
     config, said = adopted(
         ModelConfig(hidden_size=64), "model.index_topk=4", "model.index_n_heads=2", "model.hidden_size=32"
