@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["megatrain", "megatrain.*"]), "megatrain.presets"],
     package_dir={"megatrain.presets": "configs"},
-    package_data={"": ["*.yaml", "py.typed"]},
+    package_data={"": ["*.yaml", "*.html", "py.typed"]},
 )

@@ -22,8 +22,7 @@ from peers import STEPS
 
 from megatrain.config import Config, load_config
 from megatrain.config.account import count_parameters, training_flops
-from megatrain.plan import peak_flops
-from megatrain.train.metrics import measure_peak_flops
+from megatrain.train.metrics import peak_flops_of
 
 SHAPES = {
     "cpu": {
@@ -100,7 +99,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
     kind = args.device
-    peak = (kind == "cuda" and peak_flops(torch.cuda.get_device_name())) or measure_peak_flops(torch.device(kind))
+    peak = peak_flops_of(torch.device(kind))
     runs = [("megatrain", setting) for setting in OURS[kind]]
     runs += [
         (name, s)

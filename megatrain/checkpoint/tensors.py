@@ -1,15 +1,14 @@
 """Pieces of tensors in safetensors files, and reading any rectangle back out of them.
 
 Each run of rows of about a mebibyte has its own checksum, so a reader verifies what it reads and reads little more.
-The files are written here because the library's writer may copy each tensor and hold the interpreter's lock.
 """
 
 import json
-import math
 import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,8 @@ import torch
 
 from megatrain.checkpoint.folder import rank_file, read_bytes
 from megatrain.errors import UserError
-from megatrain.model.pieces import Piece
+from megatrain.files import safetensors_header
+from megatrain.model.pieces import Piece, PieceReader
 
 BLOCK_BYTES = 1 << 20
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
@@ -47,39 +47,32 @@ def _block_rows(block_bytes: int, row_bytes: int) -> int:
 
 def write_pieces(file: Path, pieces: Sequence[Piece]) -> tuple[int, int]:
     """Writes contiguous CPU pieces and syncs them to disk. Gives the header's length and checksum."""
-    checksums: dict[str, str] = {}
-    header: dict[str, Any] = {"__metadata__": checksums}
-    names, arrays, end = {dtype: name for name, dtype in DTYPES.items()}, [], 0
-    for piece in sorted(pieces, key=lambda piece: -piece.data.element_size()):  # so that each is aligned
+    names, checksums, entries, arrays = {dtype: name for name, dtype in DTYPES.items()}, {}, [], []
+    for piece in sorted(pieces, key=lambda piece: -piece.data.element_size()):
         key, array = f"{piece.name}@{piece.row},{piece.column}", piece.data.view(torch.uint8).numpy()
         rows = _block_rows(BLOCK_BYTES, array.shape[1])
         checksums[key] = " ".join(str(zlib.crc32(array[row : row + rows].data)) for row in range(0, len(array), rows))
-        span = (end, end := end + array.size)
-        header[key] = {"dtype": names[piece.data.dtype], "shape": tuple(piece.data.shape), "data_offsets": span}
-        arrays.append(array)
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    head = len(text).to_bytes(8, "little") + text
+        entries.append((key, names[piece.data.dtype], tuple(piece.data.shape), array.size))
+        arrays.append(array.data)
+    head = safetensors_header(entries, checksums)[0]
     with file.open("wb") as stream:
-        stream.writelines([head, *(array.data for array in arrays)])
+        stream.writelines([head, *arrays])
         stream.flush()
         os.fsync(stream.fileno())
     return len(head), zlib.crc32(head)
 
 
-class TensorReader:
+class TensorReader(PieceReader):
     def __init__(self, folder: Path, index: dict[str, Any]) -> None:
         self.folder, self._index = folder, index
         self.shapes = {name: tuple(tensor["shape"]) for name, tensor in index["tensors"].items()}
         self._cuts = [np.array(cut) for cut in index["cuts"]]
         self._headers: dict[int, dict[str, Any]] = {}
+        self._read_block = lru_cache(2)(read_bytes)  # small experts share a block
 
     def fill(self, piece: Piece) -> None:
         """Reads just the blocks that the piece needs, and raises DamagedCheckpoint if one has changed."""
-        if piece.name not in self.shapes:
-            raise UserError(f"{self.folder} has no tensor {piece.name}")
-        if self.shapes[piece.name] != piece.shape:
-            raise UserError(f"{piece.name} is {self.shapes[piece.name]} in {self.folder}, but {piece.shape} here")
+        self.check(piece)
         cut, corner = self._cuts[self._index["tensors"][piece.name]["cut"]], np.array([piece.row, piece.column])
         starts = np.maximum(cut[:, 1:3], corner)
         ends = np.minimum(cut[:, 1:3] + cut[:, 3:], corner + np.array(piece.data.shape))
@@ -92,14 +85,6 @@ class TensorReader:
                 out[at : at + len(block)] = block[:, left - column : right - column]
                 at += len(block)
 
-    def read(self, name: str, rows: range | None = None) -> torch.Tensor:
-        """A whole tensor, or some of its rows, in FP32."""
-        shape = self.shapes[name]
-        rows = range(shape[0]) if rows is None else rows
-        data = torch.empty(len(rows), math.prod(shape[1:]))
-        self.fill(Piece(name, shape, rows.start, 0, data))
-        return data.view(len(rows), *shape[1:])
-
     def _rows(self, rank: int, key: str, start: int, stop: int) -> Iterator[torch.Tensor]:
         """These rows of a saved piece, a block at a time."""
         file, (header_bytes, header_checksum) = self.folder / rank_file(rank), self._index["headers"][rank]
@@ -110,5 +95,6 @@ class TensorReader:
         width, offset = columns * dtype.itemsize, header_bytes + entry["data_offsets"][0]
         size = _block_rows(self._index["block_bytes"], width)
         for row in range(start - start % size, stop, size):
-            data = read_bytes(file, offset + row * width, min(size, rows - row) * width, int(checksums[row // size]))
+            span = offset + row * width, min(size, rows - row) * width
+            data = self._read_block(file, *span, int(checksums[row // size]))
             yield torch.frombuffer(bytearray(data), dtype=dtype).view(-1, columns)[max(start - row, 0) : stop - row]

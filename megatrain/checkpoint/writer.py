@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from megatrain.checkpoint import folder
 from megatrain.checkpoint.tensors import outline, tabulate, write_pieces
+from megatrain.files import sync
 from megatrain.model.pieces import Piece
 
 
@@ -115,9 +116,9 @@ class Writer:
         write_index(self.partial, save.step, save.state, tables)
         if save.milestone:
             (self.partial / folder.MILESTONE).touch()
-        _sync(self.partial)
+        sync(self.partial)
         self.partial.rename(folder.checkpoint_path(self.run_dir, save.step))
-        _sync(self.partial.parent, self.run_dir)
+        sync(self.partial.parent, self.run_dir)
 
 
 def write_index(path: Path, step: int, state: dict[str, Any], tables: dict[str, Any]) -> None:
@@ -126,13 +127,4 @@ def write_index(path: Path, step: int, state: dict[str, Any], tables: dict[str, 
     (path / folder.INDEX).write_text(json.dumps(index, separators=(",", ":")))
     small = sorted(file for file in path.iterdir() if file.suffix != ".safetensors" and file.name[0] != ".")
     (path / folder.CHECKSUMS).write_text(json.dumps({file.name: zlib.crc32(file.read_bytes()) for file in small}))
-    _sync(*small, path / folder.CHECKSUMS)
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    sync(*small, path / folder.CHECKSUMS)

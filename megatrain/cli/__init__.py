@@ -1,5 +1,7 @@
 """The command line. Each command is the function of that name in the module of that name."""
 
+import atexit
+import gc
 import sys
 from importlib import import_module
 
@@ -7,7 +9,7 @@ import typer
 
 from megatrain.errors import UserError
 
-COMMANDS = ("train", "prepare", "batch", "eval", "generate", "export", "plan", "place", "doctor")
+COMMANDS = ("train", "prepare", "batch", "eval", "generate", "export", "plan", "place", "report", "doctor")
 
 
 def build_app(commands: tuple[str, ...]) -> typer.Typer:
@@ -24,6 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     if args and args[0].startswith("--local_rank="):
         args = args[1:]
     app = build_app((args[0],) if args and args[0] in COMMANDS else COMMANDS)
+    atexit.register(gc.freeze)  # or leaving takes a quarter of a second, to collect all that torch imported
     try:
         app(args, prog_name="megatrain")
     except UserError as error:

@@ -1,13 +1,12 @@
 """`megatrain batch`: the text that a step trains on."""
 
 import json
-import re
-import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from megatrain.cli.output import printable
 from megatrain.errors import UserError
 
 
@@ -43,6 +42,4 @@ def batch(
         return
     for sample in samples:
         print("=== sample {sample}: {source}, epoch {epoch}, token {offset:,} of {shard}.bin".format(**sample))
-        # Control characters in the data must not drive the terminal.
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", sample["text"])
-        print(text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding))
+        print(printable(sample["text"]))

@@ -1,14 +1,16 @@
 """`megatrain doctor`: checks this machine, its back ends and its interconnect."""
 
 import json
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Argument, Exit, Option
+from typer import Exit
+
+from megatrain.cli.options import AsJson, Settings
 
 
 def doctor(
-    arguments: Annotated[list[str] | None, Argument(metavar="[CONFIG] [section.key=value ...]")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
+    arguments: Settings = None,
+    as_json: AsJson = False,
 ) -> None:
     """Check and time each back end, on CONFIG's shapes if given; under a launcher, the collectives too."""
     from megatrain.config import load_config

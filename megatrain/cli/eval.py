@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from megatrain.cli.generate import AsJson, Format, Model
+from megatrain.cli.options import AsJson, Model, Recipe, SplitOn
 from megatrain.errors import UserError
 
 USUAL_SEQ_LEN = 2048
@@ -19,10 +19,10 @@ def eval(
         list[str] | None, Option(help="An input or output of `prepare`; repeatable.  [default: the validation split]")
     ] = None,
     text_field: Annotated[str | None, Option(help="The field or column that holds the text.  [default: text]")] = None,
-    split_on: Annotated[str | None, Option(help="What separates documents in a text file, such as '\\n\\n'.")] = None,
+    split_on: SplitOn = None,
     seq_len: Annotated[int | None, Option(min=1, help="Tokens in a sequence.  [default: as in training]")] = None,
     max_sequences: Annotated[int | None, Option(min=1, max=2**62, help="Score only the first ones.")] = None,
-    precision: Annotated[Format | None, Option(case_sensitive=False, help="[default: the model's]")] = None,
+    precision: Annotated[Recipe | None, Option(case_sensitive=False, help="[default: the model's]")] = None,
     stages: Annotated[int, Option(min=1, help="Under torchrun, split the layers over this many ranks.")] = 1,
     as_json: AsJson = False,
 ) -> None:
@@ -46,8 +46,7 @@ def eval(
         name = "the run's validation split" if saved.run else "the embedded corpus's validation split"
         sequences = validation_sequences(saved, tokenizer, length)
     with join() as world:
-        recipe = precision.value if precision else None
-        scores = evaluate(saved, tokenizer, islice(sequences, max_sequences), length, world, stages, recipe)
+        scores = evaluate(saved, tokenizer, islice(sequences, max_sequences), length, world, stages, precision)
     if world.rank:
         return
     if as_json:

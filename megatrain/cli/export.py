@@ -2,29 +2,21 @@
 
 import json
 from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
-from megatrain.cli.generate import AsJson, Model
+from megatrain.cli.options import AsJson, Model
 from megatrain.errors import UserError
 
-
-class Format(StrEnum):
-    fp32 = "fp32"
-    bf16 = "bf16"
-    fp8 = "fp8"
-    mxfp4 = "mxfp4"
+Stored = Literal["fp32", "bf16", "fp8", "mxfp4"]
 
 
 def export(
     model: Model,
     out: Annotated[Path, Option(help="A new or empty folder, or an earlier export of the same run.")],
-    format: Annotated[
-        Format, Option(case_sensitive=False, help="Of the weights. mxfp4 is fp8 with FP4 experts.")
-    ] = Format.bf16,
+    format: Annotated[Stored, Option(case_sensitive=False, help="mxfp4 is fp8 with FP4 experts.")] = "bf16",
     shard_gb: Annotated[float, Option(help="Most gigabytes in one file, unless one tensor is larger.")] = 5,
     as_json: AsJson = False,
 ) -> None:
@@ -39,7 +31,7 @@ def export(
     if read_launch().rank:  # one process reads any layout
         return
     saved, out = open_model(model), out.expanduser()
-    written = export_folder(saved, out, format.value, int(shard_gb * 1e9))
+    written = export_folder(saved, out, format, int(shard_gb * 1e9))
     if as_json:
         print(json.dumps({"out": str(out), "source": str(saved.path), "format": format, **asdict(written)}))
         return

@@ -3,28 +3,20 @@
 import json
 import re
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Option
 
+from megatrain.cli.options import AsJson, Model, Recipe
+from megatrain.cli.output import printable
 from megatrain.errors import UserError
 
 if TYPE_CHECKING:
     from megatrain.infer.generation import Report
 
 MAX_PROMPTS_BYTES = 256 << 20
-
-
-class Format(StrEnum):
-    fp32 = "fp32"
-    bf16 = "bf16"
-    fp8 = "fp8"
-
-
-Model = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint or a Hugging Face folder.")]
-AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+Format = Literal["fp32", "bf16", "fp8"]
 
 
 def generate(
@@ -42,7 +34,7 @@ def generate(
     speculative: Annotated[bool, Option(help="Draft with the MTP chain while that pays.")] = True,
     draft_depth: Annotated[int | None, Option(min=1, help="Always draft this many tokens.")] = None,
     precision: Annotated[
-        Format | None, Option(case_sensitive=False, help="Run this recipe.  [default: the model's, unless emulated]")
+        Recipe | None, Option(case_sensitive=False, help="Run this recipe.  [default: the model's, unless emulated]")
     ] = None,
     cache: Annotated[
         Format | None, Option(case_sensitive=False, help="The cache's format.  [default: bf16, or fp32 under fp32]")
@@ -74,7 +66,7 @@ def generate(
         temperature = 0.0 if top_k is top_p is seed is None else 1.0
     sampling = Sampling(temperature, top_k, 1.0 if top_p is None else top_p, seed)
     split = [int(count) for count in layers.split(",")] if layers else None
-    options = Options(speculative, draft_depth, precision and precision.value, cache, cache_gib, batch_size, split)
+    options = Options(speculative, draft_depth, precision, cache, cache_gib, batch_size, split)
     saved = open_model(model)
     tokenizer = saved.tokenizer()
     requests = make_requests(encode_prompts(texts, tokenizer), max_new_tokens, saved.model.max_position_embeddings)
@@ -123,11 +115,7 @@ def _read_prompts(path: Path) -> list[str]:
 
 
 def _write(text: str) -> None:
-    # What a model writes must not drive the terminal.
-    if sys.stdout.isatty():
-        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    print(printable(text, controls=not sys.stdout.isatty()), end="", flush=True)
 
 
 def _as_tree(report: "Report", texts: list[str]) -> dict[str, Any]:

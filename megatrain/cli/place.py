@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from megatrain.cli.plan import amount, table
+from megatrain.cli.options import AsJson
+from megatrain.cli.output import amount, table
 from megatrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -49,13 +50,11 @@ def place(
     weight_bits: Annotated[float, Option(help="Bits of one weight.")] = 8,
     kv_bits: Annotated[float, Option(help="Bits of one cached value.")] = 16,
     context: Annotated[str | None, Option(help="Tokens a request; K is 1024.  [default: the model's, or 32K]")] = None,
-    device: Annotated[
-        str | None, Option(help="h100 (default), h800, h200, b200, a100, wse-3t, or a YAML file.")
-    ] = None,
+    device: Annotated[str | None, Option(help="h100 (default), h800, h200, b200, a100, wse-3t or a YAML file.")] = None,
     device_memory_gb: Annotated[float | None, Option(help="Memory of one device, in 10^9 bytes.")] = None,
     requests: Annotated[int, Option(help="Leave every device room for at least this many.")] = 1,
     devices: Annotated[int | None, Option(help="Spread the layers over this many devices.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Lay whole layers on devices for pipelined inference: how many it takes, and what they could serve."""
     from megatrain.plan import placement
@@ -74,7 +73,7 @@ def place(
         if value is not None and not 1e-9 <= value <= 1e18:
             raise UserError(f"{flag} must be a positive number, up to 1e18; got {value:g}")
     hardware = find_device(device or "h100") if device or not device_memory_gb else Device(memory_gb=device_memory_gb)
-    hardware = hardware.model_copy(update={"memory_gb": device_memory_gb or hardware.memory_gb})
+    hardware = hardware.replace(memory_gb=device_memory_gb or hardware.memory_gb)
 
     given = {flag: value for flag, value in (sizes | counts).items() if value is not None}
     if arguments:
@@ -112,14 +111,9 @@ def place(
         else "Speeds need a memory bandwidth: add --device.",
     ]
     largest = max(layer.weight_bytes for layer in layers)
-    summary = {
-        "device": hardware.model_dump(),
-        "layers": len(layers),
-        "layer_bytes": round(largest),
-        "assumptions": notes,
-    }
     if as_json:
         (_, first), *rest = found.items()
+        summary = dict(device=hardware.model_dump(), layers=len(layers), layer_bytes=round(largest), assumptions=notes)
         print(json.dumps(asdict(first) | {name: asdict(result) for name, result in rest} | summary))
     else:
         print(f"The largest layer has {amount(largest / 1e9)} GB of weights; a device has {hardware.memory_gb:g} GB.")
@@ -133,7 +127,7 @@ def _read_model(arguments: list[str]) -> "ModelConfig":
 
     folder = Path(arguments[0]).expanduser()
     if is_hf_folder(folder):
-        config = load_config(["data.seq_len=65"]).model_copy(update={"model": read_model_config(folder)})
+        config = load_config(["data.seq_len=65"]).replace(model=read_model_config(folder))
         return (with_overrides(config, *arguments[1:]) if arguments[1:] else config).model
     saved = folder / "config.yaml"
     return with_vocabulary(load_config([str(saved), *arguments[1:]] if saved.is_file() else arguments)).model
@@ -170,7 +164,7 @@ def _describe(found: dict[str, "Placement"]) -> list[str]:
             distinct[TITLES[name]] = result
     overview: list[dict[str, object]] = [
         {"packing": title, "devices": p.devices, "requests held": f"{p.requests:,}"}
-        | {"to fill the pipe": p.requests_to_fill_pipe, "hops": p.hops, "ms a token": _optional(p.latency_s, 1e3)}
+        | {"to fill the pipe": p.requests_to_fill_pipe, "hops": p.hops, "ms a token": amount(p.latency_s, 1e3)}
         for title, p in distinct.items()
     ]
     parts = ["", table(overview), ""]
@@ -179,20 +173,16 @@ def _describe(found: dict[str, "Placement"]) -> list[str]:
             {"device": number, "layers": _ranges(held.layers)}
             | {"kinds": ", ".join(f"{held.kinds.count(kind)} {kind}" for kind in dict.fromkeys(held.kinds))}
             | {"weights GB": amount(held.weight_bytes / 1e9), "cache room GB": amount(held.cache_room_bytes / 1e9)}
-            | {"requests": _optional(held.requests)}
+            | {"requests": amount(held.requests)}
             for number, held in enumerate(result.placement)
         ]
         speeds: list[dict[str, object]] = [
             {"micro-batch": row.micro_batch_size, "in flight": row.requests, "ms a token": amount(row.latency_s * 1e3)}
-            | {"tokens/s": amount(row.tokens_per_s), "tokens/s per MW": _optional(row.tokens_per_s_per_megawatt)}
+            | {"tokens/s": amount(row.tokens_per_s), "tokens/s per MW": amount(row.tokens_per_s_per_megawatt)}
             for row in result.throughput
         ]
         parts += [f"{title}:", *(table(rows) + "\n" for rows in (holdings, speeds) if rows)]
     return parts
-
-
-def _optional(number: float | None, scale: float = 1) -> str:
-    return "-" if number is None else amount(number * scale)
 
 
 def _ranges(names: list[str]) -> str:

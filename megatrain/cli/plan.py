@@ -5,7 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
+
+from megatrain.cli.options import AsJson, Settings
+from megatrain.cli.output import amount, table
 
 if TYPE_CHECKING:
     from megatrain.plan.training import Estimate, Plan
@@ -13,11 +16,11 @@ if TYPE_CHECKING:
 
 def plan(
     gpus: Annotated[int, Option(help="GPUs in the job.")],
-    arguments: Annotated[list[str] | None, Argument(metavar="[CONFIG] [section.key=value]...")] = None,
+    arguments: Settings = None,
     device: Annotated[str, Option(help="h100, h800, h200, b200, a100, or a YAML file that describes one.")] = "h100",
     doctor: Annotated[Path | None, Option(help="Take measured rates from the output of `doctor --json`.")] = None,
     top: Annotated[int, Option(min=1, help="Layouts to list.")] = 8,
-    as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Rank the layouts that fit, with their memory, traffic and estimated speed.
 
@@ -28,24 +31,6 @@ def plan(
 
     found = plan_training(arguments or [], gpus, find_device(device), doctor and doctor.expanduser(), top)
     print(json.dumps(asdict(found)) if as_json else "\n\n".join(_describe(found)))
-
-
-def table(rows: list[dict[str, object]]) -> str:
-    """Right-aligned columns under the rows' keys."""
-    lines = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
-
-
-def amount(number: float) -> str:
-    """Three figures, and no exponent."""
-    return (
-        f"{number:,.0f}"
-        if number >= 99.5
-        else f"{number:.3g}"
-        if number >= 0.001
-        else f"{number:.6f}".rstrip("0").rstrip(".")
-    )
 
 
 def _describe(found: "Plan") -> list[str]:
@@ -72,21 +57,11 @@ def _tables(layouts: list["Estimate"]) -> list[str]:
     speed, memory, traffic = [], [], []
     for number, row in enumerate(layouts, 1):
         place: dict[str, object] = {"#": number}
-        speed.append(
-            place
-            | {"tp": row.tp, "ep": row.ep, "pp": row.pp, "dp": row.dp, "schedule": row.schedule if row.pp > 1 else "-"}
-            | {
-                "zero": row.zero_stage,
-                "shard": row.shard_size,
-                "micro": row.micro_batch_size,
-                "recompute": row.recompute,
-            }
-            | {"bubble": f"{row.bubble:.1%}", "tokens/s": amount(row.tokens_per_s), "GPU-hours": amount(row.gpu_hours)}
-        )
+        cuts = {"tp": row.tp, "ep": row.ep, "pp": row.pp, "dp": row.dp, "schedule": row.schedule if row.pp > 1 else "-"}
+        rest: dict[str, object] = {"zero": row.zero_stage, "shard": row.shard_size, "micro": row.micro_batch_size}
+        rest |= {"recompute": row.recompute, "bubble": f"{row.bubble:.1%}", "tokens/s": amount(row.tokens_per_s)}
+        speed.append(place | cuts | rest | {"GPU-hours": amount(row.gpu_hours)})
         memory.append(place | {kind.replace("_", " "): amount(size / 1e9) for kind, size in row.memory_bytes.items()})
         traffic.append(place | {kind: amount(size / 1e3) for kind, size in row.bytes_per_token.items()})
-    return [
-        table(speed),
-        f"GB on the fullest rank:\n{table(memory)}",
-        f"kB sent for each token, by all ranks:\n{table(traffic)}",
-    ]
+    sent = f"kB sent for each token, by all ranks:\n{table(traffic)}"
+    return [table(speed), f"GB on the fullest rank:\n{table(memory)}", sent]

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from megatrain.cli.options import AsJson, SplitOn
 from megatrain.errors import UserError
 
 
@@ -15,15 +16,15 @@ def prepare(
     tokenizer: Annotated[str | None, Option(help="A .model, a tokenizer.json, a folder or a hub name.")] = None,
     vocab_size: Annotated[int | None, Option(help="Size of the tokenizer to train.  [default: 32768]")] = None,
     text_field: Annotated[str, Option(help="The field or column that holds the text.")] = "text",
-    split_on: Annotated[str | None, Option(help="What separates documents in a text file, such as '\\n\\n'.")] = None,
+    split_on: SplitOn = None,
     workers: Annotated[int | None, Option(min=1, max=1024, help="Processes.  [default: one a core]")] = None,
     task: Annotated[int, Option(min=0, help="This task's number in an array, from 0.")] = 0,
     tasks: Annotated[int, Option(min=1, help="Tasks in the array.")] = 1,
-    as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Tokenize text, JSONL, Parquet, Arrow, CSV or Hugging Face datasets into shards for training."""
     from megatrain.data import load_tokenizer
-    from megatrain.data.inputs import find_inputs
+    from megatrain.data.inputs import check_split_on, find_inputs
     from megatrain.data.pieces import check_vocab_size
     from megatrain.data.prepare import prepare as prepare_folder
     from megatrain.data.progress import show_progress
@@ -34,8 +35,7 @@ def prepare(
         raise UserError(f"--task {task} is not among --tasks {tasks}, which are numbered from 0 to {tasks - 1}")
     check_vocab_size(size := 32768 if vocab_size is None else vocab_size, "--vocab-size")
     found, out = find_inputs(inputs, text_field, split_on), out.expanduser()
-    if split_on and not any(part.kind == "text" for part in found.parts):
-        raise UserError("--split-on cuts text files into documents, and no input is one; leave it out")
+    check_split_on(split_on, found.parts, "--split-on")
     given = size if tokenizer is None else load_tokenizer(tokenizer)
     repeated = (out / "manifest.json").exists() and tasks == 1
     try:
@@ -47,7 +47,7 @@ def prepare(
         waiting = f"task {task} of {tasks} is done; the last task to finish completes {out}"
         print(json.dumps({"out": str(out), "complete": False}) if as_json else waiting)
         return
-    notes, pieces = found.notes(manifest.empty_documents), manifest.tokenizer.vocab_size
+    notes, pieces = found.notes(manifest.documents, manifest.empty_documents), manifest.tokenizer.vocab_size
     if tokenizer is None and pieces < size:
         notes.append(f"the text fills only {pieces:,} of the {size:,} pieces asked for")
     if repeated:

@@ -1,16 +1,16 @@
-from typing import Annotated
+"""`megatrain train`: train a model, or resume one."""
 
 import typer
 
+from megatrain.cli.options import Settings
+from megatrain.cli.output import printable
 from megatrain.errors import UserError
 from megatrain.train.stops import catch_signals
 
 LARGEST_SAMPLED_MODEL = 10**9
 
 
-def train(
-    arguments: Annotated[list[str] | None, typer.Argument(metavar="[CONFIG] [section.key=value ...]")] = None,
-) -> None:
+def train(arguments: Settings = None) -> None:
     """Train a model, or resume run.dir. CONFIG is a YAML file or a preset's name; the default is tiny."""
     with catch_signals() as stops:
         from megatrain.config.account import count_parameters
@@ -28,10 +28,10 @@ def train(
         if stop := run(setup, stops, display):
             raise typer.Exit(stop.exit_code)
     if launch.rank == 0 and count_parameters(setup.config.model, mtp=True) <= LARGEST_SAMPLED_MODEL:
-        from megatrain.infer import sample
+        from megatrain.infer.text import sample
 
         prompt = setup.corpus.tokenizer.decode(setup.corpus.validation([0])[0, :8].tolist())
         try:
-            display.say(f"sample:\n{sample(setup.run_dir, prompt, 48)}")
+            display.say(f"sample:\n{printable(sample(setup.run_dir, prompt, 48))}")
         except UserError as error:  # the run itself has succeeded
             display.say(f"no sample: {error}")

@@ -100,11 +100,8 @@ def _mlp(model: ModelConfig, moe: bool) -> list[Weight]:
         return [Weight(2 * model.intermediate_size, d, "rows"), Weight(d, model.intermediate_size, "columns")]
     shared = model.n_shared_experts * inner
     routed = [Weight(experts * 2 * inner, d, "experts"), Weight(experts * d, inner, "experts")]
-    return [
-        Weight(experts, d, low_precision=False),
-        *routed,
-        *[Weight(2 * shared, d), Weight(d, shared)] * (shared > 0),
-    ]
+    router = Weight(experts, d, low_precision=False)
+    return [router, *routed, *[Weight(2 * shared, d), Weight(d, shared)] * (shared > 0)]
 
 
 def _block(model: ModelConfig, index: int, seq_len: int) -> Unit:
@@ -126,6 +123,7 @@ def _block(model: ModelConfig, index: int, seq_len: int) -> Unit:
     ]
     vectors = sum(weight.size for weight in weights if weight.columns == 1 and not weight.low_precision)
     channels = model.linear_num_heads * model.linear_head_dim
+    cached = model.kv_lora_rank + model.qk_rope_head_dim + model.index_head_dim * (kind == "sparse")
     return Unit(
         f"mtp {depth}" if depth else f"block {index}",
         tuple(weights),
@@ -135,9 +133,7 @@ def _block(model: ModelConfig, index: int, seq_len: int) -> Unit:
         attention=kind,
         mlp="moe" if model.is_moe(index) else "dense",
         recalled=recalled,
-        cache_width=0
-        if linear
-        else model.kv_lora_rank + model.qk_rope_head_dim + model.index_head_dim * (kind == "sparse"),
+        cache_width=0 if linear else cached,
         state_size=channels * (model.linear_head_dim + 3 * (model.linear_conv_kernel_dim - 1)) * linear,
         embeds=chained,
         predicts=depth > 0,

@@ -2,7 +2,8 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Any
+from math import isqrt
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -13,6 +14,10 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+
+    def replace(self, **keys: Any) -> Self:
+        """A copy with other values, which are not checked."""
+        return self.model_copy(update=keys)
 
 
 def _whole_number(value: Any) -> Any:
@@ -56,9 +61,13 @@ def value_at(changes: dict[int, float], step: int) -> float:
     return changes[max(start for start in changes if start <= step)]
 
 
+def divisors(number: int) -> list[int]:
+    """In order. All of them, for a number up to 10¹⁰."""
+    return sorted({d for i in range(1, min(isqrt(number), 10**5) + 1) if number % i == 0 for d in (i, number // i)})
+
+
 def nearest_divisor(number: int, near: int) -> int:
-    divisors = {d for i in range(1, min(int(number**0.5), 10**5) + 1) if number % i == 0 for d in (i, number // i)}
-    return min(divisors, key=lambda d: (abs(d - near), d))
+    return min(divisors(number), key=lambda d: abs(d - near))
 
 
 def nearest_multiple(factor: int, near: int) -> int:

@@ -6,12 +6,12 @@ from functools import cache
 from itertools import accumulate, pairwise, product
 
 from megatrain.config.account import units
-from megatrain.config.fields import nearest_divisor, nearest_multiple
+from megatrain.config.fields import divisors, nearest_divisor, nearest_multiple
 from megatrain.config.parallel import ParallelConfig
 from megatrain.config.schema import Config
+from megatrain.config.sizes import TILE
 from megatrain.errors import UserError
 
-FP8_BLOCK = 128
 DEFAULT_MICRO_BATCH_TOKENS = 4096
 
 
@@ -57,16 +57,11 @@ def check_layout(config: Config, ranks: int) -> None:
         raise UserError(problem + (f"\nLayouts that would work on {_ranks(ranks)}:{lines}" if lines else ""))
 
 
-def divisors(number: int) -> list[int]:
-    return [d for d in range(1, number + 1) if number % d == 0]
-
-
 def variations(config: Config, ranks: int) -> Iterator[Config]:
     """The config under each tp, pp and ep that divide the ranks."""
     for tp, pp, ep in product(divisors(ranks), repeat=3):
         if ranks % (tp * pp) == 0 and ranks // pp % ep == 0:
-            parallel = config.parallel.model_copy(update={"tp": tp, "pp": pp, "ep": ep})
-            yield config.model_copy(update={"parallel": parallel})
+            yield config.with_keys("parallel", tp=tp, pp=pp, ep=ep)
 
 
 def layout_problem(config: Config, ranks: int) -> str | None:
@@ -125,10 +120,10 @@ def _tensor_problems(config: Config) -> Iterator[str]:
         yield f"parallel.tp={tp} does not divide model.linear_num_heads={linear_heads}"
     if model.vocab_size and model.vocab_size < tp:
         yield f"parallel.tp={tp} is more than model.vocab_size={model.vocab_size}"
+    kv_width = heads * (model.qk_nope_head_dim + model.v_head_dim)
     widths = {
         "the queries (num_attention_heads × (qk_nope_head_dim + qk_rope_head_dim))": heads * model.qk_head_dim,
-        "the keys and values (num_attention_heads × (qk_nope_head_dim + v_head_dim))": heads
-        * (model.qk_nope_head_dim + model.v_head_dim),
+        "the keys and values (num_attention_heads × (qk_nope_head_dim + v_head_dim))": kv_width,
         "the attention output (num_attention_heads × v_head_dim)": heads * model.v_head_dim,
         "linear attention (linear_num_heads × linear_head_dim)": linear_heads * model.linear_head_dim,
         "model.intermediate_size": model.intermediate_size if model.first_k_dense_replace else 0,
@@ -136,10 +131,10 @@ def _tensor_problems(config: Config) -> Iterator[str]:
     for name, width in widths.items():
         if width % tp:
             yield f"parallel.tp={tp} does not divide {name}, {width}"
-        if tp > 1 and config.precision.recipe not in ("fp32", "bf16") and width % (tp * FP8_BLOCK):
+        if tp > 1 and config.precision.recipe not in ("fp32", "bf16") and width % (tp * TILE):
             yield (
                 f"parallel.tp={tp} cuts through an FP8 block: the width of {name} is {width}, not a multiple of "
-                f"{tp} × {FP8_BLOCK} such as {nearest_multiple(tp * FP8_BLOCK, width)}; or try precision.recipe=bf16"
+                f"{tp} × {TILE} such as {nearest_multiple(tp * TILE, width)}; or try precision.recipe=bf16"
             )
 
 

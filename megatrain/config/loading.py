@@ -9,10 +9,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from megatrain.config.schema import Config
-from megatrain.config.text import parse_yaml
+from megatrain.config.text import parse_yaml, read_mapping
 from megatrain.errors import UserError, did_you_mean
 
-MAX_FILE_BYTES = 1 << 20
 S = TypeVar("S", bound=BaseModel)
 
 
@@ -78,15 +77,9 @@ def _find(name: str, folder: Path) -> Path:
 def _read_file(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise UserError(f"{path} is its own base")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"{path} is larger than 1 MiB, so it is not a config; give data as data.path={path}")
-    tree = parse_yaml(path.read_bytes(), str(path)) or {}
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold sections such as `model:` and `train:`")
+    tree = read_mapping(path, f"sections such as `model:` and `train:`. If it is data, give it as data.path={path}")
     base = tree.pop("base", None)
-    sections = {
-        name: section for name, section in tree.items() if section is not None or name not in Config.model_fields
-    }
+    sections = {name: keys for name, keys in tree.items() if keys is not None or name not in Config.model_fields}
     return _merge(_read_file(_find(str(base), path.parent), (*children, path.resolve())) if base else {}, sections)
 
 

@@ -37,4 +37,4 @@ class PrecisionConfig(Section):
     def at_step(self, step: int) -> Self:
         """The recipe in force at this step, which is also that of a checkpoint made after it."""
         early = self.recipe == "fp4_qat" and max(step, 1) < self.fp4_from_step
-        return self.model_copy(update={"recipe": "fp8" if early else self.recipe, "fp4_from_step": 1})
+        return self.replace(recipe="fp8" if early else self.recipe, fp4_from_step=1)

@@ -16,6 +16,8 @@ class RunConfig(Section):
     """Save and leave this long after each start; 0 is no limit. Leave room for two steps and a save."""
     allow_changes: bool = False
     """Let this start resume with another optimizer, schedule, batch size, loss weight or recipe."""
+    wandb_project: Annotated[str | None, Field(pattern=r"^[^/\\#?%:]{1,128}$")] = None
+    """Also log the metrics to this Weights & Biases project. It needs the `wandb` install extra."""
 
 
 class CheckpointConfig(Section):

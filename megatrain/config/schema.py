@@ -1,6 +1,6 @@
 """The whole config, and the checks that span its sections."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -28,6 +28,10 @@ class Config(Section):
     @model_validator(mode="after")
     def _suits_own_model(self) -> Self:
         return self if self.train.init_from else self.suited_to_model()
+
+    def with_keys(self, section: str, **keys: Any) -> Self:
+        """`replace`, within one section."""
+        return self.replace(**{section: getattr(self, section).replace(**keys)})
 
     def suited_to_model(self) -> Self:
         """Under `train.init_from`, these checks wait until the source has given the model's shape."""

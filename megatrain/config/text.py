@@ -1,13 +1,14 @@
 """YAML as people write it: scalars stay text for the schema to read, and a repeated key is an error."""
 
 import re
+from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
 from megatrain.errors import UserError
 
-MAX_VALUES = 100_000
+MAX_FILE_BYTES, MAX_VALUES = 1 << 20, 100_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -52,3 +53,11 @@ def parse_yaml(source: str | bytes, origin: str) -> Any:
         return loader.construct_document(root)
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"cannot read {origin}: {error}") from None
+
+
+def read_mapping(path: Path, what: str) -> dict[str, Any]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{path} is larger than 1 MiB; it must hold {what}")
+    if not isinstance(tree := parse_yaml(path.read_bytes(), str(path)) or {}, dict):
+        raise UserError(f"{path} must hold {what}")
+    return tree

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from megatrain.config import Config
-from megatrain.data.files import digest
-from megatrain.data.inputs import Inputs, embedded_inputs, find_inputs
+from megatrain.data.inputs import Inputs, check_split_on, embedded_inputs, find_inputs
 from megatrain.data.order import RAREST, Mixture, permute, whole_weights
 from megatrain.data.pieces import check_vocab_size
 from megatrain.data.prepare import cached_tokenizer, folder_lock, prepare
@@ -16,6 +15,7 @@ from megatrain.data.progress import show_progress
 from megatrain.data.source import Documents, Stream, Tokenized, open_tokenized, split
 from megatrain.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_file
 from megatrain.errors import UserError
+from megatrain.files import digest
 
 
 class Corpus:
@@ -149,11 +149,10 @@ def _find_sources(config: Config) -> list[tuple[str, Tokenized | Inputs]]:
         for s in data.sources
     ]
     raw = [source for _, source in found if isinstance(source, Inputs)]
-    if data.split_on and not any(part.kind == "text" for inputs in raw for part in inputs.parts):
-        raise UserError("data.split_on cuts text files into documents, and data.path has none; leave it out")
+    parts = list(dict.fromkeys(part for inputs in raw for part in inputs.parts))
+    check_split_on(data.split_on, parts, "data.split_on")
     if len(raw) == len(found) > 1 and not data.weights:
         # Files listed without weights are one corpus, and none of them has to be large enough by itself.
-        parts = list(dict.fromkeys(part for inputs in raw for part in inputs.parts))
         return [(f"{found[0][0]} and {len(raw) - 1} more", Inputs(parts, [s for i in raw for s in i.skipped]))]
     return found
 
@@ -197,7 +196,8 @@ def open_corpus(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
             with show_progress() as progress:
                 manifest = prepare(source, folder, tokenizer, progress=progress)
             assert manifest is not None
-            notes += [f"{name}: {note}" for note in source.notes(manifest.empty_documents) if config.data.sources]
+            found_out = source.notes(manifest.documents, manifest.empty_documents)
+            notes += [f"{name}: {note}" for note in found_out if config.data.sources]
             source = Tokenized(name, folder, manifest.open_shards(folder), manifest.fingerprint, tokenizer.fingerprint)
         if twin := next((other for other in sources if other.fingerprint == source.fingerprint), None):
             raise UserError(f"{twin.name} and {name} in data.path hold the same data; keep one, with both weights")

@@ -4,13 +4,13 @@ import glob
 import os
 import re
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatrain.data.files import digest
 from megatrain.errors import UserError, did_you_mean
+from megatrain.files import digest
 
 KINDS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -61,12 +61,19 @@ class Inputs:
     def key(self) -> str:
         return parts_key(self.parts)
 
-    def notes(self, empty: int) -> list[str]:
-        """Says what was left out."""
+    def notes(self, documents: int, empty: int) -> list[str]:
+        """Says what was left out, or had no effect."""
         notes = [f"left out {empty:,} empty or null texts"] if empty else []
+        if (separator := self.parts[0].split_on) and documents <= sum(part.kind == "text" for part in self.parts):
+            notes.append(f"the separator {separator!r} divides no text, so each file is one document")
         if self.skipped:
             notes.append(f"left out {len(self.skipped):,} files of other kinds, such as {self.skipped[0]}")
         return notes
+
+
+def check_split_on(split_on: str | None, parts: Iterable[Part], name: str) -> None:
+    if split_on and not any(part.kind == "text" for part in parts):
+        raise UserError(f"{name} cuts text files into documents, and no input is one; leave it out")
 
 
 def parts_key(parts: Sequence[Part]) -> str:
@@ -161,9 +168,8 @@ def find_inputs(names: Sequence[str], text_field: str = "text", split_on: str | 
     split_on = re.sub(r"(\\r|\r)?(\\n|\n)", "\n", split_on) if split_on else None
     try:
         for part in (part for name in names for part in _expand(str(name), skipped)):
-            parts.setdefault(
-                (os.path.abspath(part.path), part.start), replace(part, field=text_field, split_on=split_on)
-            )
+            place = os.path.abspath(part.path), part.start
+            parts.setdefault(place, replace(part, field=text_field, split_on=split_on))
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
     return Inputs(list(parts.values()), [path for path in skipped if (os.path.abspath(path), 0) not in parts])

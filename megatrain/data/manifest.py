@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from megatrain.data.files import checksum, digest, read_json
 from megatrain.data.shards import Shard
 from megatrain.errors import UserError
+from megatrain.files import checksum, digest, read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

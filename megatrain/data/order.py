@@ -97,9 +97,8 @@ class Mixture:
         """How many of the first `samples` come from each source."""
         phase = bisect_right(self.starts, samples) - 1
         slot = samples - self.starts[phase]
-        return [
-            a + b for a, b in zip(self._earlier[phase], _schedule(self.weights[phase], slot, slot + 1)[0], strict=True)
-        ]
+        within = _schedule(self.weights[phase], slot, slot + 1)[0]
+        return [a + b for a, b in zip(self._earlier[phase], within, strict=True)]
 
     def locate(self, index: int) -> tuple[int, int]:
         """The source of a sample, and how many that source gave before it."""

@@ -16,7 +16,6 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from megatrain.data.files import checksum, digest, read_json, write_atomically, write_json
 from megatrain.data.inputs import MARKER, UNFINISHED, Inputs, Part, parts_key, stamp
 from megatrain.data.manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardEntry, TokenizerEntry, read_manifest
 from megatrain.data.progress import Progress
@@ -26,6 +25,7 @@ from megatrain.data.shards import index_bytes, token_dtype
 from megatrain.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_file
 from megatrain.data.workers import Encoder, cores, encoder
 from megatrain.errors import UserError
+from megatrain.files import checksum, digest, read_json, write_atomically, write_json
 
 SHARD_BYTES = 256 << 20
 USUAL_MAX_SHARDS = 4096
@@ -218,7 +218,7 @@ def prepare(
                 with FileLock(stem.with_suffix(".lock")):
                     if not _is_done(stem):
                         for position in _write_shard(parts, stem, encode, token_dtype(tokenizer.vocab_size)):
-                            progress("tokenizing", done + position, total)
+                            progress("tokenizing", min(done + position, total - 1), total)
                 done += _size(parts)
                 progress("tokenizing", done, total)
         with lock:

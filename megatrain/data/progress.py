@@ -22,7 +22,7 @@ def show_progress() -> Iterator[Progress]:
 
     def update(doing: str, done: int, total: int) -> None:
         nonlocal stage, shown
-        if doing == stage and time.monotonic() - shown < (0.2 if on_terminal else 10):
+        if doing == stage and done < total and time.monotonic() - shown < (0.2 if on_terminal else 10):
             return
         stage, shown = doing, time.monotonic()
         if on_terminal:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from megatrain.data.files import read_json, write_atomically
 from megatrain.data.json_model import JsonModel
 from megatrain.data.pieces import SPACE, Pieces
 from megatrain.errors import UserError
+from megatrain.files import read_json, write_atomically
 
 FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
 SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")

@@ -6,10 +6,11 @@ from typing import Any
 
 from megatrain.config import ModelConfig
 from megatrain.config.loading import validate
+from megatrain.config.sizes import TILE
 from megatrain.errors import UserError
+from megatrain.files import read_json
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
-BLOCK = 128
 V2, V3, V32, KIMI = "deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_linear"
 OWN = "megatrain"  # for what transformers cannot express; it refuses a model_type that it does not know
 ARCHITECTURES = {
@@ -92,22 +93,12 @@ _FP8_ALLOWED: dict[str, tuple[Any, ...]] = {
     "quant_method": ("fp8",),
     "fmt": ("e4m3",),
     "activation_scheme": ("dynamic",),
-    "weight_block_size": ([BLOCK, BLOCK],),
+    "weight_block_size": ([TILE, TILE],),
 }
 
 
 def is_hf_folder(path: str | Path) -> bool:
     return (Path(path).expanduser() / CONFIG).is_file()
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        tree = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} is truncated or is not JSON: {error}") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} must hold a JSON object")
-    return tree
 
 
 def read_architecture(path: str | Path) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ import torch
 
 from megatrain.config import ModelConfig
 from megatrain.config.precision import PrecisionConfig
-from megatrain.hf.config import BLOCK, KIMI, V2
+from megatrain.config.sizes import TILE
+from megatrain.hf.config import KIMI, V2
 from megatrain.model import Model
 from megatrain.model.pieces import whole_pieces
 from megatrain.precision import Precision
@@ -33,7 +35,7 @@ class Part(NamedTuple):
     def layout(self, dtype: str) -> list[tuple[str, str, tuple[int, ...]]]:
         """The (name, dtype, shape) on disk of its values, and of their scales if they have any."""
         if dtype == FP8:
-            blocks = tuple(math.ceil(size / BLOCK) for size in self.shape)
+            blocks = tuple(math.ceil(size / TILE) for size in self.shape)
             return [(self.name, dtype, self.shape), (f"{self.name}_scale_inv", "F32", blocks)]
         if dtype == FP4:
             codes, scales = ((self.shape[0], math.ceil(self.shape[1] / n)) for n in (2, FP4_BLOCK))
@@ -50,6 +52,7 @@ def model_shapes(model: Model) -> dict[str, tuple[int, ...]]:
     return {piece.name: piece.shape for piece in whole_pieces(model)}
 
 
+@lru_cache(4)
 def parts(name: str, shape: tuple[int, ...], config: ModelConfig, kind: str) -> list[Part]:
     """Empty for DeepseekV2's router bias, which it does not have."""
     if name.endswith(BIAS) and kind == V2:

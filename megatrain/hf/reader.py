@@ -1,9 +1,6 @@
 """Reads any rectangle of our tensors out of a Hugging Face folder."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import groupby
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,13 +9,17 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatrain.config.precision import PrecisionConfig
+from megatrain.config.sizes import TILE
 from megatrain.errors import UserError
-from megatrain.hf.config import BLOCK, INDEX, KIMI, read_architecture, read_json, read_model_config, read_quantization
+from megatrain.files import read_json
+from megatrain.hf.config import INDEX, KIMI, read_architecture, read_model_config, read_quantization
 from megatrain.hf.names import FP4, FP8, Part, copies, model_shapes, parts, placeholders, skeleton
-from megatrain.model.pieces import Piece
+from megatrain.model.pieces import Piece, PieceReader
 from megatrain.quant import unpack_mxfp4
+from megatrain.quant.formats import decode
 
 PLAIN = ("F32", "BF16", "F16")
+MAPPED_BYTES = 1 << 26  # Opening a file parses its whole header, but an open one keeps what was read in memory.
 
 
 class _Header(NamedTuple):
@@ -28,7 +29,7 @@ class _Header(NamedTuple):
     shape: tuple[int, ...]
 
 
-class HfReader:
+class HfReader(PieceReader):
     """Checks that the folder holds exactly its config's tensors, less any MTP modules that are wholly absent.
 
     `config` and `shapes` cover what is there, and `precision` is the format that it is stored in.
@@ -36,6 +37,7 @@ class HfReader:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()
+        self._open, self._mapped = cache(_open), 0
         stated, quantization = read_model_config(self.folder), read_quantization(self.folder)
         self._kind, self._headers = read_architecture(self.folder), _read_headers(self.folder)
         for name in list(self._headers) if self._kind == KIMI else ():  # transformers saves dense MLPs under this name
@@ -43,7 +45,7 @@ class HfReader:
                 self._headers[name.replace(".block_sparse_moe.", ".mlp.")] = self._headers.pop(name)
         blocks = {name.split(".")[2] for name in self._headers if name.startswith("model.layers.")}
         present = [b for b in range(stated.num_hidden_layers, stated.n_blocks) if str(b) in blocks]
-        self.config = stated.model_copy(update={"num_nextn_predict_layers": len(present)})
+        self.config = stated.replace(num_nextn_predict_layers=len(present))
         self.shapes = model_shapes(skeleton(self.config))
         self._check_tensors()
         dtypes = {header.dtype for header in self._headers.values()}
@@ -56,47 +58,37 @@ class HfReader:
 
     def fill(self, piece: Piece) -> None:
         """Reads just the bytes that the piece needs."""
-        if self.shapes.get(piece.name) != piece.shape:
-            raise UserError(f"{piece.name} is {self.shapes.get(piece.name)} in {self.folder}, but {piece.shape} here")
+        self.check(piece)
         whole = parts(piece.name, piece.shape, self.config, self._kind)
         if not whole:
             piece.data.zero_()
         self._fill(piece, whole)
 
-    def read(self, name: str, rows: range) -> Tensor:
-        """Some rows of a tensor, in FP32."""
-        piece = self._blank(name, rows)
-        self.fill(piece)
-        return piece.data.view(len(rows), *piece.shape[1:])
-
-    def _blank(self, name: str, rows: range) -> Piece:
-        shape = self.shapes[name]
-        return Piece(name, shape, rows.start, 0, torch.empty(len(rows), math.prod(shape[1:])))
-
     def _fill(self, piece: Piece, whole: list[Part]) -> None:
         end, columns = piece.row + len(piece.data), slice(piece.column, piece.column + piece.data.shape[1])
         touched = [part for part in whole if part.row < end and piece.row < part.row + part.shape[0]]
-        for path, group in groupby(touched, lambda part: self._headers[part.name].file):
-            with _open(path) as file:
-                for part in group:
-                    top, bottom = max(piece.row, part.row), min(end, part.row + part.shape[0])
-                    rows = slice(top - part.row, bottom - part.row)
-                    piece.data[top - piece.row : bottom - piece.row] = self._values(file, part, rows, columns)
+        for part in touched:
+            top, bottom = max(piece.row, part.row), min(end, part.row + part.shape[0])
+            values = self._values(part, slice(top - part.row, bottom - part.row), columns)
+            piece.data[top - piece.row : bottom - piece.row] = values
+            self._mapped += values.nbytes
+            if self._mapped > MAPPED_BYTES:
+                self._open, self._mapped = cache(_open), 0
 
-    def _values(self, file: Any, part: Part, rows: slice, columns: slice) -> Tensor:
-        _, key, dtype, shape = self._headers[part.name]
+    def _values(self, part: Part, rows: slice, columns: slice) -> Tensor:
+        path, key, dtype, shape = self._headers[part.name]
+        file = self._open(path)
         if len(shape) != 2:
             return file.get_tensor(key).reshape(part.shape[0], -1)[rows, columns]
         if dtype in PLAIN:
             return file.get_slice(key)[rows, columns]
         scales = self._headers[part.layout(dtype)[1][0]]
-        with _open(scales.file) as other:
-            scale = other.get_tensor(scales.key)
+        scale = self._open(scales.file).get_tensor(scales.key)
         if dtype == FP4:
             return unpack_mxfp4(file.get_slice(key)[rows], scale[rows])[:, columns]
         # Blocks start at multiples of 128, however partial the last one is.
-        down, across = (torch.arange(span.start, span.stop) // BLOCK for span in (rows, columns))
-        return file.get_slice(key)[rows, columns].float() * scale.float()[down][:, across]
+        by_row = scale.float()[torch.arange(rows.start, rows.stop) // TILE].repeat_interleave(TILE, 1)
+        return decode(file.get_slice(key)[rows, columns], "e4m3").mul_(by_row[:, columns])
 
     def _check_tensors(self) -> None:
         left = dict(self._headers)
@@ -122,9 +114,9 @@ class HfReader:
         for name, ours in [*copies(self.config), ("lm_head.weight", "embed_tokens.weight")]:
             if name in left:  # a copy of a shared tensor; its first rows show whether it was trained apart
                 take(part := Part(name, 0, self.shapes[ours]))
-                rows = range(min(self.config.vocab, BLOCK))
-                self._fill(copy := self._blank(ours, rows), [part])
-                if not torch.allclose(copy.data, self.read(ours, rows), 0, 0, equal_nan=True):
+                shared = self.read(ours, range(min(self.config.vocab, TILE)))
+                self._fill(copy := Piece(ours, part.shape, 0, 0, torch.empty_like(shared)), [part])
+                if not torch.allclose(copy.data, shared, 0, 0, equal_nan=True):
                     raise UserError(f"{name} in {self.folder} differs from {ours}, but the model shares the two")
         if left:
             raise UserError(
@@ -133,14 +125,11 @@ class HfReader:
             )
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _open(path: Path) -> Any:
     try:
-        opened = safe_open(path, "pt")
+        return safe_open(path, "pt")
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is missing, truncated or not a safetensors file: {error}") from None
-    with opened as file:
-        yield file
 
 
 def _read_headers(folder: Path) -> dict[str, _Header]:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,9 @@ from torch import Tensor
 
 from megatrain.config import ModelConfig
 from megatrain.config.precision import PrecisionConfig
-from megatrain.hf.config import ARCHITECTURES, BLOCK, CONFIG, INDEX, OWN, V2, nearest_architecture, published_config
+from megatrain.config.sizes import TILE
+from megatrain.files import safetensors_header
+from megatrain.hf.config import ARCHITECTURES, CONFIG, INDEX, OWN, V2, nearest_architecture, published_config
 from megatrain.hf.names import BIAS, FP4, FP4_BLOCK, FP8, Part, copies, model_shapes, parts, placeholders, skeleton
 from megatrain.precision import Linear
 from megatrain.quant import pack_mxfp4, quantize, unpack_mxfp4
@@ -52,7 +53,7 @@ class Written:
 
 def _has_whole_blocks(part: Part) -> bool:
     """transformers takes a block's size to be the matrix's size over the number of scales."""
-    return all(size <= BLOCK or size % BLOCK == 0 for size in part.shape)
+    return all(size <= TILE or size % TILE == 0 for size in part.shape)
 
 
 def _choose_architecture(config: ModelConfig, read: Read, format: str) -> tuple[str, list[str]]:
@@ -123,9 +124,8 @@ def write_model(
         tree["quantization_config"] = _quantization_config(items, power_of_two)
         if config.index_topk and precision.rounds_indexer:
             tree["quantization_config"]["indexer_dtype"] = "fp4"
-    if not precision.power_of_two_scales and any(
-        item.rounded and (power_of_two or item.part.row % BLOCK) for item in items
-    ):
+    recut = any(item.rounded and (power_of_two or item.part.row % TILE) for item in items)
+    if recut and not precision.power_of_two_scales:
         notes.append("this run's scales are not powers of two, so some weights round otherwise than in its training")
     if format == "mxfp4":
         tree["expert_dtype"] = tree["quantization_config"]["expert_dtype"] = "fp4"
@@ -143,25 +143,19 @@ def _quantization_config(items: list[_Item], power_of_two: bool) -> dict[str, An
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
-        "weight_block_size": [BLOCK, BLOCK],
+        "weight_block_size": [TILE, TILE],
         "modules_to_not_convert": sorted(modules),
     } | ({"scale_fmt": "ue8m0"} if power_of_two else {})
 
 
 def _write_shard(file: BinaryIO, items: list[_Item], read: Read, power_of_two: bool) -> list[str]:
-    """safetensors' own writer needs all of a file's tensors in memory at once. Returns the names."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    cursors, end = {}, 0
+    """Returns the names."""
     entries = (entry for item in items for entry in item.entries())
-    for name, dtype, shape, size in sorted(entries, key=lambda entry: -DTYPES[entry[1]].itemsize):  # keeps all aligned
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
-        cursors[name], end = end, end + size
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(struct.pack("<Q", len(text)) + text)
+    head, cursors = safetensors_header(sorted(entries, key=lambda entry: -DTYPES[entry[1]].itemsize), {"format": "pt"})
+    file.write(head)
     for item in items:
         for name, chunk in _chunks(item, read, power_of_two):
-            file.seek(8 + len(text) + cursors[name])
+            file.seek(cursors[name])
             cursors[name] += file.write(chunk.flatten().view(torch.uint8).numpy().data)
     return list(cursors)
 
@@ -170,15 +164,15 @@ def _chunks(item: _Item, read: Read, power_of_two: bool) -> Iterator[tuple[str, 
     (_, first, shape), names = item.part, [entry[0] for entry in item.entries()]
     if not math.prod(shape):
         return
-    step = item.expert_rows or max(1, CHUNK_VALUES // (BLOCK * math.prod(shape[1:]))) * BLOCK
+    step = item.expert_rows or max(1, CHUNK_VALUES // (TILE * math.prod(shape[1:]))) * TILE
     for start in range(first, first + shape[0], step):
         if item.expert_rows:
             top = start - start % step
             packed = [x[start - top :][: shape[0]] for x in pack_mxfp4(read(item.source, range(top, top + step)))]
-            values = unpack_mxfp4(*packed)[:, : shape[1]]
+            values = packed[0] if item.dtype == FP4 else unpack_mxfp4(*packed)[:, : shape[1]]
         else:
             values = read(item.source, range(start, min(start + step, first + shape[0])))
         if item.rounded:
-            blocks = quantize(values, "e4m3", (BLOCK, BLOCK), power_of_two)
-            packed, values = [blocks.codes, blocks.scale], blocks.dequantize()
+            blocks = quantize(values, "e4m3", (TILE, TILE), power_of_two)
+            packed, values = [blocks.codes, blocks.scale], blocks.codes if item.dtype == FP8 else blocks.dequantize()
         yield from zip(names, packed if len(names) > 1 else [values.to(DTYPES[item.dtype])], strict=True)

@@ -89,6 +89,5 @@ def _scores(nats: list[float], correct: list[float], counts: list[int]) -> Score
     losses, accuracy = ([x / n if n else None for x, n in zip(sums, targets, strict=True)] for sums in (nats, correct))
     loss = nats[0] / targets[0]
     perplexity = math.exp(min(loss, math.log(sys.float_info.max)))
-    return Scores(
-        loss, perplexity, nats[0] / math.log(2) / size if size else None, losses[1:], accuracy, targets[0], size
-    )
+    bits_per_byte = nats[0] / math.log(2) / size if size else None
+    return Scores(loss, perplexity, bits_per_byte, losses[1:], accuracy, targets[0], size)

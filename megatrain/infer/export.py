@@ -1,15 +1,14 @@
 """A Hugging Face folder from a saved model. It appears whole, and replaces nothing but the same run's last export."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from megatrain.data.files import digest
 from megatrain.errors import UserError
-from megatrain.hf.config import CONFIG, INDEX, read_json
+from megatrain.files import digest, read_json, sync
+from megatrain.hf.config import CONFIG, INDEX
 from megatrain.hf.writer import Written, write_model
 from megatrain.infer.loading import Saved
 
@@ -65,9 +64,7 @@ def _replaceable_files(out: Path, origin: str) -> set[str]:
 def _move_in(new: Path, out: Path, old: set[str]) -> None:
     """At any moment the index owns every file in the folder, and config.json is there only if all of them are."""
     order = {INDEX: -1, CONFIG: 1}
-    for path in new.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+    sync(*new.iterdir())
     for name in sorted(old, key=lambda name: -order.get(name, 0)):
         (out / name).unlink()
     for path in sorted(new.iterdir(), key=lambda path: order.get(path.name, 0)):

@@ -13,6 +13,7 @@ from megatrain.infer.loading import Saved
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import Operand, Tiles
+from megatrain.kernels.torch_private import allocate
 from megatrain.model import Model
 from megatrain.model.pieces import Piece
 from megatrain.precision import Linear, Precision, RMSNorm
@@ -108,7 +109,9 @@ def load_frozen(saved: Saved, device: torch.device, recipe: str | None, held: It
 
     Without a `recipe`, the weights have the values that training's products saw, and the rest is `native_recipe`.
     """
-    settings = saved.precision.model_copy(update={"recipe": recipe or native_recipe(saved, device)})
+    settings = saved.precision.replace(recipe=recipe or native_recipe(saved, device))
+    if recipe == "fp4_qat":  # as in an export, an indexer stays in the format that it trained in
+        settings = settings.replace(fp4_indexer=saved.precision.rounds_indexer)
     trained = Precision(saved.precision, device) if recipe is None and settings != saved.precision else None
     precision, plain = _FrozenPrecision(settings, device), _PlainLayers()
     precision.fp4 = (trained or precision).fp4
@@ -122,7 +125,7 @@ def load_frozen(saved: Saved, device: torch.device, recipe: str | None, held: It
             module.pinned, module.weight = Operand(weight, None), nn.Parameter(weight.data.flatten(0, 1), False)
             plain.matrices[module] = weight.data.mT.unbind()
             continue
-        module.to_empty(device=device, recurse=False)
+        allocate(module, device, recurse=False)
         for name, tensor in chain(module.named_parameters(prefix, False), module.named_buffers(prefix, False)):
             saved.tensors.fill(Piece(name, tuple(tensor.shape), 0, 0, tensor.view(len(tensor), -1)))
         if isinstance(module, RMSNorm) and precision.layers is plain:

@@ -66,9 +66,8 @@ def make_requests(prompts: Sequence[Sequence[int]], max_new_tokens: int | None, 
                 f"fit into max_position_embeddings={context:,}; "
                 + (f"try --max-new-tokens {room}" if room > 0 else "shorten it")
             )
-        requests.append(
-            Request(number, list(ids), len(ids), len(ids) + min(max_new_tokens or DEFAULT_NEW_TOKENS, room))
-        )
+        new = min(max_new_tokens or DEFAULT_NEW_TOKENS, room)
+        requests.append(Request(number, list(ids), len(ids), len(ids) + new))
     return requests
 
 
@@ -97,7 +96,7 @@ class Generator:
         if (options.draft_depth or 0) > available:
             raise UserError(f"--draft-depth {options.draft_depth} is more than the model's {available} MTP modules")
         self.depths = (options.draft_depth or available) if options.speculative else 0
-        config = saved.model.model_copy(update={"num_nextn_predict_layers": self.depths})
+        config = saved.model.replace(num_nextn_predict_layers=self.depths)
         held = held_units(config, (world.rank - 1) % world.size, world.size, options.layers)
         self.model = load_frozen(replace(saved, model=config), world.device, options.precision, held)
         self.span = range(held.start, min(held.stop, config.num_hidden_layers + 2))
@@ -133,18 +132,10 @@ class Generator:
         seconds, counts = time.perf_counter() - start, scheduler.counts
         ring.stop()
         last, *others = self.world.gather(stage.busy)
-        return Report(
-            requests,
-            seconds,
-            [
-                kept / drafted if drafted else None
-                for kept, drafted in zip(counts.accepted, counts.drafted, strict=True)
-            ],
-            counts.drafted,
-            counts.decoded / counts.sequence_passes if counts.sequence_passes else 1.0,
-            counts.most_running,
-            [busy / seconds for busy in (*others, last)],
-        )
+        kept = [count / made if made else None for count, made in zip(counts.accepted, counts.drafted, strict=True)]
+        per_pass = counts.decoded / counts.sequence_passes if counts.sequence_passes else 1.0
+        shares = [busy / seconds for busy in (*others, last)]
+        return Report(requests, seconds, kept, counts.drafted, per_pass, counts.most_running, shares)
 
     def _storage(self, needs: list[int]) -> Storage:
         """As much as the tightest stage can afford, and no more than the requests can use."""

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 
 from megatrain.checkpoint.folder import find_checkpoint, open_checkpoint
-from megatrain.checkpoint.tensors import TensorReader
 from megatrain.config import Config, ModelConfig
 from megatrain.config.data import DataConfig
 from megatrain.config.loading import validate
 from megatrain.config.precision import PrecisionConfig
 from megatrain.data import Tokenizer, load_tokenizer
 from megatrain.errors import UserError
-from megatrain.hf.config import CONFIG, is_hf_folder, read_json
+from megatrain.files import read_json
+from megatrain.hf.config import CONFIG, is_hf_folder
 from megatrain.hf.reader import HfReader
+from megatrain.kernels.torch_private import allocate
 from megatrain.model import Model
-from megatrain.model.pieces import whole_pieces
+from megatrain.model.pieces import PieceReader, whole_pieces
 from megatrain.precision import Precision
 
 
@@ -28,7 +29,7 @@ class Saved:
     path: Path
     model: ModelConfig
     precision: PrecisionConfig
-    tensors: TensorReader | HfReader
+    tensors: PieceReader
     run: Config | None
     """How it was trained, unless it is a Hugging Face folder."""
 
@@ -53,7 +54,7 @@ def open_model(path: str | Path) -> Saved:
     if found := find_checkpoint(folder):
         checkpoint = open_checkpoint(found)
         # The back end belongs to the machine that trained it.
-        precision = checkpoint.config.precision.at_step(checkpoint.step).model_copy(update={"backend": "auto"})
+        precision = checkpoint.config.precision.at_step(checkpoint.step).replace(backend="auto")
         return Saved(found, checkpoint.config.model, precision, checkpoint.tensors, checkpoint.config)
     if is_hf_folder(folder):
         reader = HfReader(folder)
@@ -73,6 +74,7 @@ def load(path: str | Path, device: str | torch.device | None = None) -> Model:
     precision = Precision(saved.precision, device)
     with torch.device("meta"):
         model = Model(saved.model, precision)
-    for piece in whole_pieces(model.to_empty(device=device)):
+    allocate(model, device)
+    for piece in whole_pieces(model):
         saved.tensors.fill(piece)
     return model.eval()

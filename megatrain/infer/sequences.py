@@ -8,7 +8,7 @@ import numpy as np
 
 from megatrain.config import Config
 from megatrain.data import Tokenizer, open_corpus, tokenize_documents
-from megatrain.data.inputs import find_inputs
+from megatrain.data.inputs import check_split_on, find_inputs
 from megatrain.data.source import Stream, open_tokenized
 from megatrain.errors import UserError
 from megatrain.infer.loading import Saved
@@ -23,10 +23,9 @@ def validation_sequences(saved: Saved, tokenizer: Tokenizer, seq_len: int) -> It
         # The run may have moved, and only inside it is its text already prepared.
         inside = saved.run and (folder / "config.yaml").is_file() and os.access(folder, os.W_OK)
         cache = str(folder) if inside else scratch
-        data = config.data.model_copy(update={"seq_len": seq_len, "tokenizer": None})
-        update = {"data": data, "run": config.run.model_copy(update={"dir": cache})}
+        config = config.with_keys("data", seq_len=seq_len, tokenizer=None).with_keys("run", dir=cache)
         try:
-            corpus = open_corpus(config.model_copy(update=update), tokenizer)
+            corpus = open_corpus(config, tokenizer)
         except UserError as error:
             raise UserError(f"cannot open the validation split: {error}\nGive --data to score other text") from None
         for index in range(corpus.validation_samples):
@@ -38,8 +37,7 @@ def given_sequences(
 ) -> Iterator[np.ndarray]:
     """The documents end to end, as in training. A separator comes first, so that every token is a target once."""
     rest = np.array([tokenizer.eos_id])
-    if split_on and not any(part.kind == "text" for part in find_inputs(inputs, text_field, split_on).parts):
-        raise UserError("--split-on cuts text files into documents, and no --data is one; leave it out")
+    check_split_on(split_on, find_inputs(inputs).parts if split_on else (), "--split-on")
     for name in inputs:
         tokens = _prepared_tokens(name, tokenizer) or tokenize_documents([name], tokenizer, text_field, split_on)
         for piece in tokens:

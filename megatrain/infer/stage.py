@@ -65,11 +65,8 @@ class Stage:
         read: Tensor | slice
         if len(rows) == 1:  # views, where a batch needs copies
             _, start, cached, _ = rows[0]
-            places, write, read = (
-                slice(cached, length),
-                slice(start + cached, start + length),
-                slice(start, start + length),
-            )
+            places, read = slice(cached, length), slice(start, start + length)
+            write = slice(start + cached, start + length)
             positions = self.steps[None, places]
         else:
             table = torch.tensor([(row.start, row.cached, row.cached + len(row.ids) - 1) for row in rows])

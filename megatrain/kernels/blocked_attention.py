@@ -92,9 +92,17 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *_gradients_op(grad, *tensors, ctx.scale, documents), None, None
 
 
-# Single operations, like a GPU's fused kernels: selective recomputation can keep the output, and a graph stays small.
-_attention_op = torch.library.custom_op("megatrain::attention", _attention, mutates_args=())
-_attention_op.register_fake(lambda q, k, v, *_: _like(v))
-_attention_op.register_autograd(_backward, setup_context=_save)
-_gradients_op = torch.library.custom_op("megatrain::attention_backward", _gradients, mutates_args=())
-_gradients_op.register_fake(lambda grad, q, k, v, *_: (_like(q), _like(k), _like(v)))
+def _register(name: str, function: Any, fake: Any) -> Any:
+    """As one operation, like a GPU's fused kernel: selective recomputation can keep its output, and a graph is small.
+
+    `custom_op` would spend a second importing the compiler at its first call.
+    """
+    torch.library.define(f"megatrain::{name}", torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(f"megatrain::{name}", "cpu", function)
+    torch.library.register_fake(f"megatrain::{name}", fake)
+    return getattr(torch.ops.megatrain, name).default
+
+
+_attention_op = _register("attention", _attention, lambda q, k, v, *_: _like(v))
+_gradients_op = _register("attention_backward", _gradients, lambda grad, q, k, v, *_: (_like(q), _like(k), _like(v)))
+torch.library.register_autograd(_attention_op, _backward, setup_context=_save)

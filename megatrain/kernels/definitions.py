@@ -8,21 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatrain.kernels.emulation import (
-    COLUMNS,
-    ROWS,
-    WEIGHTS,
-    encode_rows,
-    round_to_fp4,
-    round_to_fp8,
-    to_codes,
-    values_of,
-)
+from megatrain.config.sizes import ELEMENTS_AT_ONCE
+from megatrain.kernels.emulation import encode_rows, round_to_fp4, round_to_fp8, to_codes, values_of
 from megatrain.kernels.matmul import compute_dtype, matmul_into
-from megatrain.kernels.operands import FP8, TILE, Groups, Operand, Tiles, tiles_in
+from megatrain.kernels.operands import COLUMNS, FP8, ROWS, TILE, WEIGHTS, Groups, Operand, Tiles, tiles_in
 from megatrain.kernels.torch_private import is_traced
-
-ELEMENTS_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True)

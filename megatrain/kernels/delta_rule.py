@@ -58,9 +58,7 @@ def _within_chunks(q: Tensor, k: Tensor, decay: Tensor) -> tuple[Tensor, Tensor,
     factors up to 1 are ever multiplied, and nothing overflows however fast a channel forgets.
     """
     pairs = torch.stack([(q * k).sum(-1), torch.zeros_like(q[..., 0])])[..., None, None]
-    inward, outward, decay = (
-        x.unsqueeze(-2) for x in (torch.stack([q, k]) * decay, k, decay)
-    )  # [..., runs, length, D]
+    inward, outward, decay = (x.unsqueeze(-2) for x in (torch.stack([q, k]) * decay, k, decay))  # [.., runs, length, D]
     while decay.shape[-3] > 1:
         (p0, p1), (i0, i1), (o0, o1), (d0, d1) = (
             x.unflatten(-3, (-1, 2)).unbind(-3) for x in (pairs, inward, outward, decay)

@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain.kernels.operands import FP8, TILE, Tiles
+from megatrain.kernels.operands import FP8, ROWS, TILE, Tiles
 from megatrain.quant import mxfp4
 from megatrain.quant.blocks import join, quantize, split
 from megatrain.quant.formats import EXPONENT_BITS, SMALLEST_SCALE, scale_for
-
-ROWS, COLUMNS, WEIGHTS = (1, TILE), (TILE, 1), (TILE, TILE)
 
 
 def _scale(sizes: Tensor, power_of_two: bool) -> Tensor:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from megatrain.config.sizes import TILE
 from megatrain.kernels.torch_private import is_traced
 
-TILE = 128
 FP8 = torch.float8_e4m3fn
+ROWS, COLUMNS, WEIGHTS = (1, TILE), (TILE, 1), (TILE, TILE)  # what one scale covers
 
 
 def tiles_in(size: int) -> int:

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatrain.config.sizes import SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU
 from megatrain.kernels.matmul import compute_dtype
 from megatrain.kernels.rows import add_rows
 
 
 def _runs(x: Tensor, length: int, per_query: int) -> Iterator[tuple[slice, slice]]:
     """Runs of queries within one sequence, each with the keys from the sequence's start to the run's end."""
-    size = max(1, (1 << (20 if x.is_cpu else 28)) // per_query)
+    size = max(1, (SPARSE_RUN_ON_CPU if x.is_cpu else SPARSE_RUN_ON_GPU) // per_query)
     for first in range(0, len(x), length):
         for start in range(first, first + length, size):
             stop = min(start + size, first + length)

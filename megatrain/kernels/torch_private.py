@@ -1,7 +1,7 @@
-"""Every private API of torch that the kernels and the precision layer use."""
+"""Every private API of torch that the kernels and the model use."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
 CPU_HAS_BF16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
@@ -10,6 +10,16 @@ CPU_HAS_BF16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf1
 def is_traced(x: Tensor) -> bool:
     """Whether x has a shape but no values to read, as under torch.compile or FakeTensorMode."""
     return torch.compiler.is_compiling() or isinstance(x, FakeTensor) or x.is_meta
+
+
+def allocate(module: nn.Module, device: torch.device, recurse: bool = True) -> None:
+    """`to_empty`, which for a plain meta tensor would spend a third of a second importing sympy."""
+
+    def empty(x: Tensor) -> Tensor:
+        plain = type(x) in (Tensor, nn.Parameter)
+        return torch.empty(x.shape, dtype=x.dtype, device=device) if plain else torch.empty_like(x, device=device)
+
+    module._apply(empty, recurse)
 
 
 def version(x: Tensor) -> int:

@@ -36,21 +36,19 @@ class LatentAttention(nn.Module):
     def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> Tensor:
         sizes = [self.q_rank, self.kv_rank, self.rope_dim]
         q_latent, latent, k_rope = self.latent_proj(x, norm).split_with_sizes(sizes, -1)
-        query: tuple[Tensor, RMSNorm | None] = (q_latent, self.q_a_layernorm) if self.q_rank else (x, norm)
+        q_input, q_norm = (q_latent, self.q_a_layernorm) if self.q_rank else (x, norm)
         if context.window is not None:
-            heads = self.attend_cached(self.q_proj(*query), latent, k_rope, context.window)
-        elif context.recompute == "projections":
-            heads = checkpoint(
-                self.attend, *query, latent, k_rope, context, use_reentrant=False, context_fn=_KEEP_ATTENTION_OUTPUT
-            )
-        else:
-            heads = self.attend(*query, latent, k_rope, context)
-        return self.o_proj(heads)
+            return self.o_proj(self.attend_cached(self.q_proj(q_input, q_norm), latent, k_rope, context.window))
 
-    def attend(
-        self, q_input: Tensor, q_norm: RMSNorm | None, latent: Tensor, k_rope: Tensor, context: Context
-    ) -> Tensor:
-        q = self.q_proj(q_input, q_norm).view(*context.shape, -1, self.nope_dim + self.rope_dim)  # [B, S, H, ·]
+        def heads(q_input: Tensor, latent: Tensor, k_rope: Tensor) -> Tensor:
+            return self.attend(self.q_proj(q_input, q_norm), latent, k_rope, context)
+
+        if context.recompute == "projections":
+            return self.o_proj(checkpoint(heads, q_input, latent, k_rope, use_reentrant=False, context_fn=_KEEP_OUTPUT))
+        return self.o_proj(heads(q_input, latent, k_rope))
+
+    def attend(self, q: Tensor, latent: Tensor, k_rope: Tensor, context: Context) -> Tensor:
+        q = q.view(*context.shape, -1, self.nope_dim + self.rope_dim)  # [B, S, H, ·]
         kv = self.kv_b_proj(latent, self.kv_a_layernorm).view(*context.shape, -1, self.nope_dim + self.v_dim)
         q_nope, q_rope = q.split([self.nope_dim, self.rope_dim], -1)
         k_nope, v = kv.split([self.nope_dim, self.v_dim], -1)
@@ -58,10 +56,8 @@ class LatentAttention(nn.Module):
         q = torch.cat([q_nope, *context.rotate(q_rope)], -1)
         k = torch.cat([k_nope, shared_key.expand(-1, -1, q.shape[2], -1)], -1)
         # As a view, v would keep the keys' half of kv alive until backward.
-        out = attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.contiguous().transpose(1, 2), self.scale, context.documents
-        )
-        return out.transpose(1, 2).reshape(-1, q.shape[2] * self.v_dim)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.contiguous().transpose(1, 2)
+        return attention(q, k, v, self.scale, context.documents).transpose(1, 2).reshape(-1, q.shape[1] * self.v_dim)
 
     def new_state(self, storage: Storage) -> LatentCache:
         up = self.kv_b_proj.dequantized().to(self.kv_b_proj.precision.dtype)
@@ -90,4 +86,4 @@ def _keep_attention_output(_: Any, op: Any, *args: Any, **kwargs: Any) -> Checkp
     return CheckpointPolicy.MUST_SAVE if "attention" in str(op) else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-_KEEP_ATTENTION_OUTPUT = partial(create_selective_checkpoint_contexts, _keep_attention_output)
+_KEEP_OUTPUT = partial(create_selective_checkpoint_contexts, _keep_attention_output)

@@ -36,9 +36,8 @@ class Engram(nn.Module):
             return self.forward_cached(x, ids, context.window)
         u = self.recall(x, self.split.own(self.rows(ids, context.documents).flatten(0, 1)))
         normed = self.split.gather(self.conv_norm(u)).unflatten(0, context.shape)
-        return u + self.split.own(
-            short_convolution(normed, self.conv_weight, context.documents, self.order).flatten(0, 1)
-        )
+        mixed = short_convolution(normed, self.conv_weight, context.documents, self.order)
+        return u + self.split.own(mixed.flatten(0, 1))
 
     def new_state(self, storage: Storage) -> tuple[History, History]:
         """The merged ids that the hashes look back on, and the convolution's inputs."""

@@ -8,9 +8,7 @@ from torch import Tensor, nn
 from megatrain.config import ModelConfig
 from megatrain.model.context import Context
 from megatrain.precision import Linear, Precision
-from megatrain.quant import quantize
-
-FP4_BLOCK = (1, 32)
+from megatrain.quant import mxfp4, quantize
 
 
 class Indexer(nn.Module):
@@ -46,5 +44,5 @@ def hadamard(x: Tensor) -> Tensor:
 
 def _through_fp4(x: Tensor) -> Tensor:
     """MXFP4's values, with a straight-through gradient."""
-    rounded = quantize(x.detach().flatten(0, -2), "e2m1", FP4_BLOCK).dequantize().view(x.shape)
+    rounded = quantize(x.detach().flatten(0, -2), "e2m1", mxfp4.BLOCK).dequantize().view(x.shape)
     return rounded + (x - x.detach())

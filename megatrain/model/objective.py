@@ -4,7 +4,7 @@ Each term is a sum over the tokens in hand, divided by a count over the global b
 micro-batches, stages and ranks therefore gives the same loss and gradient however the work was split.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -52,15 +52,19 @@ class MicroBatch:
     targets: Tensor  # [depths + 1, B, S]
     documents: Tensor | None  # [B, S]
     depth_weights: Tensor  # [depths + 1]: the weight of one target in the loss
-    balance_weight: float  # of one sequence in one layer
+    sequence_weight: float  # of one sequence, in the losses that are means over sequences
     tally: Tally
-    sequence_weight: float = 1.0
+
+    def split(self, size: int) -> list["MicroBatch"]:
+        ids, targets = self.ids.split(size), self.targets.split(size, 1)
+        documents = [None] * len(ids) if self.documents is None else self.documents.split(size)
+        return [replace(self, ids=i, targets=t, documents=d) for i, t, d in zip(ids, targets, documents, strict=True)]
 
 
 class Objective(nn.Module):
-    def __init__(self, model: Model, recompute: str = "none") -> None:
+    def __init__(self, model: Model, recompute: str = "none", balance_weight: float = 0) -> None:
         super().__init__()
-        self.model, self.recompute = model, recompute
+        self.model, self.recompute, self.balance_weight = model, recompute, balance_weight
 
     def forward(
         self, batch: MicroBatch, span: range | None = None, hidden: Tensor | None = None
@@ -72,7 +76,7 @@ class Objective(nn.Module):
         if out.states:
             loss = loss + self.prediction_loss(out.states, batch)
         if out.routings and torch.is_grad_enabled():
-            loss = loss + batch.balance_weight * self.balance(out.routings, batch)
+            loss = loss + self.balance_weight * batch.sequence_weight * self.balance(out.routings, batch)
         if out.divergences:
             divergence = torch.stack(out.divergences).sum()
             batch.tally.divergence += divergence.detach()
@@ -85,9 +89,8 @@ class Objective(nn.Module):
         hidden = torch.cat([split.gather(state) for state in states.values()])
         weights = batch.depth_weights[depths].repeat_interleave(batch.ids.numel())
         sharded = split.stack if len(head.weight) < head.size else None
-        total, losses, correct = head_loss(
-            hidden, head, batch.targets[depths].flatten(), weights, head.first_id, sharded
-        )
+        targets = batch.targets[depths].flatten()
+        total, losses, correct = head_loss(hidden, head, targets, weights, head.first_id, sharded)
         batch.tally.loss[depths] += losses.detach().view(len(states), -1).sum(1, dtype=torch.float64)
         batch.tally.correct[depths] += correct.view(len(states), -1).sum(1)
         return total

@@ -5,14 +5,17 @@ Every tensor of the model is a vector or a matrix, and a vector counts as a sing
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from megatrain.config import ModelConfig
+from megatrain.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,29 @@ class Piece:
     row: int
     column: int
     data: Tensor  # [rows, columns]; a view, so writing to it sets the owner's values
+
+
+class PieceReader(ABC):
+    """A checkpoint or a Hugging Face folder."""
+
+    folder: Path
+    shapes: dict[str, tuple[int, ...]]
+
+    @abstractmethod
+    def fill(self, piece: Piece) -> None: ...
+
+    def check(self, piece: Piece) -> None:
+        if piece.name not in self.shapes:
+            raise UserError(f"{self.folder} has no tensor {piece.name}")
+        if self.shapes[piece.name] != piece.shape:
+            raise UserError(f"{piece.name} is {self.shapes[piece.name]} in {self.folder}, but {piece.shape} here")
+
+    def read(self, name: str, rows: range | None = None) -> Tensor:
+        """A whole tensor, or some of its rows, in FP32."""
+        shape = self.shapes[name]
+        rows = range(shape[0]) if rows is None else rows
+        self.fill(piece := Piece(name, shape, rows.start, 0, torch.empty(len(rows), math.prod(shape[1:]))))
+        return piece.data.view(len(rows), *shape[1:])
 
 
 def whole_pieces(module: nn.Module) -> Iterator[Piece]:
@@ -48,9 +74,8 @@ def initialise(piece: Piece, config: ModelConfig, seed: int, merged_ids: Sequenc
         data.fill_(float(kind == "weight"))
         return
     else:
-        quantiles = _normal_quantiles() * (
-            piece.shape[1] ** -0.5 if kind == "conv_weight" else config.initializer_range
-        )
+        deviation = piece.shape[1] ** -0.5 if kind == "conv_weight" else config.initializer_range
+        quantiles = _normal_quantiles() * deviation
     key = int.from_bytes(hashlib.sha256(f"{seed}/{piece.name}".encode()).digest()[:8], "little", signed=True)
     quantiles, width = quantiles.float().to(data.device), math.prod(piece.shape[1:])
     columns = piece.column + torch.arange(data.shape[1], device=data.device)

@@ -66,10 +66,13 @@ class SparseAttention(LatentAttention):
         q = self.q_proj(q_latent, self.q_a_layernorm)
         if context.window is not None:
             return self.o_proj(self.attend_cached(q, latent, k_rope, self.narrow(*index, context.window))), None
+        heads = self.attend(q, latent, k_rope, context) if self.warms_up else None
+        trains = torch.is_grad_enabled() and index[0].requires_grad
+        if heads is not None and not trains:
+            return self.o_proj(heads), None
         q, keys = self.absorbed(q, latent, k_rope, context)
         length, documents = context.shape[1], None if context.documents is None else context.documents.flatten()
-        if self.warms_up:
-            heads = self.attend(q_latent, self.q_a_layernorm, latent, k_rope, context)
+        if heads is not None:
             widest = max(self.all_heads, self.indexer.heads)
             targets = sparse_attention.dense_targets(q, keys, self.scale, length, documents, widest)
         else:
@@ -78,7 +81,7 @@ class SparseAttention(LatentAttention):
             heads = self._absorb(mixed, slice(self.nope_dim, None)).flatten(1)
             targets = sparse_attention.selected_targets(selection, mass, max(index[0].shape[1:]))
         loss = None
-        if torch.is_grad_enabled() and index[0].requires_grad:
+        if trains:
             live = length - self.depth
             real = torch.arange(len(q), device=q.device) % length < live
             # Holders of different heads all see every token, so each takes its share of the same loss.

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from megatrain.kernels.rows import add_rows
 
-# From row numbers to: the rows wanted of this holder; how their values reach the askers; how gradients come back.
-Exchange = Callable[[Tensor], tuple[Tensor, Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]]
+# The rows wanted of this holder; how their values reach the askers; how gradients come back.
+Lookup = tuple[Tensor, Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]
 
 
-def all_here(rows: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+def all_here(rows: Tensor) -> Lookup:
     return rows, torch.clone, torch.clone
 
 
@@ -36,7 +36,7 @@ class Table(nn.Module):
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
         self.weight = nn.Buffer(torch.empty(rows, width))
-        self.exchange: Exchange = all_here
+        self.exchange: Callable[[Tensor], Lookup] = all_here
         self.trainable = False
         self.pending: list[tuple[Tensor, Tensor]] = []
         self.summed: tuple[Tensor, Tensor] | None = None

@@ -85,11 +85,8 @@ class DeepSpeedEngine:
         start = self.world.rank * len(weight.ds_tensor)
         kept = slice(max(0, weight.ds_numel - start))
         has_grad = self.has_gradients and weight.requires_grad
-        return (
-            start,
-            weight.ds_tensor[kept],
-            self.zero.get_local_fp32_grad_for_param(weight)[kept] if has_grad else None,
-        )
+        grad = self.zero.get_local_fp32_grad_for_param(weight)[kept] if has_grad else None
+        return start, weight.ds_tensor[kept], grad
 
     def _slice_of_group(self, weight: Any) -> tuple[int, Tensor, Tensor | None]:
         """ZeRO 1 and 2 lay a group's parameters end to end and cut that, so a rank has nothing of most of them."""
@@ -152,9 +149,8 @@ def _start(world: World) -> Any:
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run starts with minutes of compiling
     if not dist.is_initialized():
-        dist.init_process_group(
-            "nccl" if world.device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
-        )
+        backend = "nccl" if world.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     deepspeed.init_distributed()
     return deepspeed

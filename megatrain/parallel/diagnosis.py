@@ -1,7 +1,6 @@
 """What `megatrain doctor` finds out: whether each back end is right, how fast it is, and how fast the ranks talk."""
 
 import math
-import os
 import platform
 import socket
 import time
@@ -16,7 +15,7 @@ import torch.distributed as dist
 
 from megatrain.config import Config
 from megatrain.config.precision import PrecisionConfig
-from megatrain.parallel.world import World
+from megatrain.parallel.world import World, host_memory
 from megatrain.precision import Precision
 from megatrain.precision.backends import triton_obstacle
 from megatrain.precision.selfcheck import Check, Shapes, first_problem, kernel_checks, layer_checks, torch_checks
@@ -42,7 +41,7 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
         precision = Precision(PrecisionConfig.model_validate({"recipe": recipe, "backend": backend}), device)
         kernels[recipe] = [_slowest(world.gather(row)) for row in _kernel_rows(precision, shapes)]
     copied = torch.ones(1 << (28 if gpu else 23), device=device)
-    seconds = max(world.gather(_seconds(partial(torch.empty_like(copied).copy_, copied), device)))
+    seconds = max(world.gather(best_seconds(partial(torch.empty_like(copied).copy_, copied), device)))
     return {
         "ok": not any(backends.values()),
         "device": _device(device),
@@ -60,7 +59,7 @@ def _backends(
     recipe: str, shapes: Shapes, device: torch.device, asked: PrecisionConfig
 ) -> Iterator[tuple[str, Callable[[], Iterator[Check]]]]:
     """Those that `auto` would try, and the one that the config names."""
-    plain, triton = (asked.model_copy(update={"recipe": recipe, "backend": name}) for name in ("torch", "triton"))
+    plain, triton = (asked.replace(recipe=recipe, backend=name) for name in ("torch", "triton"))
     named = asked.backend if recipe == asked.recipe else None
     tried = device.type == "cuda" and recipe != "fp32" and not triton_obstacle(device, recipe == "fp8")
     yield "torch", lambda: torch_checks(Precision(plain, device), shapes)
@@ -75,7 +74,7 @@ def _backends(
 def _kernel_rows(precision: Precision, shapes: Shapes) -> Iterator[dict[str, Any]]:
     defines = precision.config.backend == "torch"
     for case in shapes.cases(precision, ragged=False):
-        rate = (case.flops / 1e12 or case.bytes / 1e9) / _seconds(case.run, precision.device)
+        rate = (case.flops / 1e12 or case.bytes / 1e9) / best_seconds(case.run, precision.device)
         yield {
             "name": case.name,
             "backend": precision.config.backend,
@@ -97,7 +96,7 @@ def _product_rate(rows: list[dict[str, Any]]) -> float:
     return len(rates) / sum(1 / rate for rate in rates)
 
 
-def _seconds(call: Callable[[], Any], device: torch.device) -> float:
+def best_seconds(call: Callable[[], Any], device: torch.device) -> float:
     """The best of three rounds. A GPU's round has many calls, so that it does not wait for the host between them."""
     best, calls = math.inf, 10 if device.type == "cuda" else 1
     for _ in range(3):
@@ -129,7 +128,7 @@ def _collectives(world: World) -> dict[str, dict[str, float]]:
             ("reduce_scatter", 1, partial(dist.reduce_scatter, part, list(whole.chunk(size)))),
             ("all_to_all", 1, partial(dist.all_to_all_single, other, whole)),
         ):
-            seconds = _seconds(partial(call, group=group), world.device)
+            seconds = best_seconds(partial(call, group=group), world.device)
             found[span][name] = min(world.gather(passes * (size - 1) * part.nbytes / seconds / 1e9))
     return found
 
@@ -139,7 +138,7 @@ def _device(device: torch.device) -> dict[str, Any]:
         gpu = torch.cuda.get_device_properties(device)
         return {"name": gpu.name, "type": "cuda", "memory_bytes": gpu.total_memory}
     name = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"
-    return {"name": name, "type": "cpu", "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")}
+    return {"name": name, "type": "cpu", "memory_bytes": host_memory()}
 
 
 def _version(package: str) -> str | None:

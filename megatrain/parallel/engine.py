@@ -79,7 +79,7 @@ def build_part(config: Config, layout: Layout, mesh: Mesh, precision: Precision)
     _choose_trainable(model, config)
     if config.train.compile:
         _compile_blocks(model, mesh)
-    return Part(Objective(model, config.train.recompute), placements, layout, mesh)
+    return Part(Objective(model, config.train.recompute, config.train.balance_weight), placements, layout, mesh)
 
 
 def _compile_blocks(model: Model, mesh: Mesh) -> None:

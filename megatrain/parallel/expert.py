@@ -34,10 +34,7 @@ def split_experts(model: Model, ep: Axis) -> Iterator[tuple[Linear, Placement]]:
 
 
 def exchange_counts(counts: Tensor, ep: Axis) -> list[list[int]]:
-    """From [ranks, 2] tokens and choices bound for each rank to: tokens out, choices out, tokens in, choices in.
-
-    This is the layer's one host sync.
-    """
+    """From [ranks, n] counts bound for each rank to n lists of those, then n of what comes in. It is a host sync."""
     incoming = torch.empty_like(counts)
     dist.all_to_all_single(incoming, counts, group=ep.group)
     return torch.cat([counts, incoming], 1).T.tolist()

@@ -54,7 +54,7 @@ class StageRunner:
 
     def backward(self, stage: int, batch: int) -> None:
         source, hidden, loss = self.graphs.pop((stage, batch))
-        roots = [(loss, torch.ones_like(loss))]
+        roots: list[tuple[Tensor, Any]] = [(loss, None)]
         if stage < self.last_stage:
             roots.append((hidden, self._take(("grad", stage, batch))))
         if roots := [(output, grad) for output, grad in roots if output.requires_grad]:

@@ -8,25 +8,11 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch.distributed.pipelining import schedules as pipelining
-
 from megatrain.config.layout import Layout
 
-_CLASSES = {
-    "interleaved": pipelining.ScheduleInterleaved1F1B,
-    "zero_bubble": pipelining.ScheduleZBVZeroBubble,
-    "dualpipev": pipelining.ScheduleDualPipeV,
-}
-_KINDS = {
-    pipelining.FORWARD: "forward",
-    pipelining.FULL_BACKWARD: "backward",
-    pipelining.BACKWARD_INPUT: "backward_input",
-    pipelining.BACKWARD_WEIGHT: "backward_weight",
-    pipelining.SEND_F: "send_hidden",
-    pipelining.RECV_F: "receive_hidden",
-    pipelining.SEND_B: "send_grad",
-    pipelining.RECV_B: "receive_grad",
-}
+_CLASSES = {"interleaved": "Interleaved1F1B", "zero_bubble": "ZBVZeroBubble", "dualpipev": "DualPipeV"}
+_KINDS = {"F": "forward", "B": "backward", "I": "backward_input", "W": "backward_weight"}
+_KINDS |= {"SEND_F": "send_hidden", "RECV_F": "receive_hidden", "SEND_B": "send_grad", "RECV_B": "receive_grad"}
 
 
 class Action(NamedTuple):
@@ -39,29 +25,29 @@ class Action(NamedTuple):
 def rank_order(layout: Layout, rank: int, batches: int) -> list[Action]:
     """Two ranks meet their transfers in the same order, as NCCL requires."""
     pp, stages = layout.parallel.pp, len(layout.stages)
+    if pp == 1:
+        return [Action(_KINDS[kind], 0, batch) for kind, batch in _one_forward_one_backward(0, batches)]
+
+    from torch.distributed.pipelining import schedules as pipelining  # a second of imports
+
     if stages == pp:
-        orders = {other: _one_forward_one_backward(other, pp, batches) for other in range(pp)}
-        order = orders[0] if pp == 1 else pipelining._add_send_recv(orders, layout.pipeline_rank, stages)[rank]
+        kinds = {"F": pipelining.FORWARD, "B": pipelining.FULL_BACKWARD}
+        steps = {stage: _one_forward_one_backward(pp - 1 - stage, batches) for stage in range(pp)}
+        orders: Any = {s: [pipelining._Action(s, kinds[kind], batch) for kind, batch in steps[s]] for s in steps}
+        order = pipelining._add_send_recv(orders, layout.pipeline_rank, stages)[rank]
     else:
-        stand_ins: list[Any] = [
+        stand_ins = [
             SimpleNamespace(stage_index=stage, num_stages=stages, group_size=pp, group_rank=rank, submod=None)
             for stage in range(stages)
             if layout.pipeline_rank(stage) == rank
         ]
-        order = _CLASSES[layout.parallel.schedule](stand_ins, batches).pipeline_order_with_comms[rank]
+        schedule = getattr(pipelining, f"Schedule{_CLASSES[layout.parallel.schedule]}")
+        order = schedule(stand_ins, batches).pipeline_order_with_comms[rank]
     parts: list[Any] = [part for action in order for part in action.sub_actions or [action]]
-    return [
-        Action(_KINDS[part.computation_type], part.stage_index, part.microbatch_index)
-        for part in parts
-        if part.computation_type in _KINDS
-    ]
+    named = ((part.computation_type.value, part) for part in parts)
+    return [Action(_KINDS[kind], part.stage_index, part.microbatch_index) for kind, part in named if kind in _KINDS]
 
 
-def _one_forward_one_backward(stage: int, stages: int, batches: int) -> list[Any]:
-    lead = stages - 1 - stage
-    steps = [
-        (kind, i)
-        for n in range(batches + lead)
-        for kind, i in ((pipelining.FORWARD, n), (pipelining.FULL_BACKWARD, n - lead))
-    ]
-    return [pipelining._Action(stage, kind, i) for kind, i in steps if 0 <= i < batches]
+def _one_forward_one_backward(later_stages: int, batches: int) -> list[tuple[str, int]]:
+    steps = (step for n in range(batches + later_stages) for step in (("F", n), ("B", n - later_stages)))
+    return [(kind, batch) for kind, batch in steps if 0 <= batch < batches]

@@ -1,6 +1,6 @@
 """Engram's tables, cut by rows over the ranks of a stage. Row numbers go to their holders, and values come back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.model import Model
-from megatrain.model.table import Table
+from megatrain.model.table import Lookup, Table
 from megatrain.parallel.expert import exchange_counts
 from megatrain.parallel.mesh import Axis
 from megatrain.parallel.shards import Placement
@@ -26,12 +26,10 @@ def split_tables(model: Model, stage: Axis) -> Iterator[tuple[str, Placement]]:
             yield f"{name}.weight", Placement((rows, columns), (kept,), range(columns), "table")
 
 
-def _exchange(
-    stage: Axis, each: int, rows: Tensor
-) -> tuple[Tensor, Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+def _exchange(stage: Axis, each: int, rows: Tensor) -> Lookup:
     holders, order = (rows // each).sort(stable=True)
     counts = torch.searchsorted(holders, torch.arange(stage.size + 1, device=rows.device)).diff()
-    sent, _, received, _ = exchange_counts(counts[:, None].repeat(1, 2), stage)
+    sent, received = exchange_counts(counts[:, None], stage)
 
     def outward(x: Tensor) -> Tensor:
         inbox = x.new_empty(sum(received), *x.shape[1:])

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from megatrain.config.account import units
+from megatrain.kernels.torch_private import allocate
 from megatrain.model.objective import MicroBatch
 from megatrain.parallel.engine import Part
 from megatrain.parallel.pipeline import StageRunner
@@ -26,7 +27,7 @@ class TorchEngine:
             self.data_parallel = DataParallel(part, copies)
         if part.layout.parallel.zero_stage == 3:
             part.release_weights_after_use()
-        part.model.to_empty(device=world.device)
+        allocate(part.model, world.device)
         self.table_groups = _table_groups(part, world)
 
     def run(self, batches: Sequence[MicroBatch]) -> None:

@@ -33,20 +33,20 @@ def read_launch() -> Launch:
     return Launch()
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _slurm_rendezvous() -> None:
     def scontrol(*arguments: str) -> list[str]:
-        return subprocess.run(
-            ["scontrol", "show", *arguments], capture_output=True, text=True, check=True
-        ).stdout.split()
+        return subprocess.check_output(["scontrol", "show", *arguments], text=True).split()
 
     if "MASTER_ADDR" not in os.environ:
         if not shutil.which("scontrol"):
             raise UserError("scontrol is not here to look up the job's first node; set MASTER_ADDR to its address")
         # A node's name need not resolve, but its NodeAddr does.
-        first = scontrol("hostnames", os.environ["SLURM_STEP_NODELIST"])[0]
-        os.environ["MASTER_ADDR"] = next(
-            f.removeprefix("NodeAddr=") for f in scontrol("node", first) if "NodeAddr=" in f
-        )
+        fields = scontrol("node", scontrol("hostnames", os.environ["SLURM_STEP_NODELIST"])[0])
+        os.environ["MASTER_ADDR"] = next(field.removeprefix("NodeAddr=") for field in fields if "NodeAddr=" in field)
     step = 100 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ["SLURM_STEP_ID"])
     os.environ.setdefault("MASTER_PORT", str(20000 + step % 10000))
 

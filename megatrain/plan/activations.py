@@ -7,13 +7,11 @@ backward, but holds FP8 operands as BF16, and widens what it multiplies or round
 from functools import lru_cache
 from typing import NamedTuple
 
+from megatrain.config import sizes
+from megatrain.config.sizes import TILE
 from megatrain.plan.job import Shape, ranks_visited
 
-HEAD_CHUNK_ON_CPU, HEAD_CHUNK_ON_GPU = 256, 4096
-SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU = 1 << 20, 1 << 28  # values
 DELTA_RULE_COPIES = 6 * 3 + 12  # of one channel: three for each of a chunk's six merges, and the inputs and results
-TILE = 128
-EMULATED_AT_ONCE = 1 << 19  # values
 
 
 class Footprint(NamedTuple):
@@ -56,14 +54,9 @@ def _attention(shape: Shape, tokens: int, tp: int, projections: bool) -> Footpri
     qkv, out = heads * (2 * qk + v) * size.plain, heads * v * size.plain
     for_o_proj = heads * v * size.saved * shape.fp8  # otherwise it saves the output itself
     saved = inputs + gathered + qkv + out + for_o_proj
-    o_proj = (
-        tokens * d * (size.plain * (tp > 1) + size.both * shape.fp8)
-        + out
-        + _widened(shape, tokens, d, heads * v / tokens)
-    )
-    q_proj = heads * qk * (size.plain + size.both * shape.fp8) + _widened(
-        shape, tokens, heads * qk / tokens, q_rank or d
-    )
+    tiled = size.both * shape.fp8
+    o_proj = tokens * d * (size.plain * (tp > 1) + tiled) + out + _widened(shape, tokens, d, heads * v / tokens)
+    q_proj = heads * qk * (size.plain + tiled) + _widened(shape, tokens, heads * qk / tokens, q_rank or d)
     peak = max(saved + o_proj, saved - for_o_proj + qkv + out, inputs + gathered + qkv + q_proj)
     if projections:
         saved -= gathered + qkv
@@ -74,16 +67,13 @@ def _attention(shape: Shape, tokens: int, tp: int, projections: bool) -> Footpri
 def _sparse_attention(shape: Shape, tokens: int, tp: int) -> Footprint:
     model, size, d, length = shape.model, _sizes(shape), shape.model.hidden_size, shape.config.data.seq_len
     heads, rank, top = model.num_attention_heads // tp, model.kv_lora_rank, min(model.index_topk or 0, length)
-    width, index, q_rank = (
-        rank + model.qk_rope_head_dim,
-        model.index_n_heads * model.index_head_dim,
-        model.q_lora_rank or 0,
-    )
+    width, q_rank = rank + model.qk_rope_head_dim, model.q_lora_rank or 0
+    index = model.index_n_heads * model.index_head_dim
     # Queries before and after they absorb the keys' up-projection, the sums of latents, and the indexer's gradient.
     each: float = size.plain * (q_rank + 2 * width + heads * (model.qk_head_dim + width + rank) + index) + 4 * top
     each += size.saved * (heads * model.v_head_dim + q_rank)
     saved = tokens * each + tokens // tp * d * (2 * size.plain + size.saved * shape.fp8)
-    run, wide = SPARSE_RUN_ON_GPU if shape.gpu else SPARSE_RUN_ON_CPU, size.widened or size.plain
+    run, wide = sizes.SPARSE_RUN_ON_GPU if shape.gpu else sizes.SPARSE_RUN_ON_CPU, size.widened or size.plain
     selected = min(run, tokens * top * max(heads, width)) * (2 * wide + 4)  # a run's keys, and their gradient twice
     gradients = heads * (width + rank) * size.plain
     peak = saved + selected + tokens * max(gradients, index * (4 + 3 * size.plain) + 4 * top)
@@ -110,7 +100,7 @@ def _mlp(shape: Shape, rows: float, inner: int, experts: int = 0) -> Footprint:
     down = rows * (d * size.both * (experts > 0 or shape.fp8) + inner * (size.plain + size.operand)) + h_gradient
     gate_up = h_gradient + rows * d * size.plain + _widened(shape, rows / max(1, experts), 2 * inner, d)
     if not shape.gpu:  # SwiGLU's backward has about five temporaries as large as a chunk, and then joins the chunks
-        chunk = min(rows * 2 * inner, EMULATED_AT_ONCE)
+        chunk = min(rows * 2 * inner, sizes.ELEMENTS_AT_ONCE)
         down += max(4 * chunk * (3 + 1.5 * shape.fp8), h_gradient * 1.25)
     return Footprint(saved, saved + max(down, gate_up), rows * (2 * d + 3 * inner) * size.operand)
 
@@ -125,9 +115,7 @@ def _moe(shape: Shape, tokens: int, ep: int) -> Footprint:
         padded = max((rows + padded) / 2, min(experts, rows) * TILE) if shape.fp8 else rows
     routed = _mlp(shape, padded, model.moe_intermediate_size, experts)
     shared = _mlp(shape, tokens, model.n_shared_experts * model.moe_intermediate_size)
-    saved: float = (
-        2 * tokens * d * size.plain + 4 * tokens * model.n_routed_experts
-    )  # around the norm; the router's scores
+    saved: float = 2 * tokens * d * size.plain + 4 * tokens * model.n_routed_experts  # around the norm; the scores
     saved += 20 * rows + 8 * padded + received * (12 * chosen + (8 * chosen + 24) * (ep > 1))  # indices and weights
     saved += tokens * d * size.saved * (shape.fp8 and model.n_shared_experts > 0) + shared.saved
     saved += received * d * size.saved * (shape.fp8 or ep > 1)
@@ -163,11 +151,9 @@ def unit_footprint(shape: Shape, index: int, tokens: int, tp: int, ep: int, reco
 def head_footprint(shape: Shape, depths: int, tokens: int, tp: int) -> Footprint:
     """A stage's depths pass the head together. It forms both gradients in forward, a chunk of logits at a time."""
     size, d, vocab, rows = _sizes(shape), shape.model.hidden_size, -(-shape.model.vocab // tp), depths * tokens
-    chunk = min(rows, HEAD_CHUNK_ON_GPU if shape.gpu else HEAD_CHUNK_ON_CPU)
+    chunk = min(rows, sizes.HEAD_CHUNK_ON_GPU if shape.gpu else sizes.HEAD_CHUNK_ON_CPU)
     gradient = 4 * vocab * d * shape.table_trains
     saved = rows * d * size.plain + gradient
-    narrow = (
-        size.plain * min(rows, 2 * chunk) * vocab if shape.gpu else 4 * vocab * d
-    )  # the logits' gradient, or weights
+    narrow = size.plain * min(rows, 2 * chunk) * vocab if shape.gpu else 4 * vocab * d  # logits' gradient, or weights
     logits = 4 * chunk * vocab + narrow * (size.plain == 2)
     return Footprint(saved, saved + (rows + rows // tp) * d * size.plain + logits, gradient)

@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from megatrain.config.fields import Positive, Section, Size
-from megatrain.config.loading import MAX_FILE_BYTES, validate
-from megatrain.config.text import parse_yaml
+from megatrain.config.loading import validate
+from megatrain.config.text import read_mapping
 from megatrain.errors import UserError, did_you_mean
 
 GB = 1e9
@@ -33,17 +33,8 @@ class Device(Section):
 
 @cache
 def known_devices() -> dict[str, Device]:
-    table = parse_yaml(Path(__file__).with_suffix(".yaml").read_bytes(), "devices.yaml")
+    table = read_mapping(Path(__file__).with_suffix(".yaml"), "devices")
     return {name: validate(Device, {"name": name, **keys}) for name, keys in table.items()}
-
-
-def read_mapping(path: Path, what: str) -> dict[str, object]:
-    """A small YAML or JSON file of keys."""
-    if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"{path} is not a file of at most 1 MiB; it should hold {what}")
-    if not isinstance(keys := parse_yaml(path.read_bytes(), str(path)), dict):
-        raise UserError(f"{path} should hold {what}")
-    return keys
 
 
 def find_device(name: str) -> Device:

@@ -86,9 +86,8 @@ class _StageCosts:
             following = next((link.state.group for link in self.links[place:] if link.state.group), 0)
             for done in (0, 1, repeats - 2, repeats - 1) if repeats > 4 else range(repeats):  # it is linear in between
                 kept = group if done else last  # the input of the last reduction
-                running = max(peak - saved, delayed * delays) + (
-                    experts + max(group, kept) if experts else group + kept
-                )
+                reducing = experts + max(group, kept) if experts else group + kept
+                running = max(peak - saved, delayed * delays) + reducing
                 if zero == 3:  # its weights and the next block's, which a reduction's second copy replaces
                     running += state.gathered + (group if done < repeats - 1 else following)
                 else:
@@ -172,9 +171,8 @@ def _moments(job: Job, rank: int, costs: list[_StageCosts], zero: int) -> Iterat
 
 
 def fullest_rank(job: Job) -> tuple[int, Memory]:
-    return max(
-        ((rank, rank_memory(job, rank)) for rank in range(job.layout.parallel.pp)), key=lambda found: sum(found[1])
-    )
+    ranks = [rank_memory(job, rank) for rank in range(job.layout.parallel.pp)]
+    return max(enumerate(ranks), key=lambda found: sum(found[1]))
 
 
 def fits(job: Job, limit: float) -> bool:

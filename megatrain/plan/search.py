@@ -9,7 +9,8 @@ from itertools import count, islice, product
 from typing import Any, get_args
 
 from megatrain.config import Config
-from megatrain.config.layout import divisors, layout_problem, resolve_layout
+from megatrain.config.fields import divisors
+from megatrain.config.layout import layout_problem, resolve_layout
 from megatrain.config.parallel import ParallelConfig
 from megatrain.errors import UserError
 from megatrain.plan.devices import GB, known_devices
@@ -56,7 +57,7 @@ class Search:
         self.batch_size, self.batch_factor = last_batch_size(config), math.gcd(*config.train.batch_sizes[:2])
         # These only narrow what is tried.
         model, asked = config.model, config.parallel
-        self.tps = self._options("tp", asked, [tp for tp in range(1, 257) if model.num_attention_heads % tp == 0])
+        self.tps = self._options("tp", asked, [tp for tp in divisors(model.num_attention_heads) if tp <= 256])
         self.pps = self._options("pp", asked, range(1, min(MOST_STAGES, len(self.shape.units)) + 1))
         self.eps = self._options("ep", asked, divisors(model.n_routed_experts))
         each = 4 + (8 if config.optimizer.moments == "bf16" else 12) * self.shape.table_trains
@@ -64,8 +65,10 @@ class Search:
         self.too_few = each * dense / memory  # for the weights, their moments and their gradients alone
 
     def _with(self, config: Config, keys: dict[str, Any], section: str = "parallel") -> Config:
-        free = {key: value for key, value in keys.items() if key not in self.pinned}
-        return config.model_copy(update={section: getattr(config, section).model_copy(update=free)})
+        return config.with_keys(section, **self._free(keys))
+
+    def _free(self, keys: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in keys.items() if key not in self.pinned}
 
     def _options(self, key: str, section: Any, choices: Collection[Any]) -> Collection[Any]:
         return [getattr(section, key)] if key in self.pinned else choices
@@ -80,10 +83,8 @@ class Search:
         return Job(self.shape, resolve_layout(config, ranks), self.recompute, self.batch_size)
 
     def _valid(self, job: Job) -> bool:
-        train = self.start.train.model_copy(update={"micro_batch_size": job.layout.micro_batch_size})
-        return not layout_problem(
-            self.start.model_copy(update={"parallel": job.layout.parallel, "train": train}), job.ranks
-        )
+        train = self.start.train.replace(micro_batch_size=job.layout.micro_batch_size)
+        return not layout_problem(self.start.replace(parallel=job.layout.parallel, train=train), job.ranks)
 
     def _cuts(self, ranks: int) -> Iterator[dict[str, int]]:
         for tp, pp in product(self.tps, self.pps):
@@ -93,7 +94,7 @@ class Search:
     def _micro_batch_sizes(self, ranks: int, cut: dict[str, int]) -> Collection[int]:
         each = self.batch_factor * cut["tp"] * cut["pp"] // ranks
         most = min(each, max(MOST_TOKENS // self.start.data.seq_len, cut["tp"]))
-        return self._options("micro_batch_size", self.start.train, [n for n in range(1, most + 1) if each % n == 0])
+        return self._options("micro_batch_size", self.start.train, [n for n in divisors(each) if n <= most])
 
     def _jobs(self, ranks: int, cut: dict[str, int]) -> Iterator[Job]:
         """Under each schedule and micro-batch size, with as little sharding and recomputation as may be."""
@@ -111,8 +112,7 @@ class Search:
         ) * (self.batch_size * tp / ranks)
 
     def _sharded(self, job: Job, **keys: Any) -> Job:
-        free = {key: value for key, value in keys.items() if key not in self.pinned}
-        return replace(job, layout=replace(job.layout, parallel=job.layout.parallel.model_copy(update=free)))
+        return replace(job, layout=replace(job.layout, parallel=job.layout.parallel.replace(**self._free(keys))))
 
     def _leanest(self, job: Job) -> Job:
         """With everything recomputed and sharded that may be."""
@@ -185,7 +185,7 @@ class Search:
 
     def fewest_ranks(self, multiple_of: int = 1) -> int | None:
         """The smallest job in which the leanest layout fits."""
-        dps = [dp for dp in range(1, min(self.batch_factor, MOST_GPUS) + 1) if self.batch_factor % dp == 0]
+        dps = [dp for dp in divisors(self.batch_factor) if dp <= MOST_GPUS]
         failures = Counter[tuple[int, int]]()
         for ranks, tp, pp in sorted((tp * pp * dp, tp, pp) for tp, pp, dp in product(self.tps, self.pps, dps)):
             if self.too_few <= ranks <= MOST_GPUS and ranks % multiple_of == 0 and failures[tp, pp] >= 0:

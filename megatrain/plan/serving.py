@@ -61,9 +61,8 @@ def assess(
         hop = device.hop_us / 1e6 + (2 * batch * hidden_size / wire / GB if wire else 0)
         latency = max(sum(stages) + hops * hop, in_flight * max(stages))  # or requests queue at the slowest device
         rate = batch * in_flight / latency
-        return Throughput(
-            batch, batch * in_flight, latency, rate, device.watts and rate * 1e6 / device.watts / len(packing)
-        )
+        per_megawatt = device.watts and rate * 1e6 / device.watts / len(packing)
+        return Throughput(batch, batch * in_flight, latency, rate, per_megawatt)
 
     rows, latency = [], None
     if device.memory_gb_per_s:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from megatrain.config.fields import Positive
-from megatrain.config.loading import MAX_FILE_BYTES
+from megatrain.config.text import MAX_FILE_BYTES
 from megatrain.errors import UserError
 from megatrain.plan.activations import unit_footprint
 from megatrain.plan.devices import GB, Device
@@ -77,14 +77,7 @@ def measured_rates(path: Path, assumed: Rates, recipe: str) -> tuple[Rates, list
     products, plain = (report.matmul_tflops.get(name, 0) * 1e12 for name in _formats(recipe))
     link, network = (report.collectives_gb_per_s.get(span, {}).get("all_to_all", 0) * GB for span in ("node", "world"))
     attention, memory = plain * ATTENTION_SHARE / PRODUCT_SHARE, (report.memory_gb_per_s or 0) * GB
-    found = {
-        "products": products,
-        "head": plain,
-        "attention": attention,
-        "memory": memory,
-        "link": link,
-        "network": network,
-    }
+    found = dict(products=products, head=plain, attention=attention, memory=memory, link=link, network=network)
     found = {name: rate for name, rate in found.items() if rate}
     return replace(assumed, per_node=assumed.per_node, **found), list(found)
 

@@ -47,9 +47,8 @@ def unit_traffic(shape: Shape, index: int, tokens: int, tp: int, ep: int, recomp
         query = state * (unit.attention == "linear" or not model.q_lora_rank)
         latents = unit.weights[0].rows + (model.index_head_dim + model.index_n_heads) * sparse
         attention = state * (1 + latents / d + (unit.recalled > 0)) + query
-    mass = (
-        (tp - 1) * 4 * tokens * min(model.index_topk or 0, shape.config.data.seq_len) * sparse
-    )  # the indexer's target
+    selected = min(model.index_topk or 0, shape.config.data.seq_len) * sparse
+    mass = (tp - 1) * 4 * tokens * selected  # the indexer's target
     statistics = (tp - 1) * 12 * tokens * unit.predicts  # three numbers a token settle the loss
     forward = Traffic(out, back, tables + attention + mlp + mass + statistics)
     again = Traffic(tensor=query * (recompute == "projections" and unit.attention == "dense"))
@@ -86,9 +85,8 @@ def data_traffic(job: Job, stages: tuple[Stage, ...]) -> DataTraffic:
     # A rank's tables are gathered together, once for each backward, and each stage reduces those that it used.
     tables = job.tables(stages)
     used = batches * sum(job.tables((stage,)) for stage in stages) if zero > 1 else tables
-    parts.append(
-        list(_weight_traffic(shape, sharing, None, tables * (batches * len(stages) if zero == 3 else 1), used))
-    )
+    table_gathers = tables * (batches * len(stages) if zero == 3 else 1)
+    parts.append(list(_weight_traffic(shape, sharing, None, table_gathers, used)))
     dense, experts, replicas = map(sum, zip(*parts, strict=True))
     return DataTraffic(dense, experts, replicas / (reductions if job.layout.parallel.pp == 1 else 1))  # these can wait
 
@@ -136,7 +134,6 @@ def bytes_per_token(job: Job) -> Traffic:
     copies = sum(map(job.tables, job.stages)) - (1 if shape.model.tie_word_embeddings else 2)
     tables = 8 * held(shape, sharing, None)[0].shard * copies * shape.table_trains  # all-reduced among their holders
     data = sum(sum(data_traffic(job, stages)) + _unused_prefetches(job, rank) for rank, stages in enumerate(job.stages))
-    parts.append(
-        Traffic(pipeline=2 * hops * hidden_bytes(job) / job.tokens + tables / step_tokens, data=data / step_tokens)
-    )
+    pipeline = 2 * hops * hidden_bytes(job) / job.tokens + tables / step_tokens
+    parts.append(Traffic(pipeline=pipeline, data=data / step_tokens))
     return Traffic(*(tp * sum(sizes) for sizes in zip(*parts, strict=True)))

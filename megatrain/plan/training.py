@@ -60,9 +60,19 @@ class Plan:
     fewest_gpus_in_whole_nodes: int | None = None
 
 
+def prepared_vocabulary(config: Config) -> int | None:
+    """The size of the tokenizer that the data was prepared with, if that data is at hand."""
+    for folder in (Path(source.path).expanduser() for source in config.data.sources):
+        if (folder / "manifest.json").is_file() and (folder / "tokenizer_config.json").is_file():
+            from megatrain.data.manifest import read_manifest
+
+            return read_manifest(folder).tokenizer.vocab_size
+    return None
+
+
 def with_vocabulary(config: Config) -> Config:
-    """No tokenizer is at hand to settle the vocabulary."""
-    return config if config.model.vocab_size else with_overrides(config, f"model.vocab_size={config.data.vocab_size}")
+    size = config.model.vocab_size or prepared_vocabulary(config) or config.data.vocab_size
+    return config.with_keys("model", vocab_size=size)
 
 
 def plan_training(
@@ -77,18 +87,12 @@ def plan_training(
     given = set(map(_key, arguments))
     if config.model.n_blocks > MOST_LAYERS:
         raise UserError(f"plan takes at most {MOST_LAYERS} layers, and this model has {config.model.n_blocks}")
-    if (
-        config.precision.recipe == "fp8"
-        and device.bf16_tflops
-        and not device.fp8_tflops
-        and "precision.recipe" not in given
-    ):
+    lacks_fp8 = device.bf16_tflops and not device.fp8_tflops
+    if config.precision.recipe == "fp8" and lacks_fp8 and "precision.recipe" not in given:
         arguments, config = [*arguments, "precision.recipe=bf16"], with_overrides(config, "precision.recipe=bf16")
         notes.append(f"{device.name} has no FP8, so this plan and its command use precision.recipe=bf16.")
-    if not config.model.vocab_size:
-        notes.append(
-            f"The vocabulary is data.vocab_size={config.data.vocab_size}; set model.vocab_size if yours differs."
-        )
+    if not (config.model.vocab_size or prepared_vocabulary(config)):
+        notes.append(f"The vocabulary is data.vocab_size={config.data.vocab_size}; set model.vocab_size to change it.")
     if held := sorted(given.intersection(SEARCHED)):
         notes.append(f"Held as given: {', '.join(held)}.")
     config = with_vocabulary(config)
@@ -112,12 +116,10 @@ def plan_training(
     if layouts:
         return plan
     lean, fewest = search.leanest(gpus), search.fewest_ranks()
-    whole = fewest and (
-        fewest if fewest <= device.per_node or fewest % device.per_node == 0 else search.fewest_ranks(device.per_node)
-    )
-    problem = (
-        f"no layout fits in {device.memory_gb:g} GB" if lean else f"no layout is valid: {layout_problem(config, gpus)}"
-    )
+    ragged = fewest and fewest > device.per_node and fewest % device.per_node
+    whole = search.fewest_ranks(device.per_node) if ragged else fewest
+    invalid = f"no layout is valid: {layout_problem(config, gpus)}"
+    problem = f"no layout fits in {device.memory_gb:g} GB" if lean else invalid
     leanest = _estimate(lean, rates, device, arguments) if lean else None
     return replace(plan, problem=problem, leanest=leanest, fewest_gpus=fewest, fewest_gpus_in_whole_nodes=whole)
 

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatrain.config.sizes import HEAD_CHUNK_ON_CPU, HEAD_CHUNK_ON_GPU
 from megatrain.kernels.matmul import compute_dtype, matmul_into
 from megatrain.precision.layers import Linear
 
 Gather = Callable[[Tensor], Tensor]
-
-# Enough tokens to keep the products efficient. Ranks with unequal shards must cut at the same places.
-CHUNK_ON_CPU, CHUNK_ON_GPU = 256, 4096
 
 
 def head_loss(
@@ -51,7 +49,7 @@ class _HeadLoss(torch.autograd.Function):
         columns = torch.where(here, targets - vocab_start, -1)
         weights = torch.where(targets < 0, 0.0, weights)
 
-        chunk = CHUNK_ON_CPU if hidden.is_cpu else CHUNK_ON_GPU
+        chunk = HEAD_CHUNK_ON_CPU if hidden.is_cpu else HEAD_CHUNK_ON_GPU
         scratch = hidden.new_empty((min(chunk, tokens), vocab), dtype=torch.float32)
         losses, correct = weights.new_empty(tokens), weights.new_empty(tokens)
         hidden_grad = hidden.new_empty(hidden.shape) if needs[0] else None

@@ -101,10 +101,10 @@ def checked_precision(
         notes.append(f"WARNING: passing over a faster back end, because {message}")
         return False
 
-    kernels = settings.model_copy(update={"backend": "torch"})
+    kernels = settings.replace(backend="torch")
     passes("torch", lambda: torch_checks(Precision(kernels, device), shapes), needed=True)
     if named == "triton" or (named != "torch" and accelerates(device) and settings.recipe != "fp32"):
-        triton = settings.model_copy(update={"backend": "triton"})
+        triton = settings.replace(backend="triton")
         if passes("triton", lambda: kernel_checks(Precision(triton, device), shapes), named == "triton"):
             kernels = triton
     build: Callable[[], Precision] = partial(Precision, kernels, device)
@@ -157,7 +157,7 @@ def layer_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
     """Whole layers. In an FP8 MLP each rounding that tips moves the next; a misplaced scale gives errors near 1."""
     d, tight = shapes.hidden, 1e-4 if precision.dtype == torch.float32 else 2e-2
     loose = 8e-2 if precision.fp8 else tight
-    definition = Precision(precision.config.model_copy(update={"backend": "torch"}), precision.device)
+    definition = Precision(precision.config.replace(backend="torch"), precision.device)
 
     def check(name: str, tolerance: float, sizes: list[tuple[int, int]], experts: int = 0) -> Check:
         found, expected = (_train_briefly(p, shapes, sizes, experts) for p in (precision, definition))

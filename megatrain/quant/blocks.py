@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatrain.config.sizes import ELEMENTS_AT_ONCE
 from megatrain.errors import UserError, did_you_mean
 from megatrain.quant.formats import LARGEST, decode, encode, scale_for
 
@@ -35,8 +36,19 @@ class Quantized:
     block: tuple[int, int]
 
     def dequantize(self) -> Tensor:
-        values, scale = torch.atleast_2d(decode(self.codes, self.format), self.scale)
-        return join(split(values, self.block) * scale[..., None, :, None], values.shape).reshape(self.codes.shape)
+        codes, scale = torch.atleast_2d(self.codes, self.scale)
+        out, step = scale.new_empty(codes.shape), _block_rows_at_once(codes, self.block)
+        bands = (x.split(step * self.block[0], -2) for x in (out, codes))
+        for values, part, factors in zip(*bands, scale.split(step, -2), strict=True):
+            blocks = split(decode(part, self.format), self.block)
+            values.copy_(join(blocks.mul_(factors[..., None, :, None]), part.shape))
+        return out.view(self.codes.shape)
+
+
+def _block_rows_at_once(x: Tensor, block: tuple[int, int]) -> int:
+    """On a CPU, few enough that every pass over them stays in the cache."""
+    rows = ELEMENTS_AT_ONCE * x.shape[-2] // max(1, x.numel()) if x.is_cpu else x.shape[-2] + block[0]
+    return max(1, rows // block[0])
 
 
 def quantize(
@@ -56,8 +68,11 @@ def quantize(
     x = torch.as_tensor(x).detach()
     if x.is_complex():
         raise UserError("complex values cannot be quantised; pass torch.view_as_real(x)")
-    matrix = torch.atleast_2d(x.float())
-    blocks = split(matrix, block)
-    scale = scale_for(blocks.abs().amax((-3, -1)), format, format != "int8" if power_of_two is None else power_of_two)
-    codes = encode(join(blocks / scale[..., None, :, None], matrix.shape), format)
-    return Quantized(codes.reshape(x.shape), scale if x.ndim > 1 else scale[0], format, (block[0], block[1]))
+    matrix, block, codes, scales = torch.atleast_2d(x), (block[0], block[1]), [], []
+    power_of_two = format != "int8" if power_of_two is None else power_of_two
+    for band in matrix.split(_block_rows_at_once(matrix, block) * block[0], -2):
+        blocks = split(band.float(), block)
+        scales.append(scale_for(blocks.abs().amax((-3, -1)), format, power_of_two))
+        codes.append(encode(join(blocks / scales[-1][..., None, :, None], band.shape), format))
+    scale = torch.cat(scales, -2)
+    return Quantized(torch.cat(codes, -2).reshape(x.shape), scale if x.ndim > 1 else scale[0], format, block)

@@ -38,7 +38,7 @@ def pack_mxfp4(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def unpack_mxfp4(packed: Tensor, scale: Tensor) -> Tensor:
     """FP32 values [..., N, K]. An odd K comes back with one more column, of zeros."""
-    byte = torch.arange(256, device=packed.device)
+    byte = torch.arange(256, dtype=torch.uint8, device=packed.device)
     pairs = decode(torch.stack([byte & 15, byte >> 4], dim=1), "e2m1").view(torch.int64)[:, 0]  # two FP32 values
     values = pairs.index_select(0, packed.view(torch.uint8).flatten().int()).view(packed.shape).view(torch.float32)
     scale = scale.view(torch.float8_e8m0fnu).float()

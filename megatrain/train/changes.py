@@ -11,10 +11,9 @@ from megatrain.config import Config
 from megatrain.config.loading import flatten
 from megatrain.data import Corpus
 from megatrain.errors import UserError
-from megatrain.train.journal import JOURNAL, has_saved
+from megatrain.train.journal import JOURNAL, METRICS, has_saved
 from megatrain.train.stops import STOP_FILE
 
-METRICS = "metrics.jsonl"
 # Prefixes of keys. These make it another run:
 FIXED = (
     *("model.", "run.seed", "train.init_from", "train.freeze_trunk", "train.indexer_stage"),

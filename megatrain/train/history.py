@@ -9,11 +9,11 @@ from pathlib import Path
 from megatrain.checkpoint import folder
 from megatrain.checkpoint.writer import Save, Writer
 from megatrain.config.loading import to_yaml
-from megatrain.data.files import write_atomically
 from megatrain.errors import UserError
+from megatrain.files import write_atomically
 from megatrain.parallel.world import read_launch
-from megatrain.train.changes import METRICS, none_loads
-from megatrain.train.journal import Journal
+from megatrain.train.changes import none_loads
+from megatrain.train.journal import METRICS, Journal
 from megatrain.train.origin import load_weights
 from megatrain.train.setup import Setup
 from megatrain.train.trainer import Trainer
@@ -49,8 +49,7 @@ class History:
 
     def describe(self, path: Path) -> None:
         """Writes the config and the tokenizer. Permission to change things holds for one start only."""
-        run = self.config.run.model_copy(update={"allow_changes": False})
-        write_atomically(path / folder.CONFIG, [to_yaml(self.config.model_copy(update={"run": run})).encode()])
+        write_atomically(path / folder.CONFIG, [to_yaml(self.config.with_keys("run", allow_changes=False)).encode()])
         self.corpus.tokenizer.save(path)
 
     def start(self) -> Progress:
@@ -108,13 +107,8 @@ class History:
             then = self._load(sorted(steps, key=lambda step: (step > now.anchors[0], abs(step - now.anchors[0]))))
             then.anchors = [then.step]
         trained = then.next_sample - then.passed_samples
-        self.journal.record(
-            "rollback",
-            now.step,
-            f"{cause}: rolling back to step {then.step}, and on from sample {now.next_sample}",
-            to_step=then.step,
-            next_sample=now.next_sample,
-        )
+        message = f"{cause}: rolling back to step {then.step}, and on from sample {now.next_sample}"
+        self.journal.record("rollback", now.step, message, to_step=then.step, next_sample=now.next_sample)
         if self.world.rank == 0:
             for path in reversed(folder.list_checkpoints(self.run_dir)):
                 if folder.step_of(path) > then.step:

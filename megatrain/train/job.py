@@ -9,7 +9,7 @@ import torch
 from megatrain.config import Config
 from megatrain.config.account import count_parameters
 from megatrain.data.merging import merge_vocabulary
-from megatrain.parallel.world import World, join, read_launch
+from megatrain.parallel.world import World, host_memory, join, read_launch
 from megatrain.plan import check_memory
 from megatrain.train import changes
 from megatrain.train.display import Display
@@ -18,9 +18,10 @@ from megatrain.train.journal import Journal, gave_up
 from megatrain.train.lock import lock_run
 from megatrain.train.loop import Loop
 from megatrain.train.reports import first_stop
-from megatrain.train.setup import Setup, host_memory
+from megatrain.train.setup import Setup
 from megatrain.train.stops import FILE, STOP_FILE, Stop, Stops
 from megatrain.train.trainer import Trainer
+from megatrain.train.wandb_log import wandb_log
 from megatrain.train.watchdog import Watchdog
 
 PROFILED_STEPS = 3
@@ -70,10 +71,11 @@ def _train(history: History, changed: changes.Changes, stops: Stops, display: Di
         history.describe(run_dir)
     _introduce(setup, history.trainer, display)
 
-    loop = Loop(history, progress, display, wishes)
-    if not (stop := first_stop([any(votes) for votes in zip(*world.gather(wishes()), strict=True)])):
-        with display.bar_from(progress.step, last), _profile(setup, world, last - progress.step) as after_step:
-            stop = loop.run(after_step)
+    with wandb_log(config, run_dir, world.rank, display.say) as also:
+        loop = Loop(history, progress, display, wishes, also)
+        if not (stop := first_stop([any(votes) for votes in zip(*world.gather(wishes()), strict=True)])):
+            with display.bar_from(progress.step, last), _profile(setup, world, last - progress.step) as after_step:
+                stop = loop.run(after_step)
     step = loop.progress.step
     if stop:
         message = f"stopped by {stop.reason} at step {step}, with nothing lost; run the same command to resume"

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 from megatrain.config.training import TrainConfig
 
-JOURNAL = "journal.jsonl"
+JOURNAL, METRICS = "journal.jsonl", "metrics.jsonl"
 
 
 def json_line(row: dict[str, Any]) -> bytes:
@@ -41,28 +41,32 @@ class Journal:
                 file.write(b"\n" * torn + json_line(row))
 
 
+def read_journal(run_dir: Path) -> Iterator[dict[str, Any]]:
+    """Without any row that a crash has torn."""
+    for line in (run_dir / JOURNAL).read_bytes().splitlines() if (run_dir / JOURNAL).is_file() else ():
+        with suppress(ValueError):
+            if isinstance(row := json.loads(line), dict) and {"event", "step"} <= row.keys():
+                yield row
+
+
 def samples_of(step: int, train: TrainConfig, run_dir: Path) -> range:
     """Those that a run reads at a step. A rollback or a new batch size moves them from where the config has them."""
     planned, shift = train.samples(step), 0
-    for line in _read(run_dir).splitlines():
-        with suppress(ValueError, KeyError):  # most rows do not move the cursor, and a crash may have torn one
-            row = json.loads(line)
-            if (done := row.get("to_step", row["step"])) < step:
-                shift = row["next_sample"] - train.samples_before(done + 1)
+    for row in read_journal(run_dir):
+        if "next_sample" in row and (done := row.get("to_step", row["step"])) < step:
+            shift = row["next_sample"] - train.samples_before(done + 1)
     return range(planned.start + shift, planned.stop + shift)
 
 
-def _read(run_dir: Path) -> bytes:
-    return (run_dir / JOURNAL).read_bytes() if (run_dir / JOURNAL).is_file() else b""
+def _is_later(run_dir: Path, event: str, other: str) -> bool:
+    return [row["event"] for row in read_journal(run_dir) if row["event"] in (event, other)][-1:] == [event]
 
 
 def has_saved(run_dir: Path) -> bool:
     """Whether the folder ought to hold a checkpoint. Only a rollback to the start removes them all."""
-    text = _read(run_dir)
-    return text.rfind(b'"event": "saved"') > text.rfind(b'"event": "rollback"')
+    return _is_later(run_dir, "saved", "rollback")
 
 
 def gave_up(run_dir: Path) -> bool:
     """Whether the last start ended with its rollbacks used up."""
-    text = _read(run_dir)
-    return text.rfind(b'"event": "gave_up"') > text.rfind(b'"event": "start"')
+    return _is_later(run_dir, "gave_up", "start")

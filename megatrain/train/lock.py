@@ -46,6 +46,10 @@ def lock_run(run_dir: Path, say: Callable[[str], None]) -> Iterator[None]:
         os.close(descriptor)
 
 
+def has_heartbeat(run_dir: Path) -> bool:
+    return (run_dir / ".lock").exists() and time.time() - (run_dir / ".lock").stat().st_mtime < STALE
+
+
 def _acquire(descriptor: int, run_dir: Path, say: Callable[[str], None]) -> None:
     def read() -> bytes:  # opened anew, which makes a network file system look again
         return (run_dir / ".lock").read_bytes()

@@ -16,18 +16,19 @@ from megatrain.train.reports import Report
 from megatrain.train.stops import Stop
 from megatrain.train.trainer import Outcome
 from megatrain.train.validation import validate
+from megatrain.train.wandb_log import Log
 from megatrain.train.watchdog import LONG
 
 
 class Loop:
     def __init__(
-        self, history: History, progress: Progress, display: Display, wishes: Callable[[], list[bool]]
+        self, history: History, progress: Progress, display: Display, wishes: Callable[[], list[bool]], also: Log
     ) -> None:
         self.history, self.progress, self.display, self.watchdog = history, progress, display, history.watchdog
         self.config, self.trainer, self.world = history.config, history.trainer, history.world
         self.wishes, self.journal = wishes, history.journal
         self.batches, self.checks = Batches(history.corpus, self.world.device), RankChecks(self.trainer)
-        self.log = metrics.MetricsLog(history.run_dir, writes=self.world.rank == 0)
+        self.log = metrics.MetricsLog(history.run_dir, writes=self.world.rank == 0, also=also)
         self.peak_flops = metrics.peak_flops_of(self.world.device) if self.world.rank == 0 else 1.0
         self.reports: deque[Report] = deque()
         self.stop: Stop | None = None

@@ -1,13 +1,12 @@
 """A step's metrics, and their files: `metrics.jsonl` and TensorBoard events."""
 
-import math
 import mmap
 import os
 import re
 import resource
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatrain.config import Config
 from megatrain.config.account import training_flops
+from megatrain.parallel.diagnosis import best_seconds
 from megatrain.parallel.world import World
 from megatrain.plan import peak_flops
-from megatrain.train.changes import METRICS
 from megatrain.train.history import Progress
-from megatrain.train.journal import json_line
+from megatrain.train.journal import METRICS, json_line
 from megatrain.train.trainer import Outcome
 
 Row = dict[str, Any]
@@ -56,9 +55,8 @@ def hardware(config: Config, world: World, tokens_per_s: float, peak: float, und
         memory = torch.cuda.max_memory_allocated()
     else:
         memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    ranks = world.gather(
-        (memory, dict(zip(underflow, torch.stack([*underflow.values()]).tolist() if underflow else [], strict=True)))
-    )
+    on_host = torch.stack([*underflow.values()]).tolist() if underflow else []
+    ranks = world.gather((memory, dict(zip(underflow, on_host, strict=True))))
     flops = tokens_per_s * training_flops(config.model, config.data.seq_len)
     row: Row = {"tokens_per_s": tokens_per_s, "mfu": flops / peak / world.size}
     row["peak_memory_gb"] = max(memory for memory, _ in ranks) / 1e9
@@ -68,7 +66,8 @@ def hardware(config: Config, world: World, tokens_per_s: float, peak: float, und
             layers.setdefault(int(name.split(".")[1]), []).append(count)
     if layers:
         row["fp8_underflow"] = _share(count for counts in layers.values() for count in counts)
-        row["fp8_underflow_by_layer"] = [_share(layers[layer]) for layer in sorted(layers)]
+        by_layer = (layers.get(block) for block in range(config.model.n_blocks))
+        row["fp8_underflow_by_layer"] = [_share(counts) if counts else None for counts in by_layer]
     return row
 
 
@@ -77,25 +76,20 @@ def _share(counts: Iterable[list[int]]) -> float:
     return lost / max(total, 1)
 
 
-def peak_flops_of(device: torch.device) -> float:
-    return (device.type == "cuda" and peak_flops(torch.cuda.get_device_name())) or measure_peak_flops(device)
-
-
 @cache
-def measure_peak_flops(device: torch.device) -> float:
-    """The best rate of a square product, for a device with no published peak."""
+def peak_flops_of(device: torch.device) -> float:
+    """The published one, or else the best rate of a square product."""
+    if device.type == "cuda" and (published := peak_flops(torch.cuda.get_device_name())):
+        return published
     size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (768, torch.float32)
-    square, best = torch.ones(size, size, dtype=dtype, device=device), math.inf
-    for _ in range(4):
-        start = time.perf_counter()
-        (square @ square)[0, 0].item()
-        best = min(best, time.perf_counter() - start)
-    return 2 * size**3 / best
+    square = torch.ones(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / best_seconds(lambda: square @ square, device)
 
 
 class MetricsLog:
-    def __init__(self, run_dir: Path, writes: bool) -> None:
-        self.path, self.writes = run_dir / METRICS, writes
+    def __init__(self, run_dir: Path, writes: bool, also: Callable[[Row], None]) -> None:
+        """`also` is given each row's scalars."""
+        self.path, self.writes, self.also = run_dir / METRICS, writes, also
         self.events = run_dir / f"events.out.tfevents.{time.time():.6f}"
 
     def rewind(self, step: int) -> None:
@@ -107,9 +101,8 @@ class MetricsLog:
                 with mmap.mmap(file.fileno(), 0) as text:  # from the end, as it may hold gigabytes
                     while end:
                         start = text.rfind(b"\n", 0, end - 1) + 1
-                        if (row := re.fullmatch(rb'{"step": (\d+), [^\0]*}\n', text[start:end])) and int(
-                            row[1]
-                        ) <= step:
+                        row = re.fullmatch(rb'{"step": (\d+), [^\0]*}\n', text[start:end])
+                        if row and int(row[1]) <= step:
                             break
                         end = start
                 file.truncate(end)
@@ -122,9 +115,8 @@ class MetricsLog:
         with self.path.open("ab") as file:
             file.write(json_line(row))
         scalars = {key: value for key, value in row.items() if isinstance(value, int | float) and key != "step"}
-        scalars |= {
-            f"{key}/{depth}": x for key, value in row.items() if "mtp_" in key for depth, x in enumerate(value, 1)
-        }
+        scalars |= {f"{key}/{depth}": x for key in row if "mtp_" in key for depth, x in enumerate(row[key], 1)}
+        self.also({"step": row["step"], **scalars})
         summary = Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
         self._add_event(step=row["step"], summary=summary)
 

@@ -12,20 +12,14 @@ if TYPE_CHECKING:
     from megatrain.train.trainer import Trainer
 
 # What a new run may set differently from the weights that it starts from.
-ADJUSTABLE = (
-    "num_nextn_predict_layers",
-    "max_position_embeddings",
-    "rope_parameters",
-    "initializer_range",
-    "index_topk",
-)
+ADJUSTABLE = ("num_nextn_predict_layers", "max_position_embeddings", "rope_parameters", "initializer_range")
 
 
 def adopt_shape(config: Config, source: ModelConfig, given: Collection[str], say: Callable[[str], None]) -> Config:
     """The config with the source's model. `given` has the dotted keys that the user set."""
     ours, model = config.model.model_dump(), source.model_dump()
-    of_new_parts = ["index_n_heads", "index_head_dim"] * (not source.index_topk)
-    for key in (*ADJUSTABLE, *of_new_parts, *["mtp_style"] * (not source.num_nextn_predict_layers)):
+    of_indexers = ["index_topk", *["index_n_heads", "index_head_dim"] * (not source.index_topk)]
+    for key in (*ADJUSTABLE, *of_indexers, *["mtp_style"] * (not source.num_nextn_predict_layers)):
         if key == "rope_parameters":
             model[key] |= {name: value for name, value in ours[key].items() if f"model.{key}.{name}" in given}
         elif f"model.{key}" in given or (key.startswith("index_") and config.model.index_topk):
@@ -52,13 +46,10 @@ def load_weights(trainer: "Trainer", path: Path, say: Callable[[str], None]) -> 
         say(f"{path} has no MTP module for depth {block - model.num_hidden_layers + 1}; it is newly initialised")
     no_indexers = not any(".indexer." in name for name in source.shapes)
     if model.index_topk and no_indexers:
-        say(
-            f"{path} has dense attention, so the indexers are newly initialised; train.indexer_stage=warmup trains them"
-        )
+        say(f"{path} has dense attention; the indexers are newly initialised, for train.indexer_stage=warmup to train")
+    new_blocks = tuple(f"layers.{block}." for block in new)
     for piece in trainer.pieces(moments=False):
-        if piece.name.startswith(tuple(f"layers.{block}." for block in new)) or (
-            no_indexers and ".indexer." in piece.name
-        ):
+        if piece.name.startswith(new_blocks) or (no_indexers and ".indexer." in piece.name):
             initialise(piece, model, trainer.config.run.seed)
         else:
             source.fill(piece)
@@ -74,7 +65,5 @@ def describe_source(path: Path) -> tuple[ModelConfig, Path]:
         return open_checkpoint(found).config.model, found
     if is_hf_folder(path):
         return read_model_config(path), path
-    state = (
-        "is not a run with a checkpoint, a checkpoint or a Hugging Face folder" if path.exists() else "does not exist"
-    )
-    raise UserError(f"train.init_from={path} {state}")
+    wrong = "is not a run with a checkpoint, a checkpoint or a Hugging Face folder"
+    raise UserError(f"train.init_from={path} {wrong if path.exists() else 'does not exist'}")

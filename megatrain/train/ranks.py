@@ -93,9 +93,7 @@ class OwnWork:
                 self._stop()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        spans = [
-            stop - start if isinstance(start, float) else start.elapsed_time(stop) / 1e3 for start, stop in self.spans
-        ]
+        spans = [b - a if isinstance(a, float) else a.elapsed_time(b) / 1e3 for a, b in self.spans]
         self.spans.clear()
         return statistics.fmean(spans or [0])
 

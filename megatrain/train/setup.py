@@ -1,6 +1,5 @@
 """Everything that can be settled, or refused, before torch is imported."""
 
-import os
 import shutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -13,10 +12,12 @@ from megatrain.config.loading import given_keys
 from megatrain.data import Corpus, Tokenizer, load_tokenizer, open_corpus
 from megatrain.data.tokenizer import tokenizer_file
 from megatrain.errors import UserError
+from megatrain.parallel.world import host_memory
 from megatrain.plan import check_memory
 from megatrain.train.changes import find_earlier, review_config, review_data
 from megatrain.train.journal import JOURNAL
 from megatrain.train.origin import adopt_shape, describe_source
+from megatrain.train.wandb_log import check_wandb
 
 
 @dataclass(frozen=True)
@@ -35,26 +36,29 @@ def read_arguments(arguments: Sequence[str]) -> tuple[Config, set[str]]:
     file = Path(arguments[0] if arguments else "").expanduser()
     is_runs_own = file.name == CONFIG and ((file.parent / JOURNAL).is_file() or list_checkpoints(file.parent))
     if is_runs_own and "run.dir" not in given_keys(arguments[1:]):
-        config = _with(config, "run", dir=str(file.parent))
+        config = config.with_keys("run", dir=str(file.parent))
     return config, given
 
 
 def set_up(config: Config, given: Collection[str], ranks: int, say: Callable[[str], None]) -> Setup:
     run_dir = Path(config.run.dir).expanduser()
+    check_wandb(config)
     earlier = find_earlier(run_dir)
     checkpoint, tokenizer = earlier.checkpoint if earlier else None, None
     if checkpoint:  # it has all that came from train.init_from, which may be gone by now
         tokenizer, source = load_tokenizer(checkpoint.path), checkpoint.config.train.init_from
         if source and config.train.init_from:
             config = adopt_shape(config, checkpoint.config.model, given, say)
-        config = _with(config, "train", init_from=config.train.init_from or source)
+        config = config.with_keys("train", init_from=config.train.init_from or source)
     elif config.train.init_from:
         model, folder = describe_source(Path(config.train.init_from).expanduser())
         config = adopt_shape(config, model, given, say)
+        if "data.path" not in given and not config.data.path:
+            say("the source gives no data: this run reads the embedded corpus, unless you set data.path")
         tokenizer = load_tokenizer(folder) if tokenizer_file(folder) else None
     if earlier:
         pieces = tokenizer.vocab_size if tokenizer else earlier.config.model.vocab
-        review_config(earlier, _with(config, "model", vocab_size=config.model.vocab_size or pieces))
+        review_config(earlier, config.with_keys("model", vocab_size=config.model.vocab_size or pieces))
     check_layout(config, ranks)
     if config.model.vocab_size and not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         check_memory(config, ranks, host_memory(), gpu=False)  # now, and not after hours of preparing data
@@ -62,14 +66,6 @@ def set_up(config: Config, given: Collection[str], ranks: int, say: Callable[[st
     if checkpoint:
         review_data(checkpoint, corpus, run_dir)
     return Setup(_with_vocabulary(config, corpus.tokenizer), corpus)
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def _with(config: Config, section: str, **keys: object) -> Config:
-    return config.model_copy(update={section: getattr(config, section).model_copy(update=keys)})
 
 
 def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:

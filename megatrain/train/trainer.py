@@ -106,28 +106,13 @@ class Trainer:
 
     def measure(self, samples: Tensor, real: int | None = None) -> Outcome:
         """Forward, and with gradients enabled backward and reduce. Only the first `real` samples have targets."""
-        config, tally = self.config, Tally(self.config.model, samples.device)
-        depths, size = config.model.num_nextn_predict_layers, self.layout.micro_batch_size
-        documents = document_ids(samples, self.eos_id) if config.data.mask_documents else None
-        targets = make_targets(samples, depths, documents)
-        if real is not None:
-            targets[:, real:] = IGNORE
-        counts = self.world.sum((targets != IGNORE).sum((1, 2))) // (self.world.size // self.layout.dp)
-        weights = torch.cat([self.mtp_weight.new_ones(1), self.mtp_weight.expand(depths) / depths])
-        sequences = len(samples) * self.layout.dp
-        shared = weights / counts.clamp(min=1), config.train.balance_weight / sequences, tally, 1 / sequences
-        batches = [
-            MicroBatch(
-                samples[rows, :-1], targets[:, rows], None if documents is None else documents[rows, :-1], *shared
-            )
-            for rows in (slice(start, start + size) for start in range(0, len(samples), size))
-        ]
+        batch, counts = self._batch(samples, real)
         self.guard.sums.zero_()
-        self.engine.run(batches)
+        self.engine.run(batch.split(self.layout.micro_batch_size))
         if torch.is_grad_enabled():
-            tally.grad_squares += self.guard.gradient_squares(self.engine.shards())
-        self.world.sum(tally.all)
-        return Outcome(tally, counts)
+            batch.tally.grad_squares += self.guard.gradient_squares(self.engine.shards())
+        self.world.sum(batch.tally.all)
+        return Outcome(batch.tally, counts)
 
     def update(self, outcome: Outcome, skip: Tensor) -> None:
         """Clips, then moves weights and router biases. All ranks have the same outcome, so all skip together."""
@@ -136,6 +121,19 @@ class Trainer:
             if router.weight.requires_grad:
                 router.rebalance(outcome.tally.load[block], self.bias_speed * ~skip)
         self.engine.weights_changed()
+
+    def _batch(self, samples: Tensor, real: int | None) -> tuple[MicroBatch, Tensor]:
+        """This rank's share, weighted by the global batch's counts; and those counts of targets, by depth."""
+        model, depths = self.config.model, self.config.model.num_nextn_predict_layers
+        documents = document_ids(samples, self.eos_id) if self.config.data.mask_documents else None
+        targets = make_targets(samples, depths, documents)
+        if real is not None:
+            targets[:, real:] = IGNORE
+        counts = self.world.sum((targets != IGNORE).sum((1, 2))) // (self.world.size // self.layout.dp)
+        weights = torch.cat([self.mtp_weight.new_ones(1), self.mtp_weight.expand(depths) / depths])
+        inputs = samples[:, :-1], targets, None if documents is None else documents[:, :-1]
+        sequences, tally = len(samples) * self.layout.dp, Tally(model, samples.device)
+        return MicroBatch(*inputs, weights / counts.clamp(min=1), 1 / sequences, tally), counts
 
 
 def _start_engine(config: Config, part: Part, world: World) -> Engine:

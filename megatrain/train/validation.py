@@ -12,9 +12,7 @@ def validate(trainer: Trainer, corpus: Corpus) -> Outcome:
     config, device = trainer.config, trainer.world.device
     count = min(config.train.validation_sequences, corpus.validation_samples)
     size = config.train.batch_sizes[0]  # one that the layout is known to take
-    total = Outcome(
-        Tally(config.model, device), torch.zeros(config.model.num_nextn_predict_layers + 1, device=device).long()
-    )
+    total = Outcome(tally := Tally(config.model, device), torch.zeros_like(tally.loss, dtype=torch.int64))
     for start in range(0, count, size):
         mine = trainer.share(range(start, start + size))
         samples = torch.from_numpy(corpus.validation([index % count for index in mine])).to(device)

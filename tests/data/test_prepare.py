@@ -217,3 +217,14 @@ def test_batch_prints_what_a_step_trains_on(tmp_path, capsys):
     assert printed.count("=== sample") == 8 and "</s>\\x1b[2J" in printed and "\x1b" not in printed
     assert run(capsys, "batch", moved, "--step", 10)[0] == 2
     assert run(capsys, "batch", moved, "train.steps=10", "--step", 10)[0] == 0
+
+
+@pytest.mark.parametrize(("separator", "documents", "noted"), [("\\n\\n", 3, False), ("<|end|>", 2, True)])
+def test_a_separator_that_divides_nothing_is_reported(separator, documents, noted, tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("one\n\ntwo")
+    (tmp_path / "b.txt").write_text("three")
+    with pytest.raises(SystemExit, match="0"):
+        main(["prepare", f"{tmp_path}/*.txt", "--out", f"{tmp_path}/out", "--split-on", separator])
+    out, err = capsys.readouterr()
+    assert f"{documents} documents" in out and ("divides no text" in out) == noted
+    assert err.endswith("tokenizing: 100%\n")

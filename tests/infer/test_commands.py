@@ -10,12 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain.data import load_tokenizer
-from megatrain.infer import sample
 from megatrain.infer.drafting import Request
 from megatrain.infer.evaluation import evaluate
 from megatrain.infer.loading import open_model
 from megatrain.infer.sequences import given_sequences
-from megatrain.infer.text import TextStream
+from megatrain.infer.text import TextStream, sample
 from megatrain.parallel.world import join
 from tests.infer.models import command, letters, refusal, result, save_model
 from tests.ranks import run_ranks
@@ -49,6 +48,15 @@ def trained(tmp_path_factory):
     with pytest.raises(SystemExit, match="0"):
         main(["train", *settings.values(), f"data.path={json.decoder.__file__}", f"run.dir={folder / 'first'}"])
     return (folder / "first").rename(folder / "moved")
+
+
+def test_any_model_can_be_scored_with_its_experts_in_fp4(tmp_path, capsys):
+    keys = "model.index_topk=4", "model.index_head_dim=6", "precision.fp4_indexer=false"
+    (text := tmp_path / "text.txt").write_text(DOCUMENTS[2])
+    for recipe in ("fp8", "fp4_qat"):  # the same weights
+        save_model(tmp_path / recipe, *keys[: 2 + (recipe != "fp8")], f"precision.recipe={recipe}")
+    plain, qat = (result(capsys, "eval", tmp_path / recipe, "--data", text)["loss"] for recipe in ("fp8", "fp4_qat"))
+    assert result(capsys, "eval", tmp_path / "fp8", "--data", text, "--precision", "FP4_QAT")["loss"] == qat != plain
 
 
 def test_streamed_text_is_the_json_text(run, capsys):

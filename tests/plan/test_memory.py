@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from megatrain.plan import activations
-from megatrain.precision import head
 from tests.fake_cluster import LiveBytes
 from tests.plan.layouts import AS_ON_GPU, ON_CPU, V3_DUALPIPEV, V3_FIRST_STEP, V3_SHORT
 
@@ -17,10 +15,6 @@ def test_live_bytes_follows_views_frees_and_resizes():
         assert (memory.now, memory.peak) == (4000, 6000)
         view.untyped_storage().resize_(0)
         assert memory.now == 0
-
-
-def test_head_chunks_are_the_trainers():
-    assert (activations.HEAD_CHUNK_ON_CPU, activations.HEAD_CHUNK_ON_GPU) == (head.CHUNK_ON_CPU, head.CHUNK_ON_GPU)
 
 
 @pytest.mark.parametrize("case", ON_CPU + AS_ON_GPU, ids=str)

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -204,3 +205,12 @@ def test_check_memory_suggests_keys_that_pass_it():
 def test_peak_flops_by_cudas_name():
     names = ["NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA H100 PCIe", "NVIDIA RTX A1000", "NVIDIA GB200"]
     assert list(map(peak_flops, names)) == [989e12, 312e12, None, None, None]
+
+
+def test_the_vocabulary_is_that_of_the_prepared_data(capsys):
+    data = Path(__file__).parents[1] / "fixtures" / "data-v1"
+    size = json.loads((data / "manifest.json").read_text())["tokenizer"]["vocab_size"]
+    found, told = (
+        run(capsys, f"plan {key} --gpus 1 --json") for key in (f"data.path={data}", f"model.vocab_size={size}")
+    )
+    assert found["parameters"] == told["parameters"] != run(capsys, "plan --gpus 1 --json")["parameters"]

@@ -17,8 +17,8 @@ TOKENS, WIDTH, VOCAB = 21, 8, 50
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head_module, "CHUNK_ON_CPU", 8)
-    monkeypatch.setattr(head_module, "CHUNK_ON_GPU", 8)
+    monkeypatch.setattr(head_module, "HEAD_CHUNK_ON_CPU", 8)
+    monkeypatch.setattr(head_module, "HEAD_CHUNK_ON_GPU", 8)
 
 
 def problem(precision):

@@ -1,4 +1,5 @@
 import math
+from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
@@ -38,15 +39,17 @@ def test_codes_match_ml_dtypes_at_every_rounding_boundary(format):
     format=st.sampled_from(FLOATING),
     power_of_two=st.booleans(),
     exponent=st.integers(-80, 60),
+    at_once=st.sampled_from([1, 1000, 1 << 19]),
 )
-def test_any_shape_matches_ml_dtypes_bit_for_bit(shape, block, format, power_of_two, exponent):
+def test_any_shape_matches_ml_dtypes_bit_for_bit(shape, block, format, power_of_two, exponent, at_once):
     random = np.random.default_rng(0)
     x = (random.normal(size=shape) * np.exp(3 * random.normal(size=shape)) * 2.0**exponent).astype(np.float32)
     codes, scale, values = block_quantize(x, block, format, power_of_two)
-    q = quantize(torch.from_numpy(x), format, block, power_of_two)
+    with patch("megatrain.quant.blocks.ELEMENTS_AT_ONCE", at_once):
+        q = quantize(torch.from_numpy(x), format, block, power_of_two)
+        assert np.array_equal(q.dequantize(), values)
     assert np.array_equal(q.scale, scale)
     assert np.array_equal(q.codes.view(torch.uint8), codes.view(np.uint8))
-    assert np.array_equal(q.dequantize(), values)
 
 
 def test_int8_has_an_unrounded_scale_by_default():

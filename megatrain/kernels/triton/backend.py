@@ -172,10 +172,7 @@ class TritonKernels(TorchKernels):
     def softmax_gradient(self, logits: Tensor, stats: Tensor, targets: Tensor, lse: Tensor, weights: Tensor) -> Tensor:
         (m, n), width = logits.shape, 4096
         grad = logits.new_empty((m, n), dtype=self.dtype)
-        reads, grid = (
-            {"LOGITS": logits, "TARGETS": targets, "LSE": lse, "WEIGHTS": weights},
-            (m, (n + width - 1) // width),
-        )
+        reads, grid = {"LOGITS": logits, "TARGETS": targets, "LSE": lse, "WEIGHTS": weights}, (m, -(-n // width))
         launch("softmax_gradient", grid, reads, {"GRAD": grad}, N=n, WIDTH=width, num_warps=8)
         return grad
 

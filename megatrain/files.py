@@ -1,0 +1,74 @@
+"""Files that are whole or absent, the checksums that name them, and the formats that several layers write."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatrain.errors import UserError
+
+
+def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with temporary.open("wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, tree: Any) -> None:
+    write_atomically(path, [json.dumps(tree, indent=2).encode(), b"\n"])
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        tree = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}, which is missing, truncated or not JSON: {error}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    return tree
+
+
+def sync(*paths: Path) -> None:
+    """Files or folders."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def safetensors_header(
+    tensors: Iterable[tuple[str, str, Sequence[int], int]], metadata: dict[str, str]
+) -> tuple[bytes, dict[str, int]]:
+    """For (name, dtype, shape, bytes), widest dtype first to keep all aligned: the header, and where each starts.
+
+    The library's own writer needs all of a file's tensors at once, may copy each, and holds the interpreter's lock.
+    """
+    header: dict[str, Any] = {"__metadata__": metadata}
+    starts, end = {}, 0
+    for name, dtype, shape, size in tensors:
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
+        starts[name], end = end, end + size
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + start for name, start in starts.items()}
+
+
+def checksum(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(*values: Any) -> str:
+    """A short name for JSON values."""
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]

@@ -1,0 +1,43 @@
+"""The optional copy of a run's metrics in Weights & Biases. Training never depends on its server."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from megatrain.config import Config
+from megatrain.errors import UserError
+from megatrain.files import digest
+from megatrain.train.journal import read_journal
+
+Log = Callable[[dict[str, Any]], None]
+PATIENCE = 60  # seconds, to connect and for the last upload
+
+
+def check_wandb(config: Config) -> None:
+    if config.run.wandb_project and not any(metadata.distributions(name="wandb")):
+        raise UserError("run.wandb_project needs the wandb package: pip install 'megatrain[wandb]'")
+
+
+@contextmanager
+def wandb_log(config: Config, run_dir: Path, rank: int, say: Callable[[str], None]) -> Iterator[Log]:
+    """All starts in one folder add to one W&B run. Neither the console, which shows text, nor any code is sent."""
+    if rank or not config.run.wandb_project:
+        yield lambda _: None
+        return
+    import wandb
+
+    settings: Any = {"console": "off", "disable_git": True, "save_code": False, "x_save_requirements": False}
+    settings |= {"quiet": True, "init_timeout": PATIENCE, "finish_timeout": PATIENCE}
+    folder = run_dir.resolve()
+    keys: Any = {"id": digest(str(folder), next(read_journal(folder))), "name": folder.name, "dir": folder}
+    keys |= {"project": config.run.wandb_project, "config": config.model_dump(mode="json"), "settings": settings}
+    try:
+        run = wandb.init(**keys, resume="allow", allow_val_change=True)
+    except wandb.Error as error:
+        say(f"warning: W&B logs offline, in {run_dir / 'wandb'}; upload that with `wandb sync`. The cause: {error}")
+        run = wandb.init(**keys, mode="offline")
+    run.define_metric("*", step_metric="step")  # its own step cannot go back, as ours does after a crash or a rollback
+    yield run.log
+    run.finish()  # not after an error, when the other ranks must hear of it at once
