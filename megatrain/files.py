@@ -31,7 +31,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         tree = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {path}, which is missing, truncated or not JSON: {error}") from None
+        raise UserError(f"{path} is missing, truncated or not JSON: {error}") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold a JSON object")
     return tree

@@ -75,4 +75,5 @@ def quantize(
         scales.append(scale_for(blocks.abs().amax((-3, -1)), format, power_of_two))
         codes.append(encode(join(blocks / scales[-1][..., None, :, None], band.shape), format))
     scale = torch.cat(scales, -2)
-    return Quantized(torch.cat(codes, -2).reshape(x.shape), scale if x.ndim > 1 else scale[0], format, block)
+    joined = torch.cat([part.view(torch.uint8) for part in codes], -2).view(codes[0].dtype)  # autocast refuses FP8
+    return Quantized(joined.reshape(x.shape), scale if x.ndim > 1 else scale[0], format, block)
