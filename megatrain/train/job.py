@@ -14,7 +14,7 @@ from megatrain.plan import check_memory
 from megatrain.train import changes
 from megatrain.train.display import Display
 from megatrain.train.history import History
-from megatrain.train.journal import Journal, gave_up
+from megatrain.train.journal import Journal, gave_up, read_journal
 from megatrain.train.lock import lock_run
 from megatrain.train.loop import Loop
 from megatrain.train.reports import first_stop
@@ -66,6 +66,8 @@ def _train(history: History, changed: changes.Changes, stops: Stops, display: Di
         return None
     history.check_space(progress.step)
     resumed = f"resumed {run_dir} at step {progress.step}{changes.describe(changed)}" if progress.step else ""
+    if not progress.step and world.rank == 0 and any(read_journal(run_dir)):
+        resumed = f"the last start in {run_dir} left no checkpoint, so this one begins at step 1"
     journal.record("start", progress.step, resumed, next_sample=progress.next_sample, ranks=world.size, changes=changed)
     if world.rank == 0:
         history.describe(run_dir)

@@ -101,11 +101,12 @@ class Watchdog:
         try:
             while self.store and not store.check(["failure"]):
                 time.sleep(2 * TICK)
-            problem = "another rank failed"
+            if self.store:
+                self._fail(1, "another rank failed")
         except Exception:
-            problem = "lost contact with the first node"
-        if self.store:
-            self._fail(1, problem)
+            if self.store:
+                self.store = None  # each further question would print a stack of torch's
+                self._fail(1, "lost contact with the first node, or with its launcher; the same command resumes")
 
     def _fail(self, exit_code: int, message: str) -> None:
         self.failing.acquire()  # for good: any other thread that fails waits here for the end
