@@ -33,18 +33,22 @@ def write_page(runs: Sequence[Run], out: Path) -> None:
     """It appears whole, and replaces only an earlier report."""
     template = TEMPLATE.read_text(encoding="utf-8")
     try:
-        if out.exists():
-            with out.open("rb") as file:
-                if (start := file.read(len(mark := template.partition("$")[0].encode()))) and start != mark:
-                    raise UserError(f"{out} is not a report, and is left as it is; give --out another name")
+        if out.exists() and not (out.is_file() and _starts_as(out, template.partition("$")[0].encode())):
+            raise UserError(f"{out} is not a report, and is left as it is; give --out a file such as report.html")
         with plot_style():
             body = "\n".join(_sections(runs))
         legend = "".join(f"<span>{_label(number, run)}</span>" for number, run in enumerate(runs))
         page = Template(template).substitute(time=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", legend=legend, body=body)
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, [page.encode(errors="backslashreplace")])
+        write_atomically(out.resolve(), [page.encode(errors="backslashreplace")])
     except OSError as error:
-        raise UserError(f"cannot write {out}: {error.strerror}; give --out a file such as report.html") from None
+        raise UserError(f"cannot write {out}: {error.strerror}; give --out another name") from None
+
+
+def _starts_as(path: Path, start: bytes) -> bool:
+    """Or is empty."""
+    with path.open("rb") as file:
+        return file.read(len(start)) in (start, b"")
 
 
 def _sections(runs: Sequence[Run]) -> Iterator[str]:
@@ -106,7 +110,8 @@ def _heat_maps(run: Run) -> Iterator[tuple[str, str]]:
 
 
 def _joined(parts: Sequence[Series], factor: float) -> Series | None:
-    return Series(parts[0].steps, np.hstack([part.values for part in parts]) * factor) if parts else None
+    columns = [part.values for part in parts if np.array_equal(part.steps, parts[0].steps)]
+    return Series(parts[0].steps, np.hstack(columns) * factor) if parts else None
 
 
 def _gaps(runs: Sequence[Run]) -> list[Series | None]:

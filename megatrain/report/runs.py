@@ -61,8 +61,9 @@ def read_run(name: Path) -> Run:
                 if not isinstance(value, str | dict):
                     found[key][row["step"]] = value
         for key, by_step in found.items():
-            shape = np.shape(by_step[max(by_step)])  # `train.compile` changes which layers count their underflow
-            by_step = {step: value for step, value in by_step.items() if (len(value),) == shape} if shape else by_step
+            # Starts with and without `train.compile` may list the underflow of different layers.
+            if shape := np.shape(by_step[max(by_step)]):
+                by_step = {step: value for step, value in by_step.items() if np.shape(value) == shape}
             values = np.array(list(by_step.values()), float).reshape(len(by_step), -1)
             if values.size:
                 steps, order = np.unique(list(by_step), return_index=True)

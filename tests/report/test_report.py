@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 from collections import Counter
@@ -159,7 +160,10 @@ def test_mistakes_are_named_and_no_other_file_is_replaced(calm, tmp_path, capsys
     assert "does not exist" in refusal(capsys, "report", run, tmp_path / "typo", "--out", out)
     assert f"such as {run}" in refusal(capsys, "report", tmp_path, "--out", out)
     assert "is not a report" in refusal(capsys, "report", run, "--out", run / "metrics.jsonl")
-    assert "directory" in refusal(capsys, "report", run, "--out", run)
+    os.mkfifo(tmp_path / "pipe")
+    assert all(
+        "is not a report" in refusal(capsys, "report", run, "--out", other) for other in (run, tmp_path / "pipe")
+    )
     assert "at most 100" in refusal(capsys, "report", *range(101))
     assert contents(tmp_path) == before
     for _ in range(2):
