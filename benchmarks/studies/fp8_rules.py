@@ -1,8 +1,9 @@
 """The five FP8 rules, each dropped in turn, at the last checkpoint of the `fp8` runs and on their next batches.
 
 The first table is of single products. It takes the input, weight and output gradient of every linear layer but the
-routed experts, for 4096 tokens. An error is relative, in the Frobenius norm, against FP64; it is measured on a sample
-of 64 x 64 results and averaged over the layers. Delayed scales look back over the 8 batches before.
+routed experts, for 4096 tokens. An error is relative, in the Frobenius norm, against FP64; it is averaged over the
+layers. The accumulator's rows take a random 128 x 128 of each product's results. Delayed scales look back over the 8
+batches before.
 
 The 14-bit accumulator is a model, not a GPU: 32 products and the sum so far are aligned to the largest of them, and
 cut towards zero at 14 bits. Only the weight gradient has a long sum in so narrow a model.
@@ -33,7 +34,7 @@ from megatrain.precision.fused import FusedLayers
 from megatrain.quant.blocks import Quantized
 from megatrain.quant.formats import encode
 
-TOKENS, HISTORY, SAMPLE = 4096, 8, 64
+TOKENS, HISTORY, SAMPLE = 4096, 8, 128
 TILE, BLOCK, WHOLE = (1, 128), (128, 128), (1 << 30, 1 << 30)
 PROTECTED = ("embedding", "head", "router", "norms", "attention core")
 
@@ -111,12 +112,15 @@ def distance(found: Tensor, expected: Tensor) -> float:
 def product_errors(scheme: Scheme, steps: list[tuple[Tensor, Tensor, Tensor]]) -> list[float]:
     """For one layer: of each product; of the weight gradient's sum alone; and the gradient's share that is flushed."""
     errors = []
+
+    def sample(size: int) -> Tensor:
+        order = torch.randperm(size, generator=torch.Generator().manual_seed(0))
+        return order[:SAMPLE] if scheme.accumulator_span else order
+
     for product, kinds in enumerate(KINDS):
         histories = [[operands(*step)[product][side] for step in steps] for side in (0, 1)]
         rounded = [scheme.round(history, kind) for history, kind in zip(histories, kinds, strict=True)]
-        a, b, exact_a, exact_b = (
-            x[:: max(1, len(x) // SAMPLE)].double() for x in (*rounded, histories[0][-1], histories[1][-1])
-        )
+        a, b, exact_a, exact_b = (x[sample(len(x))].double() for x in (*rounded, histories[0][-1], histories[1][-1]))
         result = accumulate(a, b, scheme.accumulator_span) if scheme.accumulator_span else a @ b.T
         errors.append(distance(result, exact_a @ exact_b.T))
     flushed = 1 - rounded[0].count_nonzero() / histories[0][-1].count_nonzero()

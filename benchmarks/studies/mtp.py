@@ -1,7 +1,8 @@
 """No MTP, DeepSeek's causal chain, and independent parallel heads, each of depth 2.
 
-Acceptance is the share of drafts that `generate --draft-depth 2` keeps. A second draft counts only after a first that
-was kept. The prompts are 128 validation excerpts of 32 tokens, and each gets 64 more.
+Acceptance is the share of drafts that `generate --draft-depth 2` keeps, so at depth 2 it is how often both are kept.
+The prompts are 128 validation excerpts of 32 tokens, and each gets 64 more. Sampling is not seeded, since a seed
+changes the rule by which drafts are kept, so that column varies a little from one call to the next.
 """
 
 import json

@@ -59,7 +59,8 @@ def curves(runs: Sequence[Run], series: Sequence[Series | None], scale: str = "l
     The `loss` scale lets the first twentieth leave the plot. A band keeps the extremes of rows that share a point.
     """
     tokens = [run.series["tokens"] for run in runs if "tokens" in run.series]
-    by_tokens = len(tokens) == len(runs) and len({values[0, 0] / steps[0] for steps, values in tokens}) > 1
+    shared = min((steps[-1] for steps, _ in tokens), default=0)  # the last step that all have reached
+    by_tokens = len(tokens) == len(runs) and np.ptp([np.interp(shared, s, read[:, 0]) for s, read in tokens]) >= 1
     axes, late = _axes("tokens" if by_tokens else "step"), [-np.inf]
     for number, (steps, values) in ((number, own) for number, own in enumerate(series) if own):
         x = np.interp(steps, tokens[number].steps, tokens[number].values[:, 0]) if by_tokens else steps
@@ -104,9 +105,10 @@ def heat_map(values: np.ndarray, x_label: str, span: tuple[float, float], first_
     """`values` is [x, layers]. Where columns are merged, the largest value shows."""
     axes, cells = _axes(x_label), np.nanmax(_runs_of(values), 1).T
     # Loads share one scale in all runs, with an even load in white.
-    norm, colours = (LogNorm(0.25, 4, clip=True), "RdBu_r") if load else (Normalize(0), "viridis")
+    norm = LogNorm(0.25, 4) if load else Normalize(0, np.nan_to_num(cells).max() or 1)
+    cells, colours = (cells.clip(0.25, 4), "RdBu_r") if load else (cells, "viridis")
     extent = (*span, first_layer + len(cells) - 0.5, first_layer - 0.5)
-    image = axes.imshow(cells.clip(1e-12), colours, norm, aspect="auto", interpolation="none", extent=extent)
+    image = axes.imshow(cells, colours, norm, aspect="auto", interpolation="none", extent=extent)
     axes.set(ylabel="layer", position=(0.11, 0.16, 0.71, 0.8))
     axes.yaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
     ticks = LogLocator(2) if load else MaxNLocator(5)

@@ -19,7 +19,7 @@ def adopt_shape(config: Config, source: ModelConfig, given: Collection[str], say
     """The config with the source's model. `given` has the dotted keys that the user set."""
     ours, model = config.model.model_dump(), source.model_dump()
     of_indexers = ["index_topk", *["index_n_heads", "index_head_dim"] * (not source.index_topk)]
-    for key in (*ADJUSTABLE, *of_indexers, *["mtp_style"] * (not source.num_nextn_predict_layers)):
+    for key in (*ADJUSTABLE, "mtp_style", *of_indexers):
         if key == "rope_parameters":
             model[key] |= {name: value for name, value in ours[key].items() if f"model.{key}.{name}" in given}
         elif f"model.{key}" in given or (key.startswith("index_") and config.model.index_topk):
@@ -41,9 +41,11 @@ def load_weights(trainer: "Trainer", path: Path, say: Callable[[str], None]) -> 
     blocks = {int(name.split(".")[1]) for name in source.shapes if name.startswith("layers.")}
     if max(blocks) >= model.n_blocks:
         say(f"leaving out the MTP modules of {path} beyond depth {model.num_nextn_predict_layers}")
+    if any(".eh_proj." in name for name in source.shapes) != (model.mtp_style == "chain"):
+        blocks = set()  # modules of the other style are of no use
     new = [block for block in range(model.num_hidden_layers, model.n_blocks) if block not in blocks]
     for block in new:
-        say(f"{path} has no MTP module for depth {block - model.num_hidden_layers + 1}; it is newly initialised")
+        say(f"{path} has no MTP module for depth {model.depth_of(block)} ({model.mtp_style}); it is newly initialised")
     no_indexers = not any(".indexer." in name for name in source.shapes)
     if model.index_topk and no_indexers:
         say(f"{path} has dense attention; the indexers are newly initialised, for train.indexer_stage=warmup to train")

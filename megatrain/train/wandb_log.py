@@ -1,7 +1,8 @@
-"""The optional copy of a run's metrics in Weights & Biases. Training never depends on its server."""
+"""The optional copy of a run's metrics in Weights & Biases. Training goes on whatever becomes of it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -39,5 +40,17 @@ def wandb_log(config: Config, run_dir: Path, rank: int, say: Callable[[str], Non
         say(f"warning: W&B logs offline, in {run_dir / 'wandb'}; upload that with `wandb sync`. The cause: {error}")
         run = wandb.init(**keys, mode="offline")
     run.define_metric("*", step_metric="step")  # its own step cannot go back, as ours does after a crash or a rollback
-    yield run.log
-    run.finish()  # not after an error, when the other ranks must hear of it at once
+    working = True
+
+    def attempt(call: Callable[..., None], *arguments: Any) -> None:
+        """A preemption signals W&B's own process too, and the run must still get as far as saving."""
+        nonlocal working
+        try:
+            if working:
+                call(*arguments)
+        except Exception as error:  # its errors share no base class
+            working = False
+            say(f"warning: W&B has failed, and gets no more from this start: {error}")
+
+    yield partial(attempt, run.log)
+    attempt(run.finish)  # not after an error, when the other ranks must hear of it at once

@@ -81,7 +81,7 @@ def test_the_figures_show_what_the_logs_hold(calm, troubled, tmp_path, capsys, d
     assert marks == [[9], [3, 6, 7], [7]]
     loads = np.array([row["expert_load"] for row in logged[-10:]])
     image = figures["Expert load over the mean, in the last 10 logged steps"].images[0].get_array()
-    np.testing.assert_allclose(image, (loads / loads.mean(2, keepdims=True)).mean(0))
+    np.testing.assert_allclose(image, (loads / loads.mean(2, keepdims=True)).mean(0).clip(0.25, 4))
     image = figures["FP8 underflow by layer, %"].images[0].get_array()
     np.testing.assert_allclose(image[:, -1], np.multiply(logged[-1]["fp8_underflow_by_layer"], 100), atol=1e-9)
     page = Page(out)
@@ -146,12 +146,15 @@ def test_a_long_run_gives_a_small_page_that_keeps_its_one_spike(tmp_path, capsys
 
 
 def test_runs_with_unequal_steps_are_compared_by_tokens(tmp_path, capsys, drawn):
-    logs = [[{"step": step, "tokens": size * step, "val_loss": 9 - step} for step in (1, 2, 3)] for size in (10, 40)]
+    logs = [
+        [{"step": step, "tokens": 10 * step**power, "val_loss": 9 - step} for step in (1, 2, 3)] for power in (1, 2)
+    ]
     runs = [write_rows(tmp_path / str(number), logged) for number, logged in enumerate(logs)]
     result(capsys, "report", *runs, "--out", out := tmp_path / "page.html")
     figures = titled(drawn, out)
-    assert [list(line.get_xdata()) for line in figures["Validation loss"].lines] == [[10, 20, 30], [40, 80, 120]]
-    assert not any("first run" in title for title in figures)
+    assert [list(line.get_xdata()) for line in figures["Validation loss"].lines] == [[10, 20, 30], [10, 40, 90]]
+    (gap,) = figures["Validation loss over the first run&#x27;s, %"].lines
+    assert list(gap.get_xdata()) == [10]
 
 
 def test_mistakes_are_named_and_no_other_file_is_replaced(calm, tmp_path, capsys):

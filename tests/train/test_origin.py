@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 from megatrain.config import ModelConfig, load_config
 from megatrain.errors import UserError
-from megatrain.train.origin import adopt_shape
+from megatrain.train.origin import adopt_shape, load_weights
+from tests.infer.models import save_model
+from tests.small import new_trainer, small_config
 
 
 def adopted(source, *keys):
@@ -17,10 +20,17 @@ def test_settings_are_checked_against_the_sources_shape():
         adopted(source, "data.seq_len=40000")
 
 
-def test_new_heads_may_be_parallel_but_a_trained_chain_stays_one():
-    keys = "model.mtp_style=parallel", "model.num_nextn_predict_layers=2"
-    assert adopted(ModelConfig(num_nextn_predict_layers=0), *keys)[0].model.mtp_style == "parallel"
-    assert adopted(ModelConfig(), *keys)[1] == ["model.mtp_style is chain, as in train.init_from, and not parallel"]
+@pytest.mark.parametrize(("theirs", "ours"), [("chain", "parallel"), ("parallel", "chain"), ("parallel", "parallel")])
+def test_mtp_modules_of_the_other_style_are_initialised_anew(theirs, ours, tmp_path):
+    source = save_model(tmp_path / "source", f"model.mtp_style={theirs}", "run.seed=5").state_dict()
+    assert adopted(ModelConfig(mtp_style=theirs), f"model.mtp_style={ours}")[0].model.mtp_style == ours
+    trainer, said = new_trainer(small_config(f"model.mtp_style={ours}")), []
+    fresh = {name: tensor.clone() for name, tensor in trainer.model.state_dict().items()}
+    load_weights(trainer, tmp_path / "source", said.append)
+    for name, tensor in trainer.model.state_dict().items():
+        anew = theirs != ours and name.startswith(("layers.3.", "layers.4."))
+        assert torch.equal(tensor, (fresh if anew else source)[name]), name
+    assert len(said) == 2 * (theirs != ours)
 
 
 def test_a_dense_model_can_gain_an_indexer_but_not_another_width():

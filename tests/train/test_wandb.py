@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from tests.launch.jobs import free_port
-from tests.recovery.runs import arguments, rows, train
+from tests.launch.jobs import ROOT, free_port
+from tests.recovery.runs import arguments, rows, saved, train
 
 BLOCK = 1 << 15
 
@@ -27,14 +27,14 @@ def records(file):
             pending = b""
 
 
-def start(run, settings, **variables):
+def start(run, settings, program=("-m", "megatrain"), code=0, **variables):
     """With no account, and no server but a closed port of this machine."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")} | variables
     env |= {"HOME": str(run.parent), "WANDB_ERROR_REPORTING": "false"}
     env["WANDB_BASE_URL"] = f"http://127.0.0.1:{free_port()}"
-    command = [sys.executable, "-m", "megatrain", "train", *arguments(run, f"run.wandb_project=trial {settings}")]
+    command = [sys.executable, *program, "train", *arguments(run, f"run.wandb_project=trial {settings}")]
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == code, done.stderr
     return done.stdout
 
 
@@ -59,6 +59,26 @@ def test_every_start_adds_its_rows_to_one_run_even_without_an_account(tmp_path):
     wanted = [(row["step"], row["loss"], row["mtp_loss"][0]) for row in rows(run)]
     assert [(row["step"], row["loss"], row["mtp_loss/1"]) for row in history] == wanted
     assert not {"output", "output_raw"} & {record.WhichOneof("record_type") for record in logged}
+
+
+PREEMPTED = """
+import psutil
+from tests.recovery.runs import at_step, main
+
+def signal_all(_):
+    (helper,) = (child for child in psutil.Process().children() if "wandb" in child.name())
+    helper.terminate()
+    helper.wait()
+    psutil.Process().terminate()
+
+at_step(5, signal_all)(setattr)
+main()
+"""
+
+
+def test_a_signal_to_every_process_still_saves(tmp_path):
+    out = start(run := tmp_path / "run", "", ("-c", PREEMPTED), 75, WANDB_MODE="offline", PYTHONPATH=str(ROOT))
+    assert out.count("W&B has failed") == 1 and saved(run) == [5]
 
 
 @pytest.mark.parametrize(("name", "named"), [("trial", "megatrain[wandb]"), ("team/trial", "run.wandb_project")])
