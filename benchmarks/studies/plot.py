@@ -31,7 +31,7 @@ def main() -> None:
     for axes, title in zip(figure.axes, titles, strict=True):
         axes.set(title=title, xlabel="step")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
+        axes.legend(frameon=False, loc=(0.3, 0.14) if axes is load else "best")
     figure.savefig(study.dir / "studies.png", dpi=130)
     print(study.dir / "studies.png")
 

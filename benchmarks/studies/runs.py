@@ -91,12 +91,12 @@ def spread(values: Sequence[float], form: str = ".4f") -> str:
     return f"{statistics.fmean(values):{form}}{deviation}"
 
 
-def changes(values: Sequence[float], references: Sequence[float]) -> str:
+def changes(values: Sequence[float], references: Sequence[float], form: str = "+.2%") -> str:
     """Relative to the run of the same seed: the mean and deviation, then each seed's."""
     if values is references:
         return ""
     each = [value / reference - 1 for value, reference in zip(values, references, strict=True)]
-    return f"{spread(each, '+.2%')} ({', '.join(f'{change:+.2%}' for change in each)})"
+    return f"{spread(each, form)} ({', '.join(format(change, form) for change in each)})"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -104,7 +104,7 @@ def _heat_maps(run: Run) -> Iterator[tuple[str, str]]:
     ):
         if key in run.series:
             steps, values = run.series[key]
-            even = np.linspace(steps[0], steps[-1], 4 * len(steps))  # rows are not evenly spaced
+            even = np.linspace(steps[0] - 1, steps[-1], 4 * len(steps) + 1)[1:]  # rows are not evenly spaced
             cells = values[np.searchsorted(steps, even).clip(max=len(steps) - 1)] * factor
             yield title, heat_map(cells, "step", (steps[0] - 1, steps[-1]), first, load=factor == 1)
 
