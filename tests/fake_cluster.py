@@ -19,6 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain.config import with_overrides
+from megatrain.kernels.torch_private import allocate
 from megatrain.parallel.world import World
 from megatrain.plan.job import ranks_visited
 from megatrain.train.trainer import Trainer
@@ -83,14 +84,14 @@ def fake_rank(config, ranks, rank):
     """A trainer, under routing so even that each rank receives what it sends."""
     config = with_overrides(config, "precision.backend=triton")
     # A fallback would run an operation on real tensors of full size.
-    mode, to_empty = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False), torch.nn.Module.to_empty
+    mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
     with ExitStack() as stack:
 
         def materialise(module, device):  # the model is built and sharded on the meta device, with real meshes
             stack.enter_context(mode)
             stack.enter_context(memory)
-            return to_empty(module, device=device)
+            allocate(module, device)
 
         def even_counts(counts, ep):
             tokens = trainer.layout.micro_batch_size * config.data.seq_len // config.parallel.tp
@@ -101,7 +102,7 @@ def fake_rank(config, ranks, rank):
         dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
         stack.callback(dist.destroy_process_group)
         for change in (
-            patch.object(torch.nn.Module, "to_empty", materialise),
+            patch("megatrain.parallel.torch_engine.allocate", materialise),
             patch.object(FakeTensor, "is_cpu", False, create=True),
             patch.object(FakeTensor, "is_cuda", True, create=True),
             patch("megatrain.kernels.attention._has_cudnn_attention", lambda device: True),
