@@ -18,11 +18,11 @@ def show_progress() -> Iterator[Progress]:
     on_terminal = sys.stderr.isatty()
     # No thread refreshes the bar, since workers are forked while it is up.
     bar = Bar(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
-    task, stage, shown = bar.add_task("", total=None), "", 0.0
+    task, stage, shown = bar.add_task("", total=None), "", time.monotonic()
 
     def update(doing: str, done: int, total: int) -> None:
         nonlocal stage, shown
-        if doing == stage and done < total and time.monotonic() - shown < (0.2 if on_terminal else 10):
+        if done < total and time.monotonic() - shown < (0.2 if on_terminal else 10):
             return
         stage, shown = doing, time.monotonic()
         if on_terminal:

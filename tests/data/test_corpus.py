@@ -206,7 +206,7 @@ def test_an_id_outside_the_vocabulary_never_reaches_the_model(tmp_path, wrong):
         ("shard-00001.bin", lambda b: b[:-2], "should have"),
         ("shard-00001.bin", lambda b: b[::-1], "checksum"),
         ("shard-00000.idx", lambda b: b[:-8], "checksum"),
-        ("manifest.json", lambda b: b[:-9], "cannot read"),
+        ("manifest.json", lambda b: b[:-9], "truncated or not JSON"),
         ("manifest.json", lambda b: b.replace(b'"format_version": 1', b'"format_version": 2'), "upgrade"),
         ("tokenizer.model", lambda b: small_tokenizer(1)._model, "another tokenizer"),
     ],
