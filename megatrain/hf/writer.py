@@ -169,10 +169,14 @@ def _chunks(item: _Item, read: Read, power_of_two: bool) -> Iterator[tuple[str, 
         if item.expert_rows:
             top = start - start % step
             packed = [x[start - top :][: shape[0]] for x in pack_mxfp4(read(item.source, range(top, top + step)))]
-            values = packed[0] if item.dtype == FP4 else unpack_mxfp4(*packed)[:, : shape[1]]
+            if item.dtype == FP4:
+                yield from zip(names, packed, strict=True)
+                continue
+            values = unpack_mxfp4(*packed)[:, : shape[1]]
         else:
             values = read(item.source, range(start, min(start + step, first + shape[0])))
-        if item.rounded:
-            blocks = quantize(values, "e4m3", (TILE, TILE), power_of_two)
-            packed, values = [blocks.codes, blocks.scale], blocks.codes if item.dtype == FP8 else blocks.dequantize()
-        yield from zip(names, packed if len(names) > 1 else [values.to(DTYPES[item.dtype])], strict=True)
+        blocks = quantize(values, "e4m3", (TILE, TILE), power_of_two) if item.rounded else None
+        if blocks and item.dtype == FP8:
+            yield from zip(names, (blocks.codes, blocks.scale), strict=True)
+        else:
+            yield names[0], (blocks.dequantize() if blocks else values).to(DTYPES[item.dtype])

@@ -91,7 +91,9 @@ def plan_training(
     if config.precision.recipe == "fp8" and lacks_fp8 and "precision.recipe" not in given:
         arguments, config = [*arguments, "precision.recipe=bf16"], with_overrides(config, "precision.recipe=bf16")
         notes.append(f"{device.name} has no FP8, so this plan and its command use precision.recipe=bf16.")
-    if not (config.model.vocab_size or prepared_vocabulary(config)):
+    if size := config.model.vocab_size or prepared_vocabulary(config):
+        config = config.with_keys("model", vocab_size=size)
+    else:
         notes.append(f"The vocabulary is data.vocab_size={config.data.vocab_size}; set model.vocab_size to change it.")
     if held := sorted(given.intersection(SEARCHED)):
         notes.append(f"Held as given: {', '.join(held)}.")

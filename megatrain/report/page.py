@@ -98,15 +98,15 @@ def _heat_maps(run: Run) -> Iterator[tuple[str, str]]:
         load = np.mean(run.recent_loads, 0).T
         title = f"Expert load over the mean, in the last {len(run.recent_loads)} logged steps"
         yield title, heat_map(load, "expert", (-0.5, len(load) - 0.5), first_moe, load=True)
-    for title, key, factor, first in (
-        ("Worst expert load by layer", "worst_load_by_layer", 1, first_moe),
-        ("FP8 underflow by layer, %", "fp8_underflow_by_layer", 100, 0),
+    for title, key, factor, first, is_load in (
+        ("Worst expert load by layer", "worst_load_by_layer", 1, first_moe, True),
+        ("FP8 underflow by layer, %", "fp8_underflow_by_layer", 100, 0, False),
     ):
         if key in run.series:
             steps, values = run.series[key]
             even = np.linspace(steps[0] - 1, steps[-1], 4 * len(steps) + 1)[1:]  # rows are not evenly spaced
             cells = values[np.searchsorted(steps, even).clip(max=len(steps) - 1)] * factor
-            yield title, heat_map(cells, "step", (steps[0] - 1, steps[-1]), first, load=factor == 1)
+            yield title, heat_map(cells, "step", (steps[0] - 1, steps[-1]), first, load=is_load)
 
 
 def _joined(parts: Sequence[Series], factor: float) -> Series | None:

@@ -58,6 +58,8 @@ def curves(runs: Sequence[Run], series: Sequence[Series | None], scale: str = "l
 
     The `loss` scale lets the first twentieth leave the plot. A band keeps the extremes of rows that share a point.
     """
+    if not any(series):
+        return ""
     tokens = [run.series["tokens"] for run in runs if "tokens" in run.series]
     shared = min((steps[-1] for steps, _ in tokens), default=0)  # the last step that all have reached
     by_tokens = len(tokens) == len(runs) and np.ptp([np.interp(shared, s, read[:, 0]) for s, read in tokens]) >= 1

@@ -12,14 +12,20 @@ if TYPE_CHECKING:
     from megatrain.train.trainer import Trainer
 
 # What a new run may set differently from the weights that it starts from.
-ADJUSTABLE = ("num_nextn_predict_layers", "max_position_embeddings", "rope_parameters", "initializer_range")
+ADJUSTABLE = (
+    "num_nextn_predict_layers",
+    "max_position_embeddings",
+    "rope_parameters",
+    "initializer_range",
+    "mtp_style",
+    "index_topk",
+)
 
 
 def adopt_shape(config: Config, source: ModelConfig, given: Collection[str], say: Callable[[str], None]) -> Config:
     """The config with the source's model. `given` has the dotted keys that the user set."""
     ours, model = config.model.model_dump(), source.model_dump()
-    of_indexers = ["index_topk", *["index_n_heads", "index_head_dim"] * (not source.index_topk)]
-    for key in (*ADJUSTABLE, "mtp_style", *of_indexers):
+    for key in (*ADJUSTABLE, *(() if source.index_topk else ("index_n_heads", "index_head_dim"))):
         if key == "rope_parameters":
             model[key] |= {name: value for name, value in ours[key].items() if f"model.{key}.{name}" in given}
         elif f"model.{key}" in given or (key.startswith("index_") and config.model.index_topk):
