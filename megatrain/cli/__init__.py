@@ -8,6 +8,7 @@ from importlib import import_module
 import typer
 
 from megatrain.errors import UserError
+from megatrain.parallel.world import read_launch
 
 COMMANDS = ("train", "prepare", "batch", "eval", "generate", "export", "plan", "place", "report", "doctor")
 
@@ -26,7 +27,8 @@ def main(argv: list[str] | None = None) -> None:
     if args and args[0].startswith("--local_rank="):
         args = args[1:]
     app = build_app((args[0],) if args and args[0] in COMMANDS else COMMANDS)
-    atexit.register(gc.freeze)  # or leaving takes a quarter of a second, to collect all that torch imported
+    if read_launch().size == 1:  # process groups must be collected, so that their threads end before the interpreter
+        atexit.register(gc.freeze)  # or leaving takes a quarter of a second, to collect all that torch imported
     try:
         app(args, prog_name="megatrain")
     except UserError as error:
