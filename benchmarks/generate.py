@@ -32,8 +32,8 @@ import transformers
 
 from megatrain.infer.export import export
 from megatrain.infer.generation import Generator, Options, Report, make_requests
-from megatrain.infer.loading import Saved, open_model
 from megatrain.infer.sampling import Sampling
+from megatrain.infer.saved import Saved, open_model
 from megatrain.infer.sequences import validation_sequences
 from megatrain.parallel.world import World
 

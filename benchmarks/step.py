@@ -22,7 +22,7 @@ from peers import STEPS
 
 from megatrain.config import Config, load_config
 from megatrain.config.account import count_parameters, training_flops
-from megatrain.train.metrics import peak_flops_of
+from megatrain.train.hardware import peak_flops_of
 
 SHAPES = {
     "cpu": {

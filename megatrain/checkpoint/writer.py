@@ -7,14 +7,15 @@ import zlib
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from megatrain.checkpoint import folder
+from megatrain.checkpoint.ranks import SavingRanks
+from megatrain.checkpoint.staging import host_buffers
 from megatrain.checkpoint.tensors import outline, tabulate, write_pieces
 from megatrain.files import sync
 from megatrain.model.pieces import Piece
@@ -36,14 +37,10 @@ class Writer:
     def __init__(self, run_dir: Path, describe: Callable[[Path], None], committed: Callable[[int], None]) -> None:
         """On rank 0, `describe` adds the config and tokenizer to a folder. Each rank is told of a step's commit."""
         self.run_dir, self.describe, self.committed = run_dir, describe, committed
-        several = dist.is_initialized() and dist.get_world_size() > 1
-        self.rank = dist.get_rank() if several else 0
-        self.group = dist.new_group(backend="gloo") if several else None  # apart from training's collectives
+        self.ranks = SavingRanks()
+        self.rank = self.ranks.rank
         # Stray ranks of an earlier job may still be writing, so each job has a folder of its own.
-        token = [os.urandom(4).hex()]
-        if self.group:
-            dist.broadcast_object_list(token, group=self.group, src=0)
-        self.partial = run_dir / "checkpoints" / f"partial-{token[0]}"
+        self.partial = run_dir / "checkpoints" / f"partial-{self.ranks.share(os.urandom(4).hex())}"
         self.staged: list[Piece] = []
         self.tables: dict[str, Any] | None = None
         self.thread = ThreadPoolExecutor(1)
@@ -54,10 +51,7 @@ class Writer:
         """Returns once the pieces are copied, or on a GPU once the copies are queued."""
         self.wait()
         pieces = list(pieces)
-        self.staged = self.staged or [
-            replace(piece, data=torch.empty(piece.data.shape, dtype=piece.data.dtype, pin_memory=piece.data.is_cuda))
-            for piece in pieces
-        ]
+        self.staged = self.staged or host_buffers(pieces)
         for staged, piece in zip(self.staged, pieces, strict=True):
             staged.data.copy_(piece.data, non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if pieces and pieces[0].data.is_cuda else None
@@ -79,11 +73,11 @@ class Writer:
         if copied:
             copied.synchronize()
         if self.tables is None:
-            self.tables = tabulate(self._collect([outline(piece) for piece in self.staged]))
+            self.tables = tabulate(self.ranks.collect([outline(piece) for piece in self.staged]))
         file = self.partial / folder.rank_file(self.rank)
         try:
             self.partial.mkdir(parents=True, exist_ok=True)
-            headers = self._collect(write_pieces(file, self.staged))
+            headers = self.ranks.collect(write_pieces(file, self.staged))
             if self.rank == 0:
                 self._commit(save, self.tables | {"headers": headers})
         except OSError as error:
@@ -94,22 +88,13 @@ class Writer:
                 f"cannot save step {save.step} in {self.partial.parent}: {error.strerror or error}. Earlier "
                 "checkpoints are untouched; once the disk has room and works, run the same command to resume",
             ) from None
-        if self.group:
-            dist.barrier(self.group)
+        self.ranks.wait_for_first()
         self.committed(save.step)
         if self.rank == 0:
             for old in folder.list_checkpoints(self.run_dir)[: -save.keep]:
                 if folder.step_of(old) not in save.spare and not (old / folder.MILESTONE).exists():
                     folder.remove(old)
         self.idle_since = time.monotonic()
-
-    def _collect(self, value: Any) -> list[Any]:
-        """Every rank's value on rank 0, and nothing on the others."""
-        if not self.group:
-            return [value]
-        values = [value] * self.group.size() if self.rank == 0 else []
-        dist.gather_object(value, values or None, group=self.group, dst=0)
-        return values
 
     def _commit(self, save: Save, tables: dict[str, Any]) -> None:
         self.describe(self.partial)

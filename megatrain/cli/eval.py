@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from megatrain.cli.options import AsJson, Model, Recipe, SplitOn
+from megatrain.cli.options import AsJson, Backend, Model, Recipe, SplitOn
 from megatrain.errors import UserError
 
 USUAL_SEQ_LEN = 2048
@@ -24,6 +24,7 @@ def eval(
     max_sequences: Annotated[int | None, Option(min=1, max=2**62, help="Score only the first ones.")] = None,
     precision: Annotated[Recipe | None, Option(case_sensitive=False, help="[default: the model's]")] = None,
     stages: Annotated[int, Option(min=1, help="Under torchrun, split the layers over this many ranks.")] = 1,
+    backend: Backend = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Print loss, perplexity, bits per byte, and accuracy at each MTP depth."""
@@ -31,11 +32,11 @@ def eval(
         raise UserError("--text-field and --split-on describe --data; give that too, or leave them out")
 
     from megatrain.infer.evaluation import evaluate
-    from megatrain.infer.loading import open_model
+    from megatrain.infer.saved import open_model
     from megatrain.infer.sequences import given_sequences, validation_sequences
     from megatrain.parallel.world import join
 
-    saved = open_model(model)
+    saved = open_model(model, backend)
     tokenizer, context = saved.tokenizer(), saved.model.max_position_embeddings
     length = seq_len or saved.trained_on.get("seq_len") or min(USUAL_SEQ_LEN, context)
     if length > context:

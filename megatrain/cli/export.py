@@ -25,7 +25,7 @@ def export(
         raise UserError(f"--shard-gb {shard_gb} must be a positive number of gigabytes, such as 5")
 
     from megatrain.infer.export import export as export_folder
-    from megatrain.infer.loading import open_model
+    from megatrain.infer.saved import open_model
     from megatrain.parallel.world import read_launch
 
     if read_launch().rank:  # one process reads any layout

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from megatrain.cli.options import AsJson, Model, Recipe
+from megatrain.cli.options import AsJson, Backend, Model, Recipe
 from megatrain.cli.output import printable
 from megatrain.errors import UserError
 
@@ -44,6 +44,7 @@ def generate(
     ] = None,
     batch_size: Annotated[int, Option(min=1, help="Most requests in one pass.")] = 32,
     layers: Annotated[str | None, Option(help="Layers of each stage, as in 31,30.  [default: equal weights]")] = None,
+    backend: Backend = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Continue prompts, with speculative decoding. Under torchrun the layers are pipelined over the ranks."""
@@ -57,8 +58,8 @@ def generate(
 
     from megatrain.infer.drafting import Request
     from megatrain.infer.generation import Generator, Options, make_requests
-    from megatrain.infer.loading import open_model
     from megatrain.infer.sampling import Sampling
+    from megatrain.infer.saved import open_model
     from megatrain.infer.text import TextStream, encode_prompts
     from megatrain.parallel.world import join
 
@@ -67,7 +68,7 @@ def generate(
     sampling = Sampling(temperature, top_k, 1.0 if top_p is None else top_p, seed)
     split = [int(count) for count in layers.split(",")] if layers else None
     options = Options(speculative, draft_depth, precision, cache, cache_gib, batch_size, split)
-    saved = open_model(model)
+    saved = open_model(model, backend)
     tokenizer = saved.tokenizer()
     requests = make_requests(encode_prompts(texts, tokenizer), max_new_tokens, saved.model.max_position_embeddings)
     streams, shown = [TextStream(request, tokenizer) for request in requests], -1

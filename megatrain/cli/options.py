@@ -10,3 +10,7 @@ Model = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoi
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 SplitOn = Annotated[str | None, Option(help="What separates documents in a text file, such as '\\n\\n'.")]
 Recipe = Literal["fp32", "bf16", "fp8", "fp4_qat"]
+Backend = Annotated[
+    Literal["auto", "torch", "triton"],
+    Option(case_sensitive=False, help="The kernels. auto takes Triton's on a GPU, if they pass their self-check."),
+]

@@ -4,7 +4,6 @@ import typer
 
 from megatrain.cli.options import Settings
 from megatrain.cli.output import printable
-from megatrain.errors import UserError
 from megatrain.train.stops import catch_signals
 
 LARGEST_SAMPLED_MODEL = 10**9
@@ -33,5 +32,5 @@ def train(arguments: Settings = None) -> None:
         prompt = setup.corpus.tokenizer.decode(setup.corpus.validation([0])[0, :8].tolist())
         try:
             display.say(f"sample:\n{printable(sample(setup.run_dir, prompt, 48))}")
-        except UserError as error:  # the run itself has succeeded
+        except Exception as error:  # whatever it is, the run itself has succeeded
             display.say(f"no sample: {error}")

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from megatrain.data.corpus import Corpus, open_corpus
+from megatrain.data.corpus import Corpus
 from megatrain.data.inputs import find_inputs
+from megatrain.data.opening import open_corpus
 from megatrain.data.readers import read_texts
 from megatrain.data.tokenizer import Tokenizer, load_tokenizer
 

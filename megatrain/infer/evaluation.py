@@ -13,7 +13,7 @@ import torch.distributed as dist
 from megatrain.data import Tokenizer
 from megatrain.errors import UserError
 from megatrain.infer.frozen import load_frozen
-from megatrain.infer.loading import Saved
+from megatrain.infer.saved import Saved
 from megatrain.model.objective import IGNORE, MicroBatch, Objective, Tally, document_ids, make_targets
 from megatrain.parallel.world import World
 from megatrain.plan import split_units

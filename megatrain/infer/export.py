@@ -10,7 +10,7 @@ from megatrain.errors import UserError
 from megatrain.files import digest, read_json, sync
 from megatrain.hf.config import CONFIG, INDEX
 from megatrain.hf.writer import Written, write_model
-from megatrain.infer.loading import Saved
+from megatrain.infer.saved import Saved
 
 STAGING = ".unfinished-export"
 BESIDE_WEIGHTS = {CONFIG, INDEX, "generation_config.json", "tokenizer.json", "tokenizer_config.json"}

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.infer.loading import Saved
+from megatrain.infer.saved import Saved
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import Operand, Tiles

@@ -11,9 +11,9 @@ from megatrain.config import ModelConfig
 from megatrain.errors import UserError
 from megatrain.infer.drafting import Request
 from megatrain.infer.frozen import load_frozen
-from megatrain.infer.loading import Saved
 from megatrain.infer.ring import Ring
 from megatrain.infer.sampling import Sampling
+from megatrain.infer.saved import Saved
 from megatrain.infer.scheduler import Policy, Scheduler
 from megatrain.infer.stage import Stage
 from megatrain.model.cache import Storage

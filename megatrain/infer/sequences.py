@@ -11,7 +11,7 @@ from megatrain.data import Tokenizer, open_corpus, tokenize_documents
 from megatrain.data.inputs import check_split_on, find_inputs
 from megatrain.data.source import Stream, open_tokenized
 from megatrain.errors import UserError
-from megatrain.infer.loading import Saved
+from megatrain.infer.saved import Saved
 
 
 def validation_sequences(saved: Saved, tokenizer: Tokenizer, seq_len: int) -> Iterator[np.ndarray]:

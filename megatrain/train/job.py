@@ -9,7 +9,7 @@ import torch
 from megatrain.config import Config
 from megatrain.config.account import count_parameters
 from megatrain.data.merging import merge_vocabulary
-from megatrain.parallel.world import World, host_memory, join, read_launch
+from megatrain.parallel.world import World, host_memory, read_launch
 from megatrain.plan import check_memory
 from megatrain.train import changes
 from megatrain.train.display import Display
@@ -30,7 +30,7 @@ PROFILED_STEPS = 3
 def run(setup: Setup, stops: Stops, display: Display) -> Stop | None:
     """Trains until the end, or gives the reason why it saved and stopped."""
     watchdog = Watchdog(read_launch(), setup.run_dir, setup.config.recovery.hang_minutes)
-    with ExitStack() as held, watchdog, join() as world:  # after an error, the lock goes last
+    with ExitStack() as held, watchdog, watchdog.join_ranks() as world:  # after an error, the lock goes last
         watchdog.connect(world)
         stops.deferred = True
         _check_memory(setup.config, world)

@@ -10,6 +10,7 @@ from typing import Any
 from megatrain.train import metrics
 from megatrain.train.batches import Batches
 from megatrain.train.display import Display
+from megatrain.train.hardware import hardware, peak_flops_of
 from megatrain.train.history import History, Progress
 from megatrain.train.ranks import RankChecks
 from megatrain.train.reports import Report
@@ -29,7 +30,7 @@ class Loop:
         self.wishes, self.journal = wishes, history.journal
         self.batches, self.checks = Batches(history.corpus, self.world.device), RankChecks(self.trainer)
         self.log = metrics.MetricsLog(history.run_dir, writes=self.world.rank == 0, also=also)
-        self.peak_flops = metrics.peak_flops_of(self.world.device) if self.world.rank == 0 else 1.0
+        self.peak_flops = peak_flops_of(self.world.device) if self.world.rank == 0 else 1.0
         self.reports: deque[Report] = deque()
         self.stop: Stop | None = None
         self.save_wanted = False
@@ -112,7 +113,7 @@ class Loop:
     def _log(self, outcome: Outcome, underflow: dict[str, Any], validates: bool) -> metrics.Row:
         progress, elapsed = self.progress, time.perf_counter() - self.since
         row = metrics.learning(self.config, progress, outcome)
-        row |= metrics.hardware(self.config, self.world, self.tokens / elapsed, self.peak_flops, underflow)
+        row |= hardware(self.config, self.world, self.tokens / elapsed, self.peak_flops, underflow)
         for rank, message in self.checks.slow_ranks(self.batches.waited, elapsed):
             self.journal.record("slow_rank", progress.step, message, rank=rank)
         if validates:

@@ -10,14 +10,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed as dist
 
 from megatrain.errors import UserError
-from megatrain.parallel.world import Launch, World
+from megatrain.parallel.world import Launch, World, join
 from megatrain.train.stops import leave
 
 HUNG, TICK, LONG = 70, 0.25, 6
@@ -53,6 +53,9 @@ class Watchdog:
     def expect(self, activity: str, slack: int = 1) -> None:
         """The main thread starts something, and will call again within the limit."""
         self.activity, self.allowed, self.waited = activity, self.limit * slack, 0.0
+
+    def join_ranks(self) -> AbstractContextManager[World]:
+        return join()
 
     def connect(self, world: World) -> None:
         if world.size > 1:

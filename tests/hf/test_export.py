@@ -125,7 +125,7 @@ def test_chunks_change_no_byte(export, tmp_path, capsys, monkeypatch):
 
 def growth_while_exporting(run, out):
     from megatrain.infer.export import export
-    from megatrain.infer.loading import open_model
+    from megatrain.infer.saved import open_model
 
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     export(open_model(run), out, "fp32", 10**9)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from megatrain.data import load_tokenizer
 from megatrain.infer.drafting import Request
 from megatrain.infer.evaluation import evaluate
-from megatrain.infer.loading import open_model
+from megatrain.infer.saved import open_model
 from megatrain.infer.sequences import given_sequences
 from megatrain.infer.text import TextStream, sample
 from megatrain.parallel.world import join

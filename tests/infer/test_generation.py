@@ -10,8 +10,8 @@ from megatrain.infer import drafting, generation, scheduler
 from megatrain.infer.drafting import Request
 from megatrain.infer.frozen import load_frozen
 from megatrain.infer.generation import Generator, Options, make_requests
-from megatrain.infer.loading import open_model
 from megatrain.infer.sampling import Sampling
+from megatrain.infer.saved import open_model
 from megatrain.infer.stage import Row, Stage
 from megatrain.model import Model
 from megatrain.model.cache import Storage
