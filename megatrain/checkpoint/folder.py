@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 INDEX, CHECKSUMS, CONFIG, MILESTONE = "index.json", "checksums.json", "config.yaml", "KEEP"
+JOURNAL, METRICS = "journal.jsonl", "metrics.jsonl"
 USE_ANOTHER = "; use an earlier checkpoint"
 
 
@@ -47,6 +48,14 @@ class Checkpoint:
 
 def checkpoint_path(run_dir: Path, step: int) -> Path:
     return run_dir / "checkpoints" / f"step-{step:08d}"
+
+
+def run_folder_of(checkpoint: Path) -> Path | None:
+    """The run folder that holds a checkpoint, unless the checkpoint has been taken out of it."""
+    for path in (checkpoint.absolute(), checkpoint.resolve()):
+        if path.parent.name == "checkpoints":
+            return path.parent.parent
+    return None
 
 
 def step_of(path: Path) -> int:

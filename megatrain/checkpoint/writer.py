@@ -29,6 +29,7 @@ class Save:
     """Once this one is whole, all go but this many of the newest, the milestones, and the steps in `spare`."""
     spare: Collection[int] = ()
     milestone: bool = False
+    run_id: str = ""
 
 
 class Writer:
@@ -79,7 +80,7 @@ class Writer:
             self.partial.mkdir(parents=True, exist_ok=True)
             headers = self.ranks.collect(write_pieces(file, self.staged))
             if self.rank == 0:
-                self._commit(save, self.tables | {"headers": headers})
+                self._commit(save, self.tables | {"headers": headers, "run_id": save.run_id})
         except OSError as error:
             with suppress(OSError):  # only its own, or the others would fail too and might be heard first
                 file.unlink()

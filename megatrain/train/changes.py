@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.checkpoint import folder
+from megatrain.checkpoint.folder import JOURNAL, METRICS
+from megatrain.checkpoint.identity import IDENTITY
 from megatrain.config import Config
 from megatrain.config.loading import flatten
 from megatrain.data import Corpus
 from megatrain.errors import UserError
-from megatrain.train.journal import JOURNAL, METRICS, has_saved
+from megatrain.train.journal import has_saved
 from megatrain.train.stops import STOP_FILE
 
 # Prefixes of keys. These make it another run:
@@ -49,7 +51,12 @@ def find_earlier(run_dir: Path) -> Earlier | None:
         raise none_loads(run_dir, problems or ["its journal tells of checkpoints, and they are gone"])
     if not (run_dir / JOURNAL).is_file():
         for entry in run_dir.glob("[!.]*"):
-            if entry.name not in ("data", "lost+found", STOP_FILE) and entry.suffix not in (".log", ".out", ".err"):
+            expected = ("data", "lost+found", STOP_FILE, IDENTITY)
+            if entry.name not in expected and entry.suffix not in (
+                ".log",
+                ".out",
+                ".err",
+            ):
                 raise UserError(f"run.dir={run_dir} holds {entry.name} and is not a run; choose a new or empty folder")
     logged = (run_dir / METRICS).is_file() and (run_dir / METRICS).stat().st_size
     return Earlier(folder.read_saved_config(run_dir / folder.CONFIG), None) if logged else None

@@ -7,13 +7,15 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
 from megatrain.checkpoint import folder
+from megatrain.checkpoint.folder import METRICS
+from megatrain.checkpoint.identity import claim_identity
 from megatrain.checkpoint.writer import Save, Writer
 from megatrain.config.loading import to_yaml
 from megatrain.errors import UserError
 from megatrain.files import write_atomically
 from megatrain.parallel.world import read_launch
-from megatrain.train.changes import none_loads
-from megatrain.train.journal import METRICS, Journal
+from megatrain.train.changes import find_earlier, none_loads
+from megatrain.train.journal import Journal
 from megatrain.train.origin import load_weights
 from megatrain.train.setup import Setup
 from megatrain.train.trainer import Trainer
@@ -45,6 +47,8 @@ class History:
         self.trainer, self.world, self.journal, self.watchdog = trainer, trainer.world, journal, watchdog
         if self.world.rank == 0:
             folder.remove_partial(self.run_dir)
+            earlier = find_earlier(self.run_dir)
+            self.identity = claim_identity(self.run_dir, earlier.checkpoint if earlier else None)
         self.writer = Writer(self.run_dir, self._describe_checkpoint, self._committed)
 
     def describe(self, path: Path) -> None:
@@ -76,8 +80,8 @@ class History:
             progress.anchors = [*(progress.anchors[-1:] if stays else ()), step]
         state = asdict(progress) | self.trainer.counters() | {"data": self.corpus.identity(progress.next_sample)}
         milestone = bool(plan.milestone_every) and step % plan.milestone_every == 0
-        pieces = self.trainer.pieces(primary_only=True)
-        self.writer.save(pieces, Save(step, state, plan.keep, tuple(progress.anchors), milestone))
+        pieces, run_id = self.trainer.pieces(primary_only=True), self.identity.id if self.world.rank == 0 else ""
+        self.writer.save(pieces, Save(step, state, plan.keep, tuple(progress.anchors), milestone, run_id))
 
     def roll_back(self, now: Progress, cause: str) -> Progress:
         """Spends one of the run's rollbacks. `now` is as of the last skipped step."""

@@ -8,9 +8,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from megatrain.checkpoint.folder import JOURNAL
 from megatrain.config.training import TrainConfig
-
-JOURNAL, METRICS = "journal.jsonl", "metrics.jsonl"
 
 
 def json_line(row: dict[str, Any]) -> bytes:

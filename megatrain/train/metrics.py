@@ -12,9 +12,10 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from megatrain.checkpoint.folder import METRICS
 from megatrain.config import Config
 from megatrain.train.history import Progress
-from megatrain.train.journal import METRICS, json_line
+from megatrain.train.journal import json_line
 from megatrain.train.trainer import Outcome
 
 Row = dict[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatrain.checkpoint.folder import CONFIG, list_checkpoints
+from megatrain.checkpoint.folder import CONFIG, JOURNAL, list_checkpoints
 from megatrain.config import Config, load_config, with_overrides
 from megatrain.config.layout import check_layout
 from megatrain.config.loading import given_keys
@@ -15,7 +15,6 @@ from megatrain.errors import UserError
 from megatrain.parallel.world import host_memory
 from megatrain.plan import check_memory
 from megatrain.train.changes import find_earlier, review_config, review_data
-from megatrain.train.journal import JOURNAL
 from megatrain.train.origin import adopt_shape, describe_source
 from megatrain.train.wandb_log import check_wandb
 
