@@ -67,11 +67,16 @@ def dense_grad(shard):
 
 
 def assemble(*snapshots):
-    """Whole tensors. Primary pieces must cover each exactly once, and every other copy must equal them bit for bit."""
+    """Whole tensors on the CPU, by name, from the snapshots of all ranks.
+
+    Every value must be finite. Primary pieces must cover each tensor exactly once, and every other copy must equal
+    them bit for bit.
+    """
     whole, seen = {}, {}
     for primary, piece in sorted((item for items in snapshots for item in items), key=lambda item: not item[0]):
+        assert piece.data.isfinite().all(), f"{piece.name} is not finite"
         size = (piece.shape[0], math.prod(piece.shape[1:]))
-        tensor = whole.setdefault(piece.name, torch.zeros(piece.shape)).view(size)
+        tensor = whole.setdefault(piece.name, piece.data.new_zeros(piece.shape)).view(size)
         area = (slice(piece.row, piece.row + len(piece.data)), slice(piece.column, piece.column + piece.data.shape[1]))
         if primary:
             tensor[area] = piece.data
@@ -99,4 +104,16 @@ def record_training(config):
 
 
 def relative_error(got, want):
+    """The norm of the difference over the norm of `want`. Fails the test if either has a NaN or an infinity.
+
+    It never returns NaN, because Python's `max` and `min` drop a NaN, and `not error > bound` accepts one.
+    """
+    assert got.shape == want.shape, "the shapes differ"
+    assert got.isfinite().all() and want.isfinite().all(), "a compared value is not finite"
     return ((got.double() - want.double()).norm() / want.double().norm().clamp(min=1e-300)).item()
+
+
+def worst_error(got, want):
+    """The largest relative error between two dictionaries of tensors, and the name of the tensor that has it."""
+    assert got.keys() == want.keys()
+    return max((relative_error(got[name], want[name]), name) for name in want)

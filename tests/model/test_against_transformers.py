@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from tests.model.reference import random_model, reference_logits, reference_model, their_names
-from tests.small import batch, new_trainer, relative_error, small_config
+from tests.small import batch, new_trainer, relative_error, small_config, worst_error
 
 YARN = "model.rope_parameters={rope_type: yarn, factor: 40, original_max_position_embeddings: 64, rope_theta: 100"
 VARIANTS = {
@@ -74,4 +74,5 @@ def test_a_users_own_loss_on_the_logits_gets_the_same_gradients():
     sum(x.square().mean() for x in [out.logits, *out.mtp_logits]).backward()
     sum(x.square().mean() for x in reference_logits(reference, ids)).backward()
     grads = their_names(config.model, {name: p.grad for name, p in model.named_parameters()})
-    assert max(relative_error(grads[name], p.grad) for name, p in reference.named_parameters()) < 1e-5
+    error, name = worst_error(grads, {name: p.grad for name, p in reference.named_parameters()})
+    assert error < 1e-5, name

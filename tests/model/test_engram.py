@@ -108,6 +108,7 @@ def test_a_model_with_every_part_is_causal(changed):
     with torch.no_grad():
         a, b = trainer.model(ids), trainer.model(other)
     for depth, (x, y) in enumerate(zip([a.logits, *a.mtp_logits], [b.logits, *b.mtp_logits], strict=True)):
+        assert x.isfinite().all() and y.isfinite().all()  # a NaN would count as a logit that has not moved
         assert ((x - y).abs().amax((0, 2)) > 1e-4).nonzero().min() == max(changed - depth, 0)
 
 

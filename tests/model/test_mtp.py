@@ -31,6 +31,7 @@ def test_a_token_reaches_depth_k_of_the_chain_k_positions_earlier_and_no_paralle
     with torch.no_grad():
         a, b = model(ids), model(other)
     for depth, (x, y) in enumerate(zip([a.logits, *a.mtp_logits], [b.logits, *b.mtp_logits], strict=True)):
+        assert x.isfinite().all() and y.isfinite().all()  # a NaN would count as a logit that has not moved
         moved = ((x - y).abs().amax((0, 2)) > 1e-4).nonzero()
         first = max(changed - depth * (style == "chain"), 0)
         assert moved[:1].tolist() == [[first]] * (first < x.shape[1])

@@ -10,6 +10,7 @@ from megatrain.model.pieces import Piece, initialise
 def drawn(rows, columns, name="w", seed=0, shape=None, row=0, column=0):
     piece = Piece(name, shape or (rows, columns), row, column, torch.full((rows, columns), torch.nan))
     initialise(piece, ModelConfig(initializer_range=1.0), seed)
+    assert piece.data.isfinite().all()
     return piece.data
 
 

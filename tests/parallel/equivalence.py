@@ -6,7 +6,7 @@ import torch
 
 from megatrain.config import with_overrides
 from tests.ranks import run_ranks
-from tests.small import assemble, record_training, relative_error, small_config
+from tests.small import assemble, record_training, relative_error, small_config, worst_error
 
 
 @cache
@@ -21,9 +21,7 @@ def worst_errors(ranks, layout, shared="", record=record_training):
     got = run_ranks(ranks, record, with_overrides(small_config(*shared.split()), *keys))
 
     def worst(pick):
-        ours, theirs = assemble(*map(pick, got)), assemble(pick(want))
-        assert ours.keys() == theirs.keys()
-        return max((relative_error(ours[name], theirs[name]), name) for name in theirs)
+        return worst_error(assemble(*map(pick, got)), assemble(pick(want)))
 
     errors = {"initial": worst(lambda r: r["initial"]), "final": worst(lambda r: r["final"])}
     errors["validation"] = (max(relative_error(r["validation"], want["validation"]) for r in got), "")

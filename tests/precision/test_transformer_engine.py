@@ -12,7 +12,7 @@ from megatrain.precision.selfcheck import Shapes, layer_checks
 from megatrain.precision.transformer_engine import TransformerEnginePrecision
 from tests.precision import stand_in
 from tests.ranks import run_ranks
-from tests.small import assemble, new_trainer, relative_error, share, small_config, snapshot
+from tests.small import assemble, new_trainer, relative_error, share, small_config, snapshot, worst_error
 
 FP8 = PrecisionConfig(backend="torch")
 ALIGNED = """
@@ -156,8 +156,7 @@ def one_process():
 
 
 def worst_gradient(results, want):
-    got, want = assemble(*(result[0] for result in results)), assemble(want[0])
-    return max(relative_error(got[name], want[name]) for name in want)
+    return worst_error(assemble(*(result[0] for result in results)), assemble(want[0]))[0]
 
 
 def test_a_model_trains_as_on_the_definition(one_process):
