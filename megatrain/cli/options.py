@@ -1,12 +1,11 @@
 """The arguments and options that several commands take."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 Settings = Annotated[list[str] | None, Argument(metavar="[CONFIG] [section.key=value]...")]
-Model = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint or a Hugging Face folder.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, checkpoint, Hugging Face folder or hub name.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 SplitOn = Annotated[str | None, Option(help="What separates documents in a text file, such as '\\n\\n'.")]
 Recipe = Literal["fp32", "bf16", "fp8", "fp4_qat"]

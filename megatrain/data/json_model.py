@@ -43,6 +43,9 @@ class JsonModel:
         self.default_eos = next((name for name in USUAL_EOS if whole.token_to_id(name) is not None), None)
         tree = json.loads(whole.to_str())
         self.byte_level = "ByteLevel" in str(tree["pre_tokenizer"])
+        self.added = set(whole.get_added_tokens_decoder())
+        unknown = tree["model"].get("unk_token")
+        self.unknown_id: int | None = whole.token_to_id(unknown) if unknown else tree["model"].get("unk_id")
         if tree["model"].get("dropout"):
             tree["model"]["dropout"] = None
         if tree["model"]["type"] == "Unigram":

@@ -68,6 +68,8 @@ class Pieces:
         self._proto = proto = _schema.ModelProto.FromString(model)
         self.names = [piece.piece for piece in proto.pieces]
         self.special = {i for i, piece in enumerate(proto.pieces) if piece.type in (Kind.CONTROL, Kind.UNKNOWN)}
+        self.added: set[int] = set()
+        self.unknown_id: int | None = self._processor.unk_id()
         self.byte_level, self.default_bos = False, None
         self.default_eos = self.names[self._processor.eos_id()] if self._processor.eos_id() >= 0 else None
         rules = proto.normalizer_spec

@@ -45,7 +45,7 @@ class Tokenizer:
         self._settings = {"eos_token": eos, "add_bos_token": self.bos_id is not None}
         if self.bos_id is not None:
             self._settings["bos_token"] = bos
-        meanings = [[name.replace(SPACE, " ") for name in backend.names], self.eos_id, self.bos_id]
+        meanings = [self._spellings(), self.eos_id, self.bos_id]
         # What each id means, so that it survives a change of file format.
         self.fingerprint = hashlib.sha256(json.dumps(meanings).encode()).hexdigest()
         # The rules too, so that equal checksums encode alike.
@@ -77,6 +77,20 @@ class Tokenizer:
                     start = resume
                     break
         yield encode(text[start:])
+
+    def count_unknown(self, ids: np.ndarray) -> int:
+        """How many of the ids stand for text that the tokenizer cannot spell."""
+        unknown = self._backend.unknown_id
+        return 0 if unknown in (None, self.eos_id) else int(np.count_nonzero(ids == unknown))
+
+    def same_vocabulary(self, other: "Tokenizer") -> bool:
+        """Whether each id spells the same in both. Their separators may differ, and one may have more added tokens."""
+        shorter, longer = sorted((self, other), key=lambda tokenizer: tokenizer.vocab_size)
+        extra = set(range(shorter.vocab_size, longer.vocab_size))
+        return extra <= longer._backend.added and shorter._spellings() == longer._spellings()[: shorter.vocab_size]
+
+    def _spellings(self) -> list[str]:
+        return [name.replace(SPACE, " ") for name in self._backend.names]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Leaves out special tokens, and ids that only the model's larger vocabulary has."""

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from megatrain import hub
 from megatrain.config import ModelConfig
 from megatrain.config.loading import validate
 from megatrain.config.sizes import TILE
@@ -97,6 +98,23 @@ _FP8_ALLOWED: dict[str, tuple[Any, ...]] = {
 }
 
 
+def local_model(given: str | Path, weights: bool = True) -> Path:
+    """Where a model lies on this machine. A path is returned whether or not it exists, and a hub name is downloaded.
+
+    The config comes first, so that a model which megatrain cannot read is refused before its weights are fetched.
+    """
+    if (name := hub.hub_name(given)) is None:
+        return Path(given).expanduser()
+    folder = hub.download(name, hub.CONFIG_FILES)
+    if not is_hf_folder(folder):
+        raise UserError(f"{name} on the Hugging Face hub has no {CONFIG}")
+    read_model_config(folder)
+    if not weights:
+        return folder
+    read_quantization(folder)
+    return hub.download(name, (*hub.CONFIG_FILES, *hub.TOKENIZER_FILES, *hub.WEIGHT_FILES))
+
+
 def is_hf_folder(path: str | Path) -> bool:
     return (Path(path).expanduser() / CONFIG).is_file()
 
@@ -148,6 +166,8 @@ def read_quantization(folder: Path) -> dict[str, Any]:
     """`quantization_config`, or nothing if the folder is not quantised."""
     settings = read_json(folder / CONFIG).get("quantization_config") or {}
     try:
+        if not isinstance(settings, dict):
+            raise TypeError(f"it must be an object with a quant_method, and is {json.dumps(settings)[:60]}")
         _check(settings, _FP8_ALLOWED)
     except (ValueError, TypeError) as error:
         raise UserError(f"cannot use the quantization_config of {folder / CONFIG}: {error}") from None

@@ -1,4 +1,4 @@
-"""Opens a run folder, a checkpoint or a Hugging Face folder, without reading its weights."""
+"""Opens a run folder, a checkpoint, a Hugging Face folder or a hub name, without reading its weights."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from megatrain.config.precision import PrecisionConfig
 from megatrain.data import Tokenizer, load_tokenizer
 from megatrain.errors import UserError
 from megatrain.files import read_json
-from megatrain.hf.config import CONFIG, is_hf_folder
+from megatrain.hf.config import CONFIG, is_hf_folder, local_model
 from megatrain.hf.reader import HfReader
 from megatrain.model.pieces import PieceReader
 
@@ -46,7 +46,7 @@ class Saved:
 
 def open_model(path: str | Path, backend: str = "auto") -> Saved:
     """`backend` is for this machine. The one that trained the model has no say here."""
-    folder = Path(path).expanduser()
+    folder = local_model(path)
     if found := find_checkpoint(folder):
         checkpoint = open_checkpoint(found)
         precision = checkpoint.config.precision.at_step(checkpoint.step).replace(backend=backend)
@@ -57,4 +57,4 @@ def open_model(path: str | Path, backend: str = "auto") -> Saved:
     if (folder / "config.yaml").is_file():
         raise UserError(f"{folder} has no checkpoint yet; train it further, or lower checkpoint.every")
     problem = "is not a folder" if folder.is_file() else "holds no model" if folder.exists() else "does not exist"
-    raise UserError(f"{folder} {problem}; give a run folder, a checkpoint, or a Hugging Face folder with a config.json")
+    raise UserError(f"{folder} {problem}; give a run folder, a checkpoint, a Hugging Face folder or a hub name")

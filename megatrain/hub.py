@@ -1,0 +1,54 @@
+"""Names on the Hugging Face hub, turned into local folders."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from megatrain.errors import UserError
+
+PREFIX = "hf:"
+ANSWER_SECONDS = 10
+CONFIG_FILES = ("config.json",)
+WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+TOKENIZER_FILES = (
+    *("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "merges.txt", "tekken.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "generation_config.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    "tokenization_*.py",  # It holds the splitting rule of a tiktoken.model. It is parsed, and never run.
+)
+_FILE_SUFFIXES = (".json", ".model", ".yaml", ".safetensors")
+
+
+def hub_name(given: str | Path, owner_optional: bool = False) -> str | None:
+    """The repository that `given` names, or None if it is a path, whether or not that path exists.
+
+    `hf:owner/name` always means the hub. So does `owner/name`, unless there is a folder `owner`: `runs/typo` is a
+    mistyped path, and must not fetch a stranger's model. `owner_optional` admits old names such as `gpt2`.
+    """
+    text = str(given)
+    if Path(text).exists():
+        return None
+    if text.startswith(PREFIX):
+        return text.removeprefix(PREFIX)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) or text.endswith(_FILE_SUFFIXES):
+        return None
+    owner, slash, _ = text.partition("/")
+    return text if (not Path(owner).exists() if slash else owner_optional) else None
+
+
+def download(name: str, patterns: Sequence[str]) -> Path:
+    """The folder in the hub's cache that holds these files of a model. Offline, an earlier download serves."""
+    from huggingface_hub import model_info, snapshot_download
+
+    unreachable = None
+    try:
+        model_info(name, timeout=ANSWER_SECONDS)  # snapshot_download would wait without limit for this first answer
+    except Exception as error:  # the client's errors share no base class
+        unreachable = error
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), local_files_only=unreachable is not None))
+    except Exception as error:
+        reason = str(unreachable or error).strip().partition("\n")[0]
+        raise UserError(
+            f"{name} does not exist on disk, and cannot be fetched from the Hugging Face hub: {reason}"
+        ) from None
