@@ -8,7 +8,7 @@ from importlib import import_module
 import typer
 
 from megatrain.errors import UserError
-from megatrain.parallel.world import read_launch
+from megatrain.parallel.launchers import read_launch
 
 COMMANDS = ("train", "prepare", "batch", "eval", "generate", "export", "plan", "place", "report", "doctor")
 

@@ -1,101 +1,132 @@
-"""Joining the job that a launcher started: torchrun, deepspeed, srun, or none."""
+"""Joins the ranks that a launcher started into one job.
+
+The default process group, and so every group made from it, has the device's back end alone: NCCL on GPUs, and Gloo on
+CPUs. Python objects and other messages between hosts go through a `HostGroup`.
+"""
 
 import os
-import shutil
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from megatrain.errors import UserError
+from megatrain.parallel.launchers import Launch, find_master, read_launch
+from megatrain.parallel.network import choose_gloo_interface, raise_open_file_limit
 
 if TYPE_CHECKING:
     import torch
 
+    from megatrain.host_group import HostGroup
 
-@dataclass(frozen=True)
-class Launch:
-    """What the environment says. It is known before torch is imported, so that a bad layout is refused at once."""
-
-    rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-
-
-def read_launch() -> Launch:
-    env = os.environ
-    if "WORLD_SIZE" in env and "RANK" in env:
-        return Launch(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)))
-    # Set by srun, and not in a batch script's own shell. What is typed into the shell of `srun --pty` runs only once.
-    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PTY_PORT" not in env:
-        return Launch(int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_LOCALID"]))
-    return Launch()
+DEFAULT_TIME_LIMIT = timedelta(minutes=30)
+LONGEST_TIME_LIMIT = timedelta(days=24)  # sockets count their waits in milliseconds, in 32 bits
 
 
 def host_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _slurm_rendezvous() -> None:
-    def scontrol(*arguments: str) -> list[str]:
-        return subprocess.check_output(["scontrol", "show", *arguments], text=True).split()
-
-    if "MASTER_ADDR" not in os.environ:
-        if not shutil.which("scontrol"):
-            raise UserError("scontrol is not here to look up the job's first node; set MASTER_ADDR to its address")
-        # A node's name need not resolve, but its NodeAddr does.
-        fields = scontrol("node", scontrol("hostnames", os.environ["SLURM_STEP_NODELIST"])[0])
-        os.environ["MASTER_ADDR"] = next(field.removeprefix("NodeAddr=") for field in fields if "NodeAddr=" in field)
-    step = 100 * int(os.environ["SLURM_JOB_ID"]) + int(os.environ["SLURM_STEP_ID"])
-    os.environ.setdefault("MASTER_PORT", str(20000 + step % 10000))
-
-
 @dataclass(frozen=True)
 class World:
-    """All ranks of the job. With one rank there is no process group, and the collectives do nothing."""
+    """All ranks of the job, which call each method together. With one rank nothing is sent."""
 
     rank: int
     size: int
     device: "torch.device"
+    hosts: "HostGroup | None" = None
 
     def sum(self, tensor: "torch.Tensor") -> "torch.Tensor":
-        """In place."""
+        """Adds up a tensor on `device` over all ranks, in place."""
         import torch.distributed as dist
 
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank. It is also a barrier."""
-        import torch.distributed as dist
+    def stack(self, tensor: "torch.Tensor") -> "torch.Tensor":
+        """Returns every rank's copy of a small tensor on `device`, stacked in rank order."""
+        rows = tensor.new_zeros(self.size, *tensor.shape)
+        rows[self.rank] = tensor
+        return self.sum(rows)
 
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
+    def share(self, value: Any) -> Any:
+        """Returns rank 0's value on every rank."""
+        return self.hosts.share(value) if self.hosts else value
+
+    def collect(self, value: Any) -> list[Any]:
+        """Returns every rank's value on rank 0, and an empty list on the others."""
+        return self.hosts.collect(value) if self.hosts else [value] * self.size
+
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's value on every rank, and so is also a barrier.
+
+        Every rank unpickles every value, which is slow in a large job. On each step, use `sum` or `stack`.
+        """
+        return self.share(self.collect(value))
 
 
 @contextmanager
-def join() -> Iterator[World]:
-    """Uses the process group that exists, or starts the launcher's and ends it afterwards."""
-    import torch
+def join(time_limit: timedelta = DEFAULT_TIME_LIMIT) -> Iterator[World]:
+    """Uses the process group that exists, or starts the launcher's and ends it afterwards.
+
+    `time_limit` is the longest that a rank waits for another, in any group that is created inside.
+    """
     import torch.distributed as dist
 
-    launch, device = read_launch(), torch.device("cpu")
-    if torch.cuda.is_available():
-        visible = torch.cuda.device_count()
-        if launch.local_rank >= visible and not (visible == 1 and "RANK" not in os.environ):  # srun may bind one each
-            raise UserError(f"this node has {visible} GPUs, but more ranks than that; start at most {visible} on it")
-        device = torch.device("cuda", launch.local_rank % visible)
-        torch.cuda.set_device(device)
-    starts = launch.size > 1 and not dist.is_initialized()
-    if starts:
-        if "RANK" not in os.environ:
-            _slurm_rendezvous()
-        backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, rank=launch.rank, world_size=launch.size)
-    yield World(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else World(0, 1, device)
+    from megatrain.host_group import HostGroup
+
+    launch = read_launch()
+    device, starts = _choose_device(launch), launch.size > 1 and not dist.is_initialized()
+    with _default_time_limit(time_limit):
+        if starts:
+            _start_process_group(launch, device, time_limit)
+        hosts = HostGroup()
+        yield World(hosts.rank, hosts.size, device, hosts)
     if starts:  # not after an error, when it would wait for the other ranks
         dist.destroy_process_group()
+
+
+def _choose_device(launch: Launch) -> "torch.device":
+    import torch
+
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    visible = torch.cuda.device_count()
+    one_bound_to_each_rank = visible == 1 and launch.launcher != "torchrun"  # as srun, or a wrapper under mpirun, can
+    if launch.local_rank >= visible and not one_bound_to_each_rank:
+        raise UserError(f"this node has {visible} GPUs, but more ranks than that; start at most {visible} on it")
+    device = torch.device("cuda", launch.local_rank % visible)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _start_process_group(launch: Launch, device: "torch.device", time_limit: timedelta) -> None:
+    import torch.distributed as dist
+
+    raise_open_file_limit(launch)
+    address, port = find_master(launch)
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+    store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=time_limit))
+    store = dist.PrefixStore("megatrain", store)  # torchrun keeps its own keys in the same store
+    choose_gloo_interface(launch, (address, port), store)
+    # With `device_id`, NCCL would put all of a group's sends and receives on one stream, which stalls the pipeline.
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=time_limit)
+
+
+@contextmanager
+def _default_time_limit(time_limit: timedelta) -> Iterator[None]:
+    """Replaces torch's defaults for new groups: 10 minutes for NCCL, and 30 for Gloo.
+
+    A group does not inherit the default group's limit, and DeviceMesh and DeepSpeed create theirs without giving one.
+    """
+    from torch.distributed import distributed_c10d as c10d
+
+    before = c10d.default_pg_timeout, c10d.default_pg_nccl_timeout
+    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = time_limit
+    try:
+        yield
+    finally:
+        c10d.default_pg_timeout, c10d.default_pg_nccl_timeout = before

@@ -4,6 +4,7 @@ The ranks talk through the launcher's key-value store, which works while their m
 """
 
 import faulthandler
+import math
 import os
 import sys
 import threading
@@ -11,13 +12,15 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed as dist
 
 from megatrain.errors import UserError
-from megatrain.parallel.world import Launch, World, join
+from megatrain.parallel.launchers import Launch
+from megatrain.parallel.world import LONGEST_TIME_LIMIT, World, join
 from megatrain.train.stops import leave
 
 HUNG, TICK, LONG = 70, 0.25, 6
@@ -55,13 +58,15 @@ class Watchdog:
         self.activity, self.allowed, self.waited = activity, self.limit * slack, 0.0
 
     def join_ranks(self) -> AbstractContextManager[World]:
-        return join()
+        """Collectives may wait a minute longer than this watchdog ever does, so that it speaks first, with stacks."""
+        seconds = min(self.limit * LONG + 60 if self.limit else math.inf, LONGEST_TIME_LIMIT.total_seconds())
+        return join(timedelta(seconds=seconds))
 
     def connect(self, world: World) -> None:
         if world.size > 1:
             # A connection of its own, and keys of its own: a launcher may keep its store over restarts.
             store = dist.group.WORLD.get_group_store().clone()  # type: ignore[union-attr]
-            self.store = dist.PrefixStore(world.gather(os.urandom(4).hex())[0], store)
+            self.store = dist.PrefixStore(world.share(os.urandom(4).hex()), store)
             threading.Thread(target=self._listen, args=(self.store,), daemon=True).start()
 
     def disconnect(self, world: World) -> None:

@@ -45,7 +45,7 @@ def environment(folder, actor=False, **variables):
     if actor:
         write_program(folder / "bin" / "megatrain", ACTOR)
         path.insert(0, str(folder / "bin"))
-    fixed = {"PATH": ":".join(path), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "RESTART_DELAY": "0"}
+    fixed = {"PATH": ":".join(path), "CUDA_VISIBLE_DEVICES": "", "RESTART_DELAY": "0"}
     return os.environ | fixed | {"NPROC_PER_NODE": "2"} | {name: str(value) for name, value in variables.items()}
 
 
@@ -100,4 +100,6 @@ def losses(run):
     """By step, of the rows that are whole."""
     path = run / "metrics.jsonl"
     rows = map(json.loads, path.read_text().split("\n")[:-1] if path.exists() else [])
-    return {row["step"]: row["loss"] for row in rows if "loss" in row}
+    found = {row["step"]: row["loss"] for row in rows if "loss" in row}
+    assert None not in found.values(), "a loss is not finite"
+    return found

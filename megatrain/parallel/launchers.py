@@ -1,0 +1,117 @@
+"""What a launcher's environment variables say about the job: torchrun, deepspeed, mpirun, srun, or none.
+
+This imports no torch, so that a bad layout is refused at once.
+"""
+
+import os
+import shutil
+import subprocess
+import zlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from megatrain.errors import UserError
+
+TORCHRUN_PORT = 29500
+
+
+class RankVariables(NamedTuple):
+    """The names of the variables in which an MPI launcher describes a rank."""
+
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+
+
+MPI_LAUNCHERS = {
+    "Open MPI": RankVariables(*(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
+    "MVAPICH": RankVariables(*(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
+    "MPICH or Intel MPI": RankVariables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    "Cray PALS": RankVariables("PMI_RANK", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """This process's place in the job."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    launcher: str | None = None
+    """`torchrun` (or any other that sets RANK and WORLD_SIZE), `srun`, or a key of MPI_LAUNCHERS."""
+
+
+def read_launch() -> Launch:
+    """Launchers nest, and the innermost counts: mpirun can start torchrun, and srun can start either."""
+    env = os.environ
+    if "WORLD_SIZE" in env and "RANK" in env:
+        return _read("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    for launcher, names in MPI_LAUNCHERS.items():
+        if {names.rank, names.size, names.local_rank} <= env.keys():
+            return _read(launcher, names.rank, names.size, names.local_rank)
+    # Set by srun, and not in a batch script's own shell. What is typed into the shell of `srun --pty` runs only once.
+    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PTY_PORT" not in env:
+        return _read("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+    return Launch()
+
+
+def _read(launcher: str, rank: str, size: str, local_rank: str) -> Launch:
+    launch = Launch(_number(rank), _number(size), _number(local_rank), launcher)
+    if launch.rank >= launch.size:
+        raise UserError(f"the environment has {rank}={launch.rank}, which must be below {size}={launch.size}")
+    return launch
+
+
+def _number(variable: str) -> int:
+    text = os.environ.get(variable, "0").strip()
+    if not (text.isdecimal() and len(text) < 10):
+        raise UserError(f"the environment has {variable}={text!r}, which must be a whole number")
+    return int(text)
+
+
+def find_master(launch: Launch) -> tuple[str, int]:
+    """Returns the address and port at which the ranks meet: MASTER_ADDR and MASTER_PORT, or else rank 0's node."""
+    port = _number("MASTER_PORT") if os.environ.get("MASTER_PORT") else _default_port(launch)
+    if not 0 < port < 2**16:
+        raise UserError(f"the environment has MASTER_PORT={port}, which must be from 1 to 65535")
+    return os.environ.get("MASTER_ADDR") or _default_address(launch), port
+
+
+def _default_address(launch: Launch) -> str:
+    if launch.launcher == "srun":
+        return _slurm_address()
+    names = MPI_LAUNCHERS.get(launch.launcher or "")
+    if _number(names.local_size if names else "LOCAL_WORLD_SIZE") == launch.size:
+        return "127.0.0.1"
+    example = {
+        "Open MPI": ", as in mpirun -x MASTER_ADDR=HOST",
+        "MPICH or Intel MPI": ", as in mpiexec -genv MASTER_ADDR HOST",
+    }
+    raise UserError(
+        f"this is one of {launch.size} ranks, and the launcher does not say where the others are; set MASTER_ADDR on "
+        f"every rank to the address of rank 0's node{example.get(launch.launcher or '', '')}"
+    )
+
+
+def _default_port(launch: Launch) -> int:
+    """Jobs that share a node get different ports, if the launcher names its jobs."""
+    if launch.launcher == "srun":
+        job = 100 * _number("SLURM_JOB_ID") + _number("SLURM_STEP_ID")
+    elif name := os.environ.get("PMIX_NAMESPACE") or os.environ.get("PALS_APID"):
+        job = zlib.crc32(os.fsencode(name))
+    else:
+        return TORCHRUN_PORT
+    return 20000 + job % 10000
+
+
+def _slurm_address() -> str:
+    def scontrol(*arguments: str) -> list[str]:
+        return subprocess.check_output(["scontrol", "show", *arguments], text=True).split()
+
+    if not shutil.which("scontrol"):
+        raise UserError("scontrol is not here to look up the job's first node; set MASTER_ADDR to its address")
+    # A node's name need not resolve, but its NodeAddr does.
+    fields = scontrol("node", scontrol("hostnames", os.environ["SLURM_STEP_NODELIST"])[0])
+    return next(field.removeprefix("NodeAddr=") for field in fields if "NodeAddr=" in field)
