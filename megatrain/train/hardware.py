@@ -2,11 +2,11 @@
 
 import resource
 import sys
-from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from megatrain.config import Config
 from megatrain.config.account import training_flops
@@ -16,31 +16,33 @@ from megatrain.plan import peak_flops
 from megatrain.train.metrics import Row
 
 
-def hardware(config: Config, world: World, tokens_per_s: float, peak: float, underflow: dict[str, Any]) -> Row:
-    """All ranks call this together."""
-    if world.device.type == "cuda":
-        memory = torch.cuda.max_memory_allocated()
-    else:
-        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    on_host = torch.stack([*underflow.values()]).tolist() if underflow else []
-    ranks = world.gather((memory, dict(zip(underflow, on_host, strict=True))))
+def hardware(config: Config, world: World, tokens_per_s: float, peak: float, underflow: dict[str, Tensor]) -> Row:
+    """All ranks call this together. `underflow` is what `Precision.watch_underflow` counted on this rank."""
     flops = tokens_per_s * training_flops(config.model, config.data.seq_len)
     row: Row = {"tokens_per_s": tokens_per_s, "mfu": flops / peak / world.size}
-    row["peak_memory_gb"] = max(memory for memory, _ in ranks) / 1e9
-    layers: dict[int, list[list[int]]] = {}
-    for _, counts in ranks:
-        for name, count in counts.items():
-            layers.setdefault(int(name.split(".")[1]), []).append(count)
-    if layers:
-        row["fp8_underflow"] = _share(count for counts in layers.values() for count in counts)
-        by_layer = (layers.get(block) for block in range(config.model.n_blocks))
-        row["fp8_underflow_by_layer"] = [_share(counts) if counts else None for counts in by_layer]
-    return row
+    memory = world.stack(torch.tensor(_peak_memory(world.device), device=world.device))
+    row["peak_memory_gb"] = memory.max().item() / 1e9
+    return row | _underflow_shares(underflow, config.model.n_blocks, world)
 
 
-def _share(counts: Iterable[list[int]]) -> float:
-    lost, total = map(sum, zip(*counts, strict=True))
-    return lost / max(total, 1)
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _underflow_shares(underflow: dict[str, Tensor], blocks: int, world: World) -> Row:
+    """The share of non-zero values that FP8 flushed to zero, over all ranks: in all, and in each block that used it."""
+    counts = torch.zeros(blocks, 3, dtype=torch.int64, device=world.device)  # flushed, non-zero, layers counted
+    if underflow:
+        block_of_layer = torch.tensor([int(name.split(".")[1]) for name in underflow], device=world.device)
+        counts.index_add_(0, block_of_layer, F.pad(torch.stack([*underflow.values()]), (0, 1), value=1))
+    by_block = world.sum(counts).tolist()
+    flushed, nonzero, layers = map(sum, zip(*by_block, strict=True))
+    if not layers:
+        return {}
+    shares = [flushed / max(nonzero, 1) if layers else None for flushed, nonzero, layers in by_block]
+    return {"fp8_underflow": flushed / max(nonzero, 1), "fp8_underflow_by_layer": shares}
 
 
 @cache

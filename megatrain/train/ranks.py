@@ -7,7 +7,9 @@ from collections import Counter, defaultdict, deque
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from megatrain.parallel.shards import Shard
 from megatrain.train.trainer import Trainer
 from megatrain.train.watchdog import Fault
 
@@ -15,31 +17,45 @@ SLOWER, IN_A_ROW = 1.25, 8
 
 
 class RankChecks:
-    """All ranks call each method together."""
+    """All ranks call each method together. Unless a check fails, they exchange only small tensors."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.world = trainer, trainer.world
         self.strikes: Counter[tuple[int, str]] = Counter()
         self.own_work = OwnWork(trainer)
         self.hosts = self.world.gather(socket.gethostname())
-        # The tensors of which some part is on several ranks.
-        self.copied = set().union(*self.world.gather({s.name for s in trainer.engine.shards() if not s.primary}))
+        copied = self.world.collect({shard.name for shard in trainer.engine.shards() if not shard.primary})
+        self.copied: list[str] = self.world.share(sorted(set().union(*copied)))
+        """The names of the tensors that are kept on several ranks."""
 
     def compare_copies(self, step: int) -> None:
-        """Sums each copy's bits as integers, which any one flipped bit changes."""
+        """Raises a Fault if ranks that should keep the same weights do not.
+
+        A shard's checksum is the sum of its bits as integers, which any one flipped bit changes. If a tensor has n
+        equal copies, the checksums of all its shards add up to n times those of its primary shards.
+        """
         if not self.copied:
             return
-        sums = {
-            (s.name, s.placement.rows, s.placement.columns, s.start): s.value.view(torch.int32).sum(dtype=torch.int32)
-            for s in self.trainer.engine.shards()
-            if s.name in self.copied and len(s.value)
-        }
-        mine = dict(zip(sums, torch.stack([*sums.values()]).tolist() if sums else [], strict=True))
+        rows, device = {name: row for row, name in enumerate(self.copied)}, self.world.device
+        shards = [shard for shard in self.trainer.engine.shards() if shard.name in rows and len(shard.value)]
+        totals = torch.zeros(len(rows), 2, 2, dtype=torch.int64, device=device)  # [tensor, is primary, (sum, length)]
+        if shards:
+            lengths = torch.tensor([len(shard.value) for shard in shards], device=device)
+            own = torch.stack([torch.stack([_checksum(shard) for shard in shards]), lengths], 1)
+            places = torch.tensor([2 * rows[shard.name] + shard.primary for shard in shards], device=device)
+            totals.view(-1, 2).index_add_(0, places, own)
+        for name, (others, primaries) in zip(self.copied, self.world.sum(totals).tolist(), strict=True):
+            (other_sum, other_length), (primary_sum, primary_length) = others, primaries
+            if other_sum * primary_length != primary_sum * other_length:
+                self._find_odd_copy(name, [shard for shard in shards if shard.name == name], step)
+
+    def _find_odd_copy(self, name: str, shards: list[Shard], step: int) -> None:
+        own = {(s.placement.rows, s.placement.columns, s.start): int(_checksum(s)) for s in shards}
         holders: dict[Any, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for rank, checksums in enumerate(self.world.gather(mine)):
+        for rank, checksums in enumerate(self.world.gather(own)):
             for part, checksum in checksums.items():
                 holders[part][checksum].append(rank)
-        for (name, *_), versions in holders.items():
+        for versions in holders.values():
             if len(versions) > 1:
                 odd, *_, most = sorted(versions.values(), key=len)
                 raise Fault(
@@ -56,18 +72,25 @@ class RankChecks:
         if self.world.size == 1:
             return []
         # A wait of a tenth of the time then counts as SLOWER.
-        costs = self.world.gather((self.own_work.seconds(), waited + 0.1 * elapsed / (SLOWER - 1)))
-        found = []
-        for kind, times in zip(("computing", "reading data"), zip(*costs, strict=True), strict=True):
+        own = [self.own_work.seconds(), waited + 0.1 * elapsed / (SLOWER - 1)]
+        costs = self.world.stack(torch.tensor(own, dtype=torch.float64, device=self.world.device)).T.tolist()
+        slow = []
+        for kind, times in zip(("computing", "reading data"), costs, strict=True):
             usual = statistics.median_low([*filter(None, times)] or [0])
-            for rank, seconds in enumerate(times):
-                self.strikes[rank, kind] = self.strikes[rank, kind] + 1 if seconds > SLOWER * usual else 0
-                if self.strikes[rank, kind] == IN_A_ROW:
-                    found.append((rank, f"{self._name(rank)} is always slow at {kind}, and holds up the rest"))
-        return found
+            slow += [(rank, kind) for rank, seconds in enumerate(times) if seconds > SLOWER * usual]
+        self.strikes = Counter({culprit: self.strikes[culprit] + 1 for culprit in slow})
+        return [
+            (rank, f"{self._name(rank)} is always slow at {kind}, and holds up the rest")
+            for (rank, kind), strikes in self.strikes.items()
+            if strikes == IN_A_ROW
+        ]
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} ({self.hosts[rank]})"
+
+
+def _checksum(shard: Shard) -> Tensor:
+    return shard.value.view(torch.int32).sum(dtype=torch.int32)
 
 
 class OwnWork:
