@@ -1,4 +1,4 @@
-"""The one exception for a user's mistake."""
+"""The exceptions that the command line reports without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,12 @@ from collections.abc import Iterable
 
 class UserError(ValueError):
     """Bad input. The command line prints the message without a traceback and exits 2."""
+
+
+class TemporaryError(Exception):
+    """A service is down, and the same command may work later. The launch scripts start such a job again."""
+
+    exit_code = 69  # EX_UNAVAILABLE
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
