@@ -5,13 +5,14 @@ from functools import cache
 import torch
 
 from megatrain.config import with_overrides
+from tests.parallel.fp64 import record_in_fp64
 from tests.ranks import run_ranks
 from tests.small import assemble, record_training, relative_error, small_config, worst_error
 
 
 @cache
 def _one_process(shared, record):
-    return record(small_config(*shared.split()))
+    return run_ranks(1, record, small_config(*shared.split()))[0]
 
 
 def worst_errors(ranks, layout, shared="", record=record_training):
@@ -30,12 +31,18 @@ def worst_errors(ranks, layout, shared="", record=record_training):
         assert all(torch.equal(r["tallies"][step].tally.all, outcome.tally.all) for r in got), "ranks disagree"
         errors[f"gradient {step + 1}"] = worst(lambda r, step=step: r["grads"][step])
         errors[f"norm {step + 1}"] = (relative_error(outcome.grad_norm, expected.grad_norm), "")
-        for name in ("loss", "balance", "load", "correct"):
+        for name in ("loss", "balance", "divergence", "load", "correct"):
             errors[f"{name} {step + 1}"] = (relative_error(*(getattr(o.tally, name) for o in (outcome, expected))), "")
     return errors
 
 
-def assert_matches_one_process(ranks, layout, shared="", record=record_training):
+def assert_matches_one_process(ranks, layout, shared="", record=record_training, bound=1e-5):
     errors = worst_errors(ranks, layout, shared, record)
     assert errors["initial"][0] == 0
-    assert all(error <= 1e-5 for error, _ in errors.values()), {k: v for k, v in errors.items() if not v[0] <= 1e-5}
+    too_large = {kind: (error, name) for kind, (error, name) in errors.items() if not error <= bound}
+    assert not too_large, too_large
+
+
+def assert_matches_one_process_in_fp64(ranks, layout, shared=""):
+    """For models that magnify FP32's rounding past 1e-5. What is left of it in FP64 is below 1e-13."""
+    assert_matches_one_process(ranks, layout, shared, record_in_fp64, bound=1e-11)

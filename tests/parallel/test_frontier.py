@@ -1,23 +1,12 @@
-"""Sparse attention, delta attention and Engram together match one process in every layout."""
-
-from unittest import mock
+"""Sparse attention, delta attention and Engram together match one process in each kind of layout."""
 
 import pytest
 import torch
 
 from megatrain.config import load_config
-from tests.parallel.equivalence import assert_matches_one_process
+from tests.parallel.equivalence import assert_matches_one_process, assert_matches_one_process_in_fp64
 from tests.ranks import run_ranks
-from tests.small import FRONTIER, new_trainer, record_training, relative_error, share
-
-
-def with_the_papers_gate(config):
-    """The square root in Engram's gate has a slope of up to 500 near 0, which magnifies FP32's rounding past 1e-5.
-
-    The gate is one function of one number for each token, so no layout depends on it; tests/model checks the real one.
-    """
-    with mock.patch("megatrain.model.engram.gate", torch.sigmoid):
-        return record_training(config)
+from tests.small import FRONTIER, new_trainer, relative_error, share
 
 
 @pytest.mark.parametrize(
@@ -31,9 +20,13 @@ def with_the_papers_gate(config):
     ],
 )
 def test_the_sparse_stage(ranks, layout):
-    # Delta attention's output at a document's first token is (q·k)·v. Where q·k is near 0, the norm after it magnifies
-    # rounding too, unless its epsilon is large.
-    assert_matches_one_process(ranks, layout, f"{FRONTIER} model.rms_norm_eps=1e-3", with_the_papers_gate)
+    """This model magnifies rounding, so that in FP32 layouts differ by up to 4e-5. FP64 shows that it is no more.
+
+    The square root in Engram's gate has a slope of up to 500 near 0. Delta attention's output at a document's first
+    token is (q·k)·v, and where q·k is near 0 the norm after it divides by almost nothing.
+    """
+    assert_matches_one_process_in_fp64(ranks, layout, FRONTIER)
+    assert_matches_one_process(ranks, layout, FRONTIER, bound=2e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,8 @@
-"""`bf16` and `fp8` under each kind of parallelism.
+"""`bf16` and `fp8` under each kind of parallelism, with each token choosing 4 of 8 experts.
 
 Where a layout changes no sum inside a layer, gradients match one process as closely as in FP32. Tensor and expert
-parallelism round partial sums to BF16 before adding them, and any such change moves some values across a rounding
-boundary of every later cast. The two runs are then two draws of the recipe's own rounding noise. Each lies at some
-distance e from the FP32 gradient, so independent draws lie √2·e apart, and the bound is 2e. Every token takes every
-expert here, because a changed choice of expert is not rounding noise.
+parallelism round partial sums to BF16 before adding them, which moves some values across a rounding boundary of every
+later cast. They are therefore tested twice: tightly with FP64 in place of BF16, and as they really run.
 """
 
 from functools import cache
@@ -14,14 +12,15 @@ import pytest
 import torch
 
 from megatrain.config import with_overrides
+from tests.parallel.fp64 import in_fp64
+from tests.parallel.routing import fix_routing
 from tests.ranks import run_ranks
-from tests.small import assemble, new_trainer, relative_error, share, small_config, snapshot
+from tests.small import assemble, new_trainer, relative_error, share, small_config, snapshot, worst_error
 
 ALIGNED = """
     model.hidden_size=128 model.num_hidden_layers=2 model.intermediate_size=256 model.moe_intermediate_size=32
-    model.n_routed_experts=4 model.n_group=1 model.topk_group=1 model.num_experts_per_tok=4 model.qk_nope_head_dim=32
-    model.qk_rope_head_dim=32 model.v_head_dim=32 model.num_attention_heads=8 model.initializer_range=0.02
-    train.micro_batch_size=1 data.seq_len=16
+    model.num_experts_per_tok=4 model.qk_nope_head_dim=32 model.qk_rope_head_dim=32 model.v_head_dim=32
+    model.num_attention_heads=8 model.initializer_range=0.02 train.micro_batch_size=1 data.seq_len=16
 """
 
 
@@ -31,18 +30,26 @@ def gradients(config):
     return snapshot(trainer, grads=True)
 
 
-def config_for(recipe):
-    return small_config(*ALIGNED.split(), f"precision.recipe={recipe}")
+def gradients_in_fp64(config):
+    with in_fp64():
+        return gradients(config)
+
+
+def gradients_with_fixed_routing(config):
+    trainer = new_trainer(with_overrides(config, "train.balance_weight=0"))
+    fix_routing(trainer)
+    trainer.measure(share(trainer))
+    return snapshot(trainer, grads=True)
+
+
+def under(compute, recipe, ranks, layout):
+    keys = [f"precision.recipe={recipe}", *(f"parallel.{key}" for key in layout.split())]
+    return assemble(*run_ranks(ranks, compute, small_config(*ALIGNED.split(), *keys)))
 
 
 @cache
-def one_process(recipe):
-    return assemble(gradients(config_for(recipe)))
-
-
-def under(recipe, ranks, layout):
-    config = with_overrides(config_for(recipe), *(f"parallel.{key}" for key in layout.split()))
-    return assemble(*run_ranks(ranks, gradients, config))
+def one_process(compute, recipe):
+    return under(compute, recipe, 1, "")
 
 
 @pytest.mark.parametrize(
@@ -58,26 +65,51 @@ def under(recipe, ranks, layout):
     ],
 )
 def test_data_and_pipeline_parallelism_change_no_rounding(recipe, layout):
-    got = under(recipe, 2, layout)
-    assert max(relative_error(got[name], want) for name, want in one_process(recipe).items()) < 1e-5
+    error, name = worst_error(under(gradients, recipe, 2, layout), one_process(gradients, recipe))
+    assert error < 1e-5, name
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (2, "tp=2"),
+        (2, "ep=2"),
+        (4, "ep=4"),
+        (4, "ep=2 zero_stage=3"),
+        (2, "ep=2 engine=deepspeed zero_stage=2"),
+        (8, "tp=2 ep=2 pp=2 schedule=dualpipev"),
+    ],
+)
+def test_tensor_and_expert_parallelism_make_the_same_fp8_operands(ranks, layout):
+    """A weight gradient's tiles cover other tokens than in one process, and so may have other scales.
+
+    Scales are powers of two, so that changes only values too small for E4M3's normal range: about 2e-7 of a gradient.
+    """
+    want = one_process(gradients_in_fp64, "fp8")
+    error, name = worst_error(under(gradients_in_fp64, "fp8", ranks, layout), want)
+    assert error < 1e-5, name
+    assert worst_error(want, one_process(gradients_in_fp64, "fp32"))[0] > 0.05, "nothing was rounded to FP8"
 
 
 @pytest.mark.parametrize(
     ("recipe", "ranks", "layout"),
     [
-        ("fp8", 2, "tp=2"),
         ("fp8", 2, "ep=2"),
-        ("fp8", 4, "ep=2 zero_stage=3"),
         ("fp8", 8, "tp=2 ep=2 pp=2 schedule=dualpipev"),
         ("bf16", 8, "tp=2 ep=2 pp=2 schedule=zero_bubble"),
     ],
 )
-def test_tensor_and_expert_parallelism_stay_within_the_recipes_own_noise(recipe, ranks, layout):
-    got, exact = under(recipe, ranks, layout), one_process("fp32")
-    for name, want in one_process(recipe).items():
-        noise = relative_error(want, exact[name])
-        assert noise < 0.25  # so the bound would catch a gradient that is doubled, halved or lost
-        assert relative_error(got[name], want) < 2 * noise, name
+def test_partial_sums_in_bf16_add_no_more_than_the_recipes_own_noise(recipe, ranks, layout):
+    """The two runs are two draws of the recipe's rounding noise, each at some distance e from the FP32 gradient.
+
+    Independent draws lie √2·e apart, so the bound is 2e. A fault that raised e too would not raise the ceiling.
+    """
+    got = under(gradients_with_fixed_routing, recipe, ranks, layout)
+    want, exact = (one_process(gradients_with_fixed_routing, name) for name in (recipe, "fp32"))
+    ceiling = {"fp8": 0.15, "bf16": 0.02}[recipe]
+    for name in want:
+        noise = relative_error(want[name], exact[name])
+        assert relative_error(got[name], want[name]) < min(2 * noise, ceiling), name
 
 
 def _with_and_without_the_wire(backend, recompute):

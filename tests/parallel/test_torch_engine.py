@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.parallel.equivalence import assert_matches_one_process
+from tests.parallel.equivalence import assert_matches_one_process, assert_matches_one_process_in_fp64
 
 SCHEDULES = ["1f1b", "interleaved", "zero_bubble", "dualpipev"]
 
@@ -61,9 +61,8 @@ def test_embedding_and_head_copies_on_four_stages_stay_equal(tied):
 )
 @pytest.mark.parametrize("frozen", ["false", "true"])
 def test_parallel_heads_pass_the_trunks_state_on_and_its_gradient_back(ranks, layout, frozen):
-    """One embedding value has a gradient near Adam's usual epsilon, which would magnify its rounding in later steps."""
-    shared = f"model.mtp_style=parallel optimizer.eps=1e-6 train.freeze_trunk={frozen}"
-    assert_matches_one_process(ranks, layout, shared)
+    """One embedding value has a gradient near Adam's epsilon, which magnifies its rounding in later steps."""
+    assert_matches_one_process_in_fp64(ranks, layout, f"model.mtp_style=parallel train.freeze_trunk={frozen}")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from megatrain.config.precision import PrecisionConfig
 from megatrain.precision import Linear, Precision, routed_experts
 from megatrain.precision.selfcheck import Shapes, layer_checks
 from megatrain.precision.transformer_engine import TransformerEnginePrecision
+from tests.parallel.routing import fix_routing
 from tests.precision import stand_in
 from tests.ranks import run_ranks
 from tests.small import assemble, new_trainer, relative_error, share, small_config, snapshot, worst_error
@@ -135,9 +137,11 @@ def test_under_zero_3_no_form_of_a_weight_is_held_until_backward(device, experts
     assert torch.equal(*(torch.autograd.grad(out, x)[0] for out in (y, forward())))
 
 
-def _first_step(*overrides):
+def _first_step(*overrides, fixed_routing=False):
     stand_in.install()
     trainer = new_trainer(small_config(*ALIGNED.split(), *overrides))
+    if fixed_routing:
+        fix_routing(trainer)
     with trainer.model.precision.watch_underflow() as underflow:
         outcome = trainer.measure(share(trainer))
     grads = snapshot(trainer, grads=True)
@@ -170,15 +174,25 @@ def test_a_model_trains_as_on_the_definition(one_process):
 
 
 @pytest.mark.parametrize(
-    ("layout", "bound"),
+    "layout",
     [
-        ("parallel.zero_stage=3 train.recompute=projections", 1e-5),
-        ("parallel.engine=deepspeed parallel.zero_stage=3 train.recompute=blocks", 1e-5),
-        ("parallel.pp=2 parallel.schedule=zero_bubble", 1e-5),
-        ("parallel.tp=2 parallel.ep=2", 0.3),  # column tiles cover other tokens, and some tokens change expert
+        "parallel.zero_stage=3 train.recompute=projections",
+        "parallel.engine=deepspeed parallel.zero_stage=3 train.recompute=blocks",
+        "parallel.pp=2 parallel.schedule=zero_bubble",
     ],
 )
-def test_layouts_match_one_process(one_process, layout, bound):
+def test_layouts_match_one_process(one_process, layout):
     results = run_ranks(2, _first_step, "precision.backend=transformer_engine", *layout.split())
     assert all(result[3] for result in results)
-    assert worst_gradient(results, one_process) < bound and relative_error(results[0][1], one_process[1]) < 1e-2
+    assert worst_gradient(results, one_process) < 1e-5 and relative_error(results[0][1], one_process[1]) < 1e-2
+
+
+def test_tensor_and_expert_parallelism_match_one_process_but_for_rounding():
+    """Partial sums are rounded to BF16, so this is another pair of FP8 runs that round differently."""
+    run, keys = (
+        partial(_first_step, fixed_routing=True),
+        ["precision.backend=transformer_engine", "train.balance_weight=0"],
+    )
+    [want], results = run_ranks(1, run, *keys), run_ranks(2, run, *keys, "parallel.tp=2", "parallel.ep=2")
+    assert all(result[3] for result in results)
+    assert worst_gradient(results, want) < 0.15 and relative_error(results[0][1], want[1]) < 1e-2
