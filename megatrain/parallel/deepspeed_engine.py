@@ -31,7 +31,7 @@ class DeepSpeedEngine:
     def __init__(self, part: Part, world: World) -> None:
         deepspeed = _start(world)
         self.part, self.world, self.stage = part, world, part.layout.parallel.zero_stage
-        self.has_gradients = False
+        self.accelerator, self.has_gradients = deepspeed.get_accelerator(), False
         config = deepspeed_config(part)
         # ZeRO 1 reads `.grad` after the last backward. The others act on each gradient as autograd hands it over.
         part.model.precision.accumulate_in_place = self.stage == 1
@@ -101,8 +101,19 @@ class DeepSpeedEngine:
         self.part.model.precision.invalidate()
         if self.stage == 3:
             self.zero.empty_partition_cache()
+            self._gather_after_writes()
         else:
             self.zero.update_lp_params()
+
+    def _gather_after_writes(self) -> None:
+        """Makes ZeRO 3's all-gather stream wait for the writes to the shards that are queued on the current stream.
+
+        Otherwise the next forward could gather weights that the optimizer has only half updated.
+        """
+        if not self.accelerator.is_synchronized_device():
+            written = self.accelerator.Event()
+            written.record()
+            self.zero.parameter_offload.get_param_coordinator().wait_for_external_allgather_dependencies([written])
 
     def _drop_gradients(self) -> None:
         self.has_gradients = False
@@ -116,7 +127,8 @@ def deepspeed_config(part: Part) -> dict[str, Any]:
     """The number of micro-batches varies, so `run` marks the last one and DeepSpeed is told that there is one."""
     stage = part.layout.parallel.zero_stage
     block = max(sum(weight.numel() for weight in block.parameters()) for _, block in part.model.blocks())
-    zero = {"stage": stage, "reduce_bucket_size": min(block, LARGEST_BUCKET)}
+    # Only ZeRO 3 communicates on side streams. It waits for its own reductions before it hands out a gradient.
+    zero = {"stage": stage, "reduce_bucket_size": min(block, LARGEST_BUCKET), "overlap_comm": stage == 3}
     if stage == 3:  # a rank holds the block in use and the next
         zero |= {
             "stage3_prefetch_bucket_size": block,
