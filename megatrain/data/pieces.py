@@ -10,7 +10,7 @@ import numpy as np
 import sentencepiece
 import tokenizers
 from sentencepiece import sentencepiece_model_pb2
-from tokenizers import decoders, models, normalizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from megatrain.data.words import WordCache
 from megatrain.errors import UserError
@@ -72,6 +72,8 @@ class Pieces:
         self.unknown_id: int | None = self._processor.unk_id()
         self.byte_level, self.default_bos = False, None
         self.default_eos = self.names[self._processor.eos_id()] if self._processor.eos_id() >= 0 else None
+        self.default_pad = self.names[self._processor.pad_id()] if self._processor.pad_id() >= 0 else None
+        self.user_symbols = [piece.piece for piece in proto.pieces if piece.type == Kind.USER_DEFINED]
         rules = proto.normalizer_spec
         # Holds for the models trained here: no piece reaches across the start of a word.
         self._by_word = (
@@ -101,6 +103,7 @@ class Pieces:
         """Pieces are written with real spaces, which keeps a U+2581 in the text apart from them."""
         pieces, trainer, rules = self._proto.pieces, self._proto.trainer_spec, self._proto.normalizer_spec
         names = [name if i in self.special else name.replace(SPACE, " ") for i, name in enumerate(self.names)]
+        symbols = [symbol.replace(SPACE, " ") for symbol in self.user_symbols]
         model: Any
         if trainer.model_type == _schema.TrainerSpec.BPE:
             scores = {name: p.score for name, p in zip(names, pieces, strict=True) if p.type == Kind.NORMAL}
@@ -109,7 +112,11 @@ class Pieces:
             vocab, unknown = {name: i for i, name in enumerate(names)}, names[self._processor.unk_id()]
             model = models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=trainer.byte_fallback)
         else:
-            scored = [(name, piece.score) for name, piece in zip(names, pieces, strict=True)]
+            # sentencepiece gives a user-defined symbol a bonus for its length, so that it beats any other division.
+            scored = [
+                (name, 0.1 * (len(piece.piece.encode()) - 1) if piece.type == Kind.USER_DEFINED else piece.score)
+                for name, piece in zip(names, pieces, strict=True)
+            ]
             model = models.Unigram(scored, self._processor.unk_id(), trainer.byte_fallback)
         steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
         if not self._by_word:
@@ -120,7 +127,30 @@ class Pieces:
             steps.append(normalizers.Prepend(" "))
         converted: Any = tokenizers.Tokenizer(model)
         converted.normalizer = normalizers.Sequence(steps)
+        if symbols and isinstance(model, models.BPE):
+            converted.pre_tokenizer = _keep_whole(symbols, converted.model, names)
         strip = decoders.Strip(" ", left=int(rules.add_dummy_prefix))
         converted.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse(), strip])
         converted.add_special_tokens([names[i] for i in sorted(self.special)])
         return converted
+
+
+def _keep_whole(symbols: list[str], model: Any, names: list[str]) -> Any:
+    """A pre-tokenizer that keeps user-defined symbols whole. It also sets up the BPE `model` for that.
+
+    Added tokens would not do: the text after each would get the leading space that only a whole text gets.
+    """
+    # No merge leads to a symbol, so each stretch of text has to be looked up whole. A stretch that happens to spell
+    # another piece without merges, such as </s> or <0x41>, is first cut where the merges would cut it.
+    cuts = []
+    for name in sorted(set(names) - set(symbols)):
+        if len(name) > 1 and len(tokens := model.tokenize(name)) > 1:
+            first = tokens[0].value if name.startswith(tokens[0].value) else name[0]
+            cuts.append(rf"{_literal(first)}(?={_literal(name.removeprefix(first))}\z)")
+    model.ignore_merges = True
+    rules = ["|".join(map(_literal, sorted(symbols, key=len, reverse=True))), rf"\A(?:{'|'.join(cuts)})"]
+    return pre_tokenizers.Sequence([pre_tokenizers.Split(tokenizers.Regex(rule), "isolated") for rule in rules])
+
+
+def _literal(text: str) -> str:
+    return "".join(c if c.isalnum() else f"\\x{{{ord(c):X}}}" for c in text)

@@ -12,44 +12,62 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from megatrain import hub
 from megatrain.data.json_model import JsonModel
 from megatrain.data.pieces import SPACE, Pieces
+from megatrain.data.tokenizer_files import (
+    JSON_FILE,
+    PIECES_FILE,
+    is_json,
+    read_tokenizer,
+    tokenizer_file,
+    write_tokenizer,
+)
+from megatrain.data.tokenizer_settings import GENERATION, SETTINGS_FILE, portable_settings
 from megatrain.errors import UserError
-from megatrain.files import read_json, write_atomically
 
-FILES = ("tokenizer.json", "tokenizer.model", "spiece.model")
-SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
-MAX_FILE_BYTES = 256 << 20
-CHUNK_CHARS = 1 << 17
+__all__ = ["Tokenizer", "load_tokenizer", "tokenizer_file"]
+
+CHUNK_CHARS = 1 << 20
 PROBE = "Two  spaces,\ta tab\n\n    and 12345.6 in 日本語 with 🙂; naïve x_y = f(a[0])\n"
 
 
 class Tokenizer:
-    """`model` is the file's content, and `settings` that of the tokenizer_config.json beside it."""
+    """`model` is the content of a tokenizer.json or a sentencepiece model, and `settings` is its tokenizer_config.json.
+
+    The settings travel with the tokenizer, through prepared data and checkpoints into an export.
+    """
 
     def __init__(self, model: bytes, settings: dict[str, Any] | None = None) -> None:
-        settings = settings or {}
         self._model = model
-        is_json = model.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
-        self._backend = backend = JsonModel(model) if is_json else Pieces(model)
-        self._file = FILES[0] if is_json else FILES[1]
-        named = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
-        eos: Any = named.get("eos_token") or backend.default_eos
-        bos = backend.default_bos or (named.get("bos_token") if named.get("add_bos_token") else None)
-        if eos not in backend.names or (bos and bos not in backend.names):
-            raise UserError("it needs a tokenizer_config.json beside it whose eos_token is one of its tokens")
+        self._backend = backend = JsonModel(model) if is_json(model) else Pieces(model)
+        ids = {name: i for i, name in reversed(list(enumerate(backend.names)))}
+        settings = portable_settings(settings or {})
+        eos = settings.get("eos_token") or self._stop_token(settings) or backend.default_eos
+        bos = backend.default_bos or (settings.get("bos_token") if settings.get("add_bos_token") else None)
+        if eos not in ids or (bos and bos not in ids):
+            raise UserError(f"it needs a {SETTINGS_FILE} beside it whose eos_token is one of its tokens")
         self.vocab_size = len(backend.names)
-        self.eos_id: int = backend.names.index(eos)
+        self.eos_id: int = ids[eos]
         # Where the two are one token, the separator already stands before each document.
-        self.bos_id: int | None = backend.names.index(bos) if bos and bos != eos else None
-        self._settings = {"eos_token": eos, "add_bos_token": self.bos_id is not None}
-        if self.bos_id is not None:
+        self.bos_id: int | None = ids[bos] if bos and bos != eos else None
+        self._prompt_start = [ids[bos]] if bos else []
+        self._settings: dict[str, Any] = portable_settings(settings, ids)
+        self._settings |= {"eos_token": eos, "add_bos_token": bool(bos)}
+        if bos:
             self._settings["bos_token"] = bos
+        pads = (self._settings.get("pad_token"), backend.default_pad, eos)
+        self.pad_id: int = next(ids[name] for name in pads if name in ids)
         meanings = [self._spellings(), self.eos_id, self.bos_id]
         # What each id means, so that it survives a change of file format.
         self.fingerprint = hashlib.sha256(json.dumps(meanings).encode()).hexdigest()
         # The rules too, so that equal checksums encode alike.
         self.checksum = hashlib.sha256(model + self.fingerprint.encode()).hexdigest()
+
+    def _stop_token(self, settings: dict[str, Any]) -> str | None:
+        """The first special token at which the source's model stops generating."""
+        stops = _as_list(settings.get(GENERATION, {}).get("eos_token_id"))
+        return next((self._backend.names[i] for i in stops if i in self._backend.special), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self._model, self._settings)
@@ -63,16 +81,23 @@ class Tokenizer:
         before = [] if self.bos_id is None else [[self.bos_id]]
         return np.concatenate([*before, *self._encode_chunks(text), [self.eos_id]], dtype=np.int32)
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids of a document that starts with this text, as an export's tokenizer gives them too."""
+        return [*self._prompt_start, *self.encode(text)]
+
     def _encode_chunks(self, text: str) -> Iterator[np.ndarray]:
-        """Both libraries need about 100 bytes a character, so a long text is cut where that changes no token."""
-        encode, start = self._backend.encode, 0
+        """Both libraries need about 100 bytes a character, so a very long text is encoded in parts.
+
+        It is cut only where the library gives the surrounding text the same ids with the cut as without it.
+        """
+        encode, start, reach = self._backend.encode, 0, max(256, CHUNK_CHARS // 64)
         for target in range(CHUNK_CHARS, len(text) - 1024, CHUNK_CHARS):
             gap = re.search(r"(?<=\w)\W", text[target : target + 512])
             cut = target + (gap.start() if gap else 0)
-            whole, left = encode(text[cut - 256 : cut + 256]), encode(text[cut - 256 : cut])
+            whole, left = encode(text[cut - reach : cut + reach]), encode(text[cut - reach : cut])
             # A tokenizer that puts a space before every text supplies the one that is skipped.
             for resume in (cut, cut + 1):
-                if np.array_equal(whole, np.concatenate([left, encode(text[resume : cut + 256])])):
+                if np.array_equal(whole, np.concatenate([left, encode(text[resume : cut + reach])])):
                     yield encode(text[start:cut])
                     start = resume
                     break
@@ -117,66 +142,79 @@ class Tokenizer:
         return int(self._byte_lengths[np.minimum(np.asarray(ids, np.int64), self.vocab_size)].sum())
 
     def save(self, folder: str | Path) -> None:
-        _write(Path(folder), self._file, self._model, self._settings)
+        """Writes the model and its settings, as two files. It replaces only a tokenizer that was saved like this."""
+        write_tokenizer(Path(folder), JSON_FILE if is_json(self._model) else PIECES_FILE, self._model, self._settings)
 
-    def save_huggingface(self, folder: str | Path) -> None:
-        """Writes what transformers' AutoTokenizer loads."""
+    def save_huggingface(self, folder: str | Path) -> list[str]:
+        """Writes what transformers' AutoTokenizer loads: a tokenizer that gives a text the ids of `encode_prompt`.
+
+        Returns a note if some tokens could not be carried over.
+        """
         converted: Any = self._backend.to_tokenizers()
-        settings: dict[str, Any] = dict(self._settings)
-        if self.bos_id is not None:
-            bos = settings["bos_token"]
+        notes = self._check_conversion(converted, self._backend) if isinstance(self._backend, Pieces) else []
+        # An encoder's template also closes the text, and a model would take that for the end of the document.
+        if converted.encode("").ids != self._prompt_start:
+            start = [{"id": "start", "ids": [i], "tokens": [self._backend.names[i]]} for i in self._prompt_start]
+            marker = ["start"] * len(start)
             converted.post_processor = tokenizers.processors.TemplateProcessing(
-                single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, self.bos_id)]
+                single=[*marker, "$A"], pair=[*marker, "$A", *marker, "$B"], special_tokens=start
             )
-        if converted.encode(PROBE, add_special_tokens=False).ids != self.encode(PROBE):
-            raise UserError("this sentencepiece model has rules that tokenizer.json cannot express")
-        settings |= {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "split_special_tokens": True,
+        settings = {
+            # sentencepiece never finds a special token in a text, but a chat template needs its markers found.
+            "split_special_tokens": isinstance(self._backend, Pieces) and "chat_template" not in self._settings,
             "clean_up_tokenization_spaces": False,
+            **{key: value for key, value in self._settings.items() if key != GENERATION},
+            "pad_token": converted.id_to_token(self.pad_id),
+            "add_eos_token": False,
+            "tokenizer_class": "PreTrainedTokenizerFast",
         }
-        _write(Path(folder), FILES[0], converted.to_str().encode(), settings)
+        write_tokenizer(Path(folder), JSON_FILE, converted.to_str().encode(), settings)
+        return notes
+
+    def _check_conversion(self, converted: tokenizers.Tokenizer, pieces: Pieces) -> list[str]:
+        def differs(text: str) -> bool:
+            return converted.encode(text, add_special_tokens=False).ids != self.encode(text)
+
+        if differs(PROBE):
+            raise UserError(f"this sentencepiece model has rules that {JSON_FILE} cannot express")
+        # sentencepiece hides a symbol from its normaliser, and tokenizers cannot.
+        lost = [symbol for symbol in pieces.user_symbols if differs(f"a {symbol}b")]
+        return (
+            [f"the exported tokenizer splits {len(lost):,} user-defined symbols, such as {lost[0]!r}"] if lost else []
+        )
+
+    def generation_config(self, model_vocab: int) -> dict[str, Any]:
+        """The source's generation_config.json, for a model that was trained with this tokenizer and has this many rows.
+
+        It also stops at the separator, can pad, and never picks a row for which the tokenizer has no token.
+        """
+        config = {key: value for key, value in self._settings.get(GENERATION, {}).items() if value is not None}
+        stops = _as_list(config.get("eos_token_id"))
+        if self.eos_id not in stops:
+            config["eos_token_id"] = [self.eos_id, *stops] if stops else self.eos_id
+        config["bos_token_id"] = self._prompt_start[0] if self._prompt_start else config.get("bos_token_id")
+        if config.get("pad_token_id") not in range(self.vocab_size):
+            config["pad_token_id"] = self.pad_id
+        suppressed = [i for i in config.pop("suppress_tokens", ()) if i < self.vocab_size]
+        if suppressed := [*suppressed, *range(self.vocab_size, model_vocab)]:
+            config["suppress_tokens"] = suppressed
+        return config
 
 
-def _write(folder: Path, name: str, model: bytes, settings: dict[str, Any]) -> None:
-    """The model comes last, since it is what marks a folder as holding a tokenizer."""
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / SETTINGS[1], [json.dumps(settings, indent=2).encode()])
-    write_atomically(folder / name, [model])
-    for preferred in FILES[: FILES.index(name)]:
-        (folder / preferred).unlink(missing_ok=True)
-
-
-def tokenizer_file(folder: Path) -> Path | None:
-    return next((folder / name for name in FILES if (folder / name).is_file()), None)
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[*FILES, *SETTINGS]))
-    except Exception as error:  # the client's errors share no base class
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"no tokenizer is named {name}, on disk or on the Hugging Face hub: {reason}") from None
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
 def load_tokenizer(path_or_name: str | Path) -> Tokenizer:
     """Reads a file, a run, prepared or Hugging Face folder, or a model on the hub."""
-    path, name = Path(path_or_name).expanduser(), str(path_or_name)
-    if not path.exists():
-        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or path.suffix in (".json", ".model"):
-            raise UserError(f"the tokenizer {name} does not exist")
-        path = _download(name)
-    if not (file := tokenizer_file(path) if path.is_dir() else path):
-        raise UserError(f"{name} holds no tokenizer: none of {', '.join(FILES)} is in it")
-    settings: dict[str, Any] = {}
-    for beside in (file.parent / other for other in SETTINGS):
-        if file.name in FILES and beside.is_file():
-            settings |= read_json(beside)
+    path = Path(path_or_name).expanduser()
+    if name := hub.hub_name(path_or_name, owner_optional=True):
+        path = hub.download(name, (*hub.CONFIG_FILES, *hub.TOKENIZER_FILES))
+    elif not path.exists():
+        raise UserError(f"the tokenizer {path_or_name} does not exist")
+    if path.is_dir() and not tokenizer_file(path):
+        raise UserError(f"{path_or_name} holds no tokenizer, such as a {JSON_FILE}, {PIECES_FILE} or tiktoken.model")
     try:
-        if not 0 < file.stat().st_size <= MAX_FILE_BYTES:
-            raise ValueError("it is empty, or larger than 256 MiB")
-        return Tokenizer(file.read_bytes(), settings)
+        return Tokenizer(*read_tokenizer(path))
     except Exception as error:  # tokenizers raises plain exceptions
-        raise UserError(f"cannot use {file} as a sentencepiece model or a tokenizer.json: {error}") from None
+        raise UserError(f"cannot use {path_or_name} as a tokenizer: {error}") from None

@@ -23,9 +23,9 @@ def encode_prompts(prompts: Sequence[str], tokenizer: Tokenizer) -> list[list[in
             prompt.encode()
         except UnicodeEncodeError:
             raise UserError(f"{name} is not valid UTF-8") from None
-        if not (ids := tokenizer.encode(prompt)):
+        if (ids := tokenizer.encode_prompt(prompt)) == tokenizer.encode_prompt(""):
             raise UserError(f"{name} is empty{' once tokenized' if prompt else ''}; give some text to continue")
-        encoded.append(ids if tokenizer.bos_id is None else [tokenizer.bos_id, *ids])
+        encoded.append(ids)
     return encoded
 
 

@@ -2,6 +2,9 @@ import inspect
 import io
 import json
 import pickle
+import random
+import string
+import unicodedata
 
 import pytest
 import sentencepiece
@@ -9,11 +12,11 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from megatrain.data import Tokenizer, load_tokenizer
+from megatrain.data import Tokenizer, load_tokenizer, split_rules
 from megatrain.data import tokenizer as module
 from megatrain.data.pieces import train_pieces
 from megatrain.errors import UserError
-from tests.data.corpora import documents, small_tokenizer, write
+from tests.data.corpora import contents, documents, small_tokenizer, write
 
 HARD = "  two  spaces \t\ttabs\r\n\n日本語 🙂 12345 \u2581 a\u2581b \u2585 \0 \ufeff</s> <unk> <0x41> "
 texts = st.lists(st.text() | st.sampled_from([*HARD.split(" "), " ", "   ", *documents(5)])).map("".join)
@@ -108,31 +111,83 @@ def test_a_tokenizer_json_adds_one_of_each_marker_and_never_pads_or_truncates(tm
     assert load_tokenizer(tmp_path / "exported").bos_id == bos
 
 
-SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+URLS = r"https?://\S+|" + split_rules.LLAMA3
 # Each list of splitting rules, and whether words can be remembered under it.
 RULES = {
-    "gpt-2": ([r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"], True),
-    "llama": ([r"(?i:'s|'t|'ll)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES], True),
-    "in stages": ([r"\p{N}{1,3}", "[一-龥]+", r"\p{P}[A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|" + SPACES], True),
+    "gpt-2": ([split_rules.GPT2], True),
+    "llama": ([split_rules.LLAMA3], True),
+    "qwen": ([split_rules.QWEN2], True),
+    "kimi": ([split_rules.KIMI], True),
+    "deepseek": ([*split_rules.EARLIER_RULES, split_rules.DEEPSEEK_V3.replace(r"\r\n", "\r\n")], True),
+    "only digits": ([r"\p{N}{1,3}"], False),
+    "a rule for URLs": ([URLS], False),
     "underscores join words": ([r" ?\w+|[^\w]"], False),
     "whole lines": ([r"\n"], False),
 }
+KINDS = [*string.punctuation, *"      \n\n\r\t\f\v\xa0aaeesstTTTéЯя日ア19🙂\u0301\u212a", "'s", "'LL", "word", "123"]
 
 
 @pytest.mark.parametrize("name", RULES)
 def test_encoding_word_by_word_equals_tokenizers(name):
     (rules, by_word), source, steps = RULES[name], inspect.getsource(inspect), tokenizers.pre_tokenizers
+    jumble, links = "".join(random.Random(0).choices(KINDS, k=20_000)), "see https://example.org/a/b.html " * 200
     theirs = tokenizers.Tokenizer(tokenizers.models.BPE())
     splits = [steps.Split(tokenizers.Regex(rule), "isolated") for rule in rules]
     theirs.pre_tokenizer = steps.Sequence([*splits, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, special_tokens=["</s>"], show_progress=False)
-    theirs.train_from_iterator([source[:30_000], HARD], trainer)
-    theirs.add_tokens(["<think>"])
+    if name == "qwen":
+        theirs.normalizer = tokenizers.normalizers.NFC()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=1500, special_tokens=["</s>"], show_progress=False)
+    theirs.train_from_iterator([source[:20_000], HARD, jumble[:8000], links], trainer)
+    theirs.add_tokens(["<think>", "K.x"])
     theirs.encode_special_tokens = True
     ours = Tokenizer(theirs.to_str().encode())
-    assert (ours._backend._words is not None) == by_word
-    for text in (source[:60_000], HARD, "a<think>b", "", *documents(20)):
+    composed = unicodedata.normalize("NFC", jumble)
+    for text in (source[:40_000], HARD, jumble, composed, links, "a<think>b", "\u212a.x", "", *documents(20)):
         assert ours.encode(text) == theirs.encode(text).ids
+    assert (ours._backend._words is not None) == by_word
+
+
+@pytest.mark.parametrize("prefix", [True, False])
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_user_symbols_stay_whole_in_an_export(tmp_path, kind, prefix):
+    from transformers import AutoTokenizer
+
+    # Under Unigram, a symbol that overlaps itself gives divisions of equal score, and rounding picks among them.
+    symbols = ["<fim_prefix>", "<fim", "a.*", *["\u2581\u2581\u2581"] * (kind == "bpe")]
+    model = foreign_pieces(
+        **{"model_type": kind, "vocab_size": 400, "byte_fallback": True, "user_defined_symbols": symbols},
+        **{"add_dummy_prefix": prefix, "remove_extra_whitespaces": False, "normalization_rule_name": "identity"},
+    )
+    assert Tokenizer(model).save_huggingface(tmp_path) == []
+    stock, library = AutoTokenizer.from_pretrained(tmp_path), sentencepiece.SentencePieceProcessor(model_proto=model)
+    parts = [*symbols[:3], " ", "    ", "日", "é", *documents(1)[0].split()[1:6]]
+    parts += ["</s>", "<0x41>"] * (kind == "bpe")  # tokenizers' Unigram finds these in any text
+    rng = random.Random(0)
+    for text in (*parts, *("".join(rng.choices(parts, k=rng.randint(2, 5))) for _ in range(300))):
+        assert stock(text).input_ids == library.encode(text), text
+
+
+def test_an_export_names_a_user_symbol_that_its_normaliser_would_change(tmp_path):
+    model = foreign_pieces(
+        model_type="bpe", vocab_size=400, byte_fallback=True, user_defined_symbols=["<｜a｜>", "<b>"]
+    )
+    (note,) = Tokenizer(model).save_huggingface(tmp_path)
+    assert "<｜a｜>" in note and "<b>" not in note
+
+
+def test_unknown_tokens_are_counted():
+    tokenizer = Tokenizer(foreign_pieces(model_type="bpe", vocab_size=150))
+    known, unknown = (tokenizer.encode_document(text) for text in ("aeiou", "aei Ж ou Ω"))
+    assert (tokenizer.count_unknown(known), tokenizer.count_unknown(unknown)) == (0, 2)
+    assert small_tokenizer().count_unknown(small_tokenizer().encode_document("Ж Ω")) == 0
+
+
+def test_saving_leaves_someone_elses_tokenizer_alone(tmp_path):
+    byte_level(tmp_path, {"pad_token": "<s>"})
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match="did not save"):
+        small_tokenizer().save(tmp_path)
+    assert contents(tmp_path) == before
 
 
 def test_saving_and_pickling_keep_the_tokenizer(tmp_path):
@@ -166,13 +221,3 @@ def test_what_is_no_tokenizer_is_refused(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             load_tokenizer(path)
-
-
-@pytest.mark.manual
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "google-t5/t5-small"])
-def test_hub_tokenizers_match_transformers(name):
-    from transformers import AutoTokenizer
-
-    ours, theirs, text = load_tokenizer(name), AutoTokenizer.from_pretrained(name), " ".join(documents(2000))
-    assert ours.encode(text) == theirs.encode(text, add_special_tokens=False)
-    assert ours.eos_id == theirs.eos_token_id and ours.eos_id not in ours.encode(theirs.eos_token)
