@@ -10,7 +10,7 @@ model:
   num_experts_per_tok: 8
   num_attention_heads: 32
   mla_use_nope: true
-  rms_norm_eps: 1e-5
+  rope_parameters: {rope_theta: 10000}  # as in its config.json; nothing is rotated
   linear_num_heads: 32
   linear_head_dim: 128
   layer_types: [

@@ -7,6 +7,8 @@ model:
   norm_topk_prob: true
   routed_scaling_factor: 2.446
   max_position_embeddings: 8192
+  rope_parameters: {rope_theta: 50000}
+  rms_norm_eps: 1e-5
 data:
   seq_len: 8192
   vocab_size: 163840
