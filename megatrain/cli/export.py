@@ -10,17 +10,19 @@ from typer import Option
 from megatrain.cli.options import AsJson, Model
 from megatrain.errors import UserError
 
-Stored = Literal["fp32", "bf16", "fp8", "mxfp4"]
+Stored = Literal["fp32", "bf16", "fp8", "mxfp4", "mxfp4-vllm"]
 
 
 def export(
     model: Model,
     out: Annotated[Path, Option(help="A new or empty folder, or an earlier export of the same run.")],
-    format: Annotated[Stored, Option(case_sensitive=False, help="mxfp4 is fp8 with FP4 experts.")] = "bf16",
+    format: Annotated[
+        Stored, Option(case_sensitive=False, help="mxfp4 is fp8 with FP4 experts; vLLM needs mxfp4-vllm.")
+    ] = "bf16",
     shard_gb: Annotated[float, Option(help="Most gigabytes in one file, unless one tensor is larger.")] = 5,
     as_json: AsJson = False,
 ) -> None:
-    """Write a model in DeepSeek-V3's published form, which transformers loads."""
+    """Write a model in DeepSeek-V3's published form, for transformers, vLLM and SGLang."""
     if not 0 < shard_gb < 1e6:
         raise UserError(f"--shard-gb {shard_gb} must be a positive number of gigabytes, such as 5")
 

@@ -1,4 +1,4 @@
-"""Hugging Face folders in DeepSeek's published form. Only `reader`, `writer` and `names` import torch."""
+"""Hugging Face folders in DeepSeek's published form. Of its modules, only `config` needs no torch."""
 
 from megatrain.hf.config import is_hf_folder, local_model, read_model_config
 

@@ -1,12 +1,14 @@
 """config.json, to and from our model config. Neither side ever reads a setting that it would compute differently."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from megatrain import hub
 from megatrain.config import ModelConfig
 from megatrain.config.loading import validate
+from megatrain.config.model import RopeParameters
 from megatrain.config.sizes import TILE
 from megatrain.errors import UserError
 from megatrain.files import read_json
@@ -225,10 +227,24 @@ def published_config(config: ModelConfig, kind: str) -> dict[str, Any]:
             linear[key] = [block + 1 for block in range(config.n_blocks) if config.attention_of(block) == attention]
         renamed = {_KIMI_NAMES.get(key, key): value for key, value in tree.items()}
         return renamed | {"linear_attn_config": linear, "pad_token_id": None}
-    rope = config.rope_parameters.model_dump()
-    tree["rope_theta"] = rope.pop("rope_theta")
+    tree["rope_theta"] = config.rope_parameters.rope_theta
     return tree | {
-        "rope_scaling": {"type": "yarn", **rope} if rope.pop("rope_type") == "yarn" else None,
+        "rope_scaling": _published_yarn(config.rope_parameters),
         "topk_method": "noaux_tc" if kind != V2 else "group_limited_greedy" if tree["n_group"] > 1 else "greedy",
         "attention_bias": False,
     }
+
+
+def _published_yarn(rope: RopeParameters) -> dict[str, Any] | None:
+    """`rope_scaling`, with temperatures that mean the same to transformers, vLLM and SGLang.
+
+    With T(m) = 1 + 0.1·m·ln(factor), the engines always scale the rotary channels by T(mscale) / T(mscale_all_dim),
+    and take 1 and 0 for missing keys. transformers and megatrain do so only if neither is 0, and otherwise use T(1).
+    """
+    if rope.rope_type != "yarn":
+        return None
+    tree = {"type": "yarn", **rope.model_dump(exclude={"rope_type", "rope_theta", "mscale", "mscale_all_dim"})}
+    if not (whole := rope.mscale_all_dim):
+        return tree
+    # In place of an unset mscale, the one for which T(mscale) = T(1)·T(mscale_all_dim).
+    return tree | {"mscale": rope.mscale or 1 + whole + 0.1 * whole * math.log(rope.factor), "mscale_all_dim": whole}

@@ -17,6 +17,8 @@ from megatrain.model.pieces import whole_pieces
 from megatrain.precision import Precision
 
 FP8, FP4, FP4_BLOCK = "F8_E4M3", "I8", 32
+# What follows the name of a matrix in the name of its scales. For FP4 scales, vLLM reads only the second.
+SCALES, VLLM_FP4_SCALES = "_scale_inv", "_scale"
 BIAS = "e_score_correction_bias"
 
 
@@ -32,14 +34,14 @@ class Part(NamedTuple):
             return self.shape[0], 1, self.shape[1]
         return (1, 1, *self.shape, 1) if self.name.endswith("A_log") else self.shape
 
-    def layout(self, dtype: str) -> list[tuple[str, str, tuple[int, ...]]]:
+    def layout(self, dtype: str, fp4_scales: str = SCALES) -> list[tuple[str, str, tuple[int, ...]]]:
         """The (name, dtype, shape) on disk of its values, and of their scales if they have any."""
         if dtype == FP8:
             blocks = tuple(math.ceil(size / TILE) for size in self.shape)
-            return [(self.name, dtype, self.shape), (f"{self.name}_scale_inv", "F32", blocks)]
+            return [(self.name, dtype, self.shape), (self.name + SCALES, "F32", blocks)]
         if dtype == FP4:
             codes, scales = ((self.shape[0], math.ceil(self.shape[1] / n)) for n in (2, FP4_BLOCK))
-            return [(self.name, dtype, codes), (self.name.removesuffix("weight") + "scale", "F8_E8M0", scales)]
+            return [(self.name, dtype, codes), (self.name + fp4_scales, "F8_E8M0", scales)]
         return [(self.name, dtype, self.stored_shape)]
 
 
@@ -87,8 +89,13 @@ def parts(name: str, shape: tuple[int, ...], config: ModelConfig, kind: str) -> 
 
 
 def copies(config: ModelConfig) -> Iterator[tuple[str, str]]:
-    """(published name, our name) of the embedding and head, which the published form repeats in each MTP layer."""
+    """(published name, our name) of the embedding and head, which the published form repeats in each MTP layer.
+
+    A tied head is written out as well, because vLLM never ties these models.
+    """
     head = "embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"
+    if config.tie_word_embeddings:
+        yield "lm_head.weight", head
     for block in range(config.num_hidden_layers, config.n_blocks):
         yield f"model.layers.{block}.embed_tokens.weight", "embed_tokens.weight"
         yield f"model.layers.{block}.shared_head.head.weight", head

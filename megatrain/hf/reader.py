@@ -13,12 +13,25 @@ from megatrain.config.sizes import TILE
 from megatrain.errors import UserError
 from megatrain.files import read_json
 from megatrain.hf.config import INDEX, KIMI, read_architecture, read_model_config, read_quantization
-from megatrain.hf.names import FP4, FP8, Part, copies, model_shapes, parts, placeholders, skeleton
+from megatrain.hf.names import (
+    FP4,
+    FP8,
+    SCALES,
+    VLLM_FP4_SCALES,
+    Part,
+    copies,
+    model_shapes,
+    parts,
+    placeholders,
+    skeleton,
+)
 from megatrain.model.pieces import Piece, PieceReader
 from megatrain.quant import unpack_mxfp4
 from megatrain.quant.formats import decode
 
 PLAIN = ("F32", "BF16", "F16")
+# Tables that some releases carry, such as Moonlight and Kimi-K2. Every loader computes them from the config instead.
+DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 MAPPED_BYTES = 1 << 26  # Opening a file parses its whole header, but an open one keeps what was read in memory.
 
 
@@ -111,7 +124,7 @@ class HfReader(PieceReader):
         for part in placeholders(self.config, self._kind):
             if part.name in left:
                 take(part)
-        for name, ours in [*copies(self.config), ("lm_head.weight", "embed_tokens.weight")]:
+        for name, ours in copies(self.config):
             if name in left:  # a copy of a shared tensor; its first rows show whether it was trained apart
                 take(part := Part(name, 0, self.shapes[ours]))
                 shared = self.read(ours, range(min(self.config.vocab, TILE)))
@@ -144,8 +157,15 @@ def _read_headers(folder: Path) -> dict[str, _Header]:
     for path in (folder / name for name in files):
         with _open(path) as file:
             for name in file.keys():  # noqa: SIM118
+                if name.endswith(DERIVED):
+                    continue
                 if name in headers:
                     raise UserError(f"{name} is in both {headers[name].file} and {path}")
                 stored = file.get_slice(name)
                 headers[name] = _Header(path, name, stored.get_dtype(), tuple(stored.get_shape()))
+    # FP4 scales also go by vLLM's name for them, and by DeepSeek-V4's.
+    for name in [name for name, header in headers.items() if header.dtype == FP4]:
+        for other in (name + VLLM_FP4_SCALES, name.removesuffix("weight") + "scale"):
+            if other in headers and name + SCALES not in headers:
+                headers[name + SCALES] = headers.pop(other)
     return headers

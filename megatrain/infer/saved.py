@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatrain.checkpoint.folder import find_checkpoint, open_checkpoint
+from megatrain.checkpoint.folder import Checkpoint, find_checkpoint, open_checkpoint
 from megatrain.config import Config, ModelConfig
 from megatrain.config.data import DataConfig
 from megatrain.config.loading import validate
@@ -25,8 +25,13 @@ class Saved:
     model: ModelConfig
     precision: PrecisionConfig
     tensors: PieceReader
-    run: Config | None
-    """How it was trained, unless it is a Hugging Face folder."""
+    checkpoint: Checkpoint | None
+    """None for a Hugging Face folder."""
+
+    @property
+    def run(self) -> Config | None:
+        """How it was trained, unless it is a Hugging Face folder."""
+        return self.checkpoint.config if self.checkpoint else None
 
     @property
     def trained_on(self) -> dict[str, Any]:
@@ -50,7 +55,7 @@ def open_model(path: str | Path, backend: str = "auto") -> Saved:
     if found := find_checkpoint(folder):
         checkpoint = open_checkpoint(found)
         precision = checkpoint.config.precision.at_step(checkpoint.step).replace(backend=backend)
-        return Saved(found, checkpoint.config.model, precision, checkpoint.tensors, checkpoint.config)
+        return Saved(found, checkpoint.config.model, precision, checkpoint.tensors, checkpoint)
     if is_hf_folder(folder):
         reader = HfReader(folder)
         return Saved(folder, reader.config, reader.precision.replace(backend=backend), reader, None)

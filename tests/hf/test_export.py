@@ -14,10 +14,10 @@ from megatrain.hf import writer
 from megatrain.infer.export import STAGING
 from megatrain.model import Model
 from megatrain.precision import Precision
-from tests.hf.oracle import IDS, open_stock, tensors_in, worst_error
+from tests.hf.oracle import IDS, open_stock, tensors_in, theirs, worst_error
 from tests.infer.models import command, letters, refusal, result, save_model, write_checkpoint
 from tests.ranks import run_ranks
-from tests.small import ENGRAM, FRONTIER, LINEAR, SPARSE, small_config
+from tests.small import ENGRAM, FRONTIER, LINEAR, SHAPE, SPARSE, small_config
 
 YARN = "model.rope_parameters={rope_type: yarn, factor: 8, original_max_position_embeddings: 16, beta_fast: 4, %s}"
 V2 = ["model.scoring_func=softmax", "model.norm_topk_prob=false"]
@@ -27,6 +27,10 @@ SETTINGS = {
     "groups": ["model.rms_norm_eps=1e-2", "model.rope_parameters.rope_theta=50"],
     "yarn": [YARN % "mscale: 0.7, mscale_all_dim: 1.3", "model.max_position_embeddings=128"],
     "plain yarn, halves": [YARN % "rope_theta: 100", "model.rope_interleave=false"],
+    "yarn without mscale": [YARN % "mscale_all_dim: 1.3"],
+    "halves, softmax, no query rank": [*V2, "model.rope_interleave=false", "model.q_lora_rank=null"],
+    "halves, sparse": [*INDEXED, "model.rope_interleave=false"],
+    "halves, linear": [*KIMI, "model.rope_interleave=false"],
     "tied, no query rank": ["model.tie_word_embeddings=true", "model.q_lora_rank=null", "model.norm_topk_prob=false"],
     "no shared expert, groups of one": ["model.n_shared_experts=0", "model.n_group=8", "model.topk_group=5"],
     "dense": ["model.first_k_dense_replace=9", "model.n_shared_experts=0"],
@@ -135,7 +139,9 @@ def growth_while_exporting(run, out):
 def test_memory_stays_far_below_the_models_size(tmp_path):
     shape = ["model.hidden_size=512", "model.moe_intermediate_size=512", "model.n_routed_experts=16"]
     config = small_config(*shape)
-    model = Model(config.model, Precision(config.precision, "cpu"))  # its values do not matter
+    model = Model(config.model, Precision(config.precision, "cpu"))
+    for weight in model.state_dict().values():
+        weight.zero_()
     write_checkpoint(tmp_path / "run", config, model, letters())
     size = sum(weight.nbytes for weight in model.parameters())
     assert size > 200e6
@@ -161,11 +167,10 @@ def test_tokenizer_ids_match(tmp_path, capsys):
     ("overrides", "named"),
     [
         (["model.scoring_func=softmax"], "norm_topk_prob"),
-        ([*V2, "model.rope_interleave=false"], "rope_interleave"),
         ([*V2, "model.num_attention_heads=5"], "num_attention_heads"),
         (["model.mla_use_nope=true"], "num_nextn_predict_layers"),
         ([*KIMI[:-2], KIMI[-1]], "mla_use_nope"),
-        ([*INDEXED, "model.rope_interleave=false"], "rope_interleave"),
+        ([*ENGRAM.split(), "model.rope_interleave=false"], "engram_layers"),
         (ENGRAM.split(), "engram_layers"),
         (["model.mtp_style=parallel"], "mtp_style"),
         (FRONTIER.split(), "index_topk"),
@@ -242,6 +247,52 @@ def test_only_the_same_runs_export_is_replaced(export, tmp_path, capsys):
     assert len(list(out.glob("*.safetensors"))) == 1
     (out / "README.md").write_text("mine")
     assert "README.md" in refusal(capsys, "export", tmp_path / "run", "--out", out)
+
+
+def test_two_projects_with_the_same_settings_do_not_replace_each_other(tmp_path, capsys, monkeypatch):
+    (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 50)
+    keys = [*SHAPE.split(), f"data.path={tmp_path / 'text.txt'}", "model.vocab_size=300", "run.dir=runs/a"]
+    keys = {key.partition("=")[0]: key for key in keys}.values()
+    for project in ("first", "second"):
+        (tmp_path / project).mkdir()
+        monkeypatch.chdir(tmp_path / project)
+        assert command(capsys, "train", *keys)[0] == 0
+    result(capsys, "export", tmp_path / "first/runs/a", "--out", out := tmp_path / "out")
+    before = contents(out)
+    assert "another model" in refusal(capsys, "export", "runs/a", "--out", out)
+    assert contents(out) == before
+    result(capsys, "export", (tmp_path / "first").rename(tmp_path / "moved") / "runs/a", "--out", out)
+
+
+def test_a_folder_that_now_holds_another_model_does_not_replace_its_export(tmp_path, capsys):
+    source, out = tmp_path / "source", tmp_path / "out"
+    theirs().save_pretrained(source)
+    letters().save(source)
+    result(capsys, "export", source, "--out", out)
+    result(capsys, "export", source, "--out", out, "--format", "fp32")
+    theirs(initializer_range=0.3).save_pretrained(source)
+    assert "another model" in refusal(capsys, "export", source, "--out", out)
+
+
+def test_a_file_that_the_user_edited_is_not_replaced(export, tmp_path, capsys):
+    _, out = export()
+    (out / "generation_config.json").write_text('{"temperature": 0.3}')
+    before = contents(out)
+    assert "generation_config.json was edited" in refusal(capsys, "export", tmp_path / "run", "--out", out)
+    assert contents(out) == before
+    (out / "generation_config.json").unlink()
+    result(capsys, "export", tmp_path / "run", "--out", out)
+
+
+@pytest.mark.parametrize("format", ["fp32", "fp8", "mxfp4"])
+@pytest.mark.parametrize(
+    ("name", "value"), [("layers.1.mlp.experts.down_proj.weight", torch.nan), ("norm.weight", torch.inf)]
+)
+def test_weights_that_are_not_finite_are_refused(format, name, value, tmp_path, capsys):
+    shape = ["model.hidden_size=32", "model.moe_intermediate_size=32"]
+    save_model(tmp_path / "run", *shape, edit=lambda model: model.state_dict()[name].view(-1)[-1].fill_(value))
+    assert name in refusal(capsys, "export", tmp_path / "run", "--out", tmp_path / "out", "--format", format)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_failed_or_concurrent_export_leaves_the_last_one(export, tmp_path, capsys):

@@ -51,6 +51,14 @@ def test_we_compute_transformers_logits(name, tmp_path):
     assert out.mtp_logits == [] and not model.training
 
 
+def test_rotary_tables_in_the_folder_are_ignored(folder):
+    want = megatrain.load(folder)(IDS).logits
+    # The last is in a layer that the config takes for an MTP module.
+    tables = {f"model.layers.{i}.self_attn.rotary_emb.inv_freq": torch.ones(4) for i in range(3)}
+    save_file(tensors_in(folder) | tables, folder / "model.safetensors")
+    assert torch.equal(megatrain.load(folder)(IDS).logits, want)
+
+
 def test_bf16_loads_as_bf16(tmp_path):
     stock = theirs().bfloat16()
     stock.save_pretrained(tmp_path)
@@ -127,6 +135,8 @@ def test_any_rectangle_of_partial_fp8_blocks_is_read_exactly(released, data):
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
         ({"rope_parameters": YARN | {"attention_factor": 2.0}}, "attention_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": "fp8"}, "quantization_config .* must be an object"),
+        ({"quantization_config": ["fp8"]}, "quantization_config .* must be an object"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"kv_lora_rank": 12}, "kv_a_proj_with_mqa"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
