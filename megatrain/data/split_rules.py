@@ -49,7 +49,8 @@ def splits_at_words(tree: dict[str, Any]) -> bool:
     """Whether a tokenizer.json gives a text in Unicode's NFC the same ids whole as cut at each WORD_END."""
     if any(step["type"] != "NFC" for step in _steps(tree["normalizer"], "normalizers")):
         return False
-    steps = _steps(tree["pre_tokenizer"], "pretokenizers")
+    # Digits only cuts beside a digit, whatever stands around it.
+    steps = [step for step in _steps(tree["pre_tokenizer"], "pretokenizers") if step["type"] != "Digits"]
     # ByteLevel renames the characters, so a rule after it would not see the text that it was written for.
     if [step["type"] for step in steps] != ["Split"] * (len(steps) - 1) + ["ByteLevel"] or steps[-1][
         "add_prefix_space"
