@@ -47,7 +47,7 @@ TIMINGS = ("tokens_per_s", "mfu", "peak_memory_gb")
 
 def _rank(environment: dict[str, str], arguments: Sequence[str], log: Path, prepare: Callable[[], None] | None) -> None:
     gc.freeze()  # or a collection would copy every page that it shares with the server
-    os.environ.update(environment, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    os.environ.update(environment, CUDA_VISIBLE_DEVICES="", MASTER_ADDR="127.0.0.1")
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     torch.set_num_threads(1)
@@ -106,7 +106,9 @@ def result(run_dir: Path) -> tuple[list[dict[str, Any]], dict[str, bytes], dict[
     """All that must not depend on faults: every metric but the timings, every weight and moment, and the counters."""
     rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
     last = open_checkpoint(list_checkpoints(run_dir)[-1])
-    tensors = {name: last.tensors.read(name).numpy().tobytes() for name in last.tensors.shapes}
+    values = {name: last.tensors.read(name) for name in last.tensors.shapes}
+    assert all(value.isfinite().all() for value in values.values()), "two ruined runs would compare equal"
+    tensors = {name: value.numpy().tobytes() for name, value in values.items()}
     return [{key: value for key, value in row.items() if key not in TIMINGS} for row in rows], tensors, last.state
 
 

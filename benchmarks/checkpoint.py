@@ -24,7 +24,7 @@ from megatrain.parallel.world import join, read_launch
 from megatrain.train.history import History
 from megatrain.train.job import new_trainer
 from megatrain.train.journal import Journal
-from megatrain.train.setup import read_arguments, set_up
+from megatrain.train.setup import set_up
 from megatrain.train.watchdog import Watchdog
 
 DATA = Path(__file__).parents[1] / "tests" / "fixtures" / "data-v1"
@@ -34,7 +34,7 @@ SAVES, SECONDS_BETWEEN_FAULTS = 6, 3 * 3600
 
 def time_saves(arguments: list[str]) -> tuple[float, float, float]:
     """The seconds of a stall and of a whole save, and the config's minutes between saves."""
-    setup = set_up(*read_arguments(arguments), 1, print)
+    setup = set_up(arguments, 1, print)
     setup.run_dir.mkdir(exist_ok=True)
     with join() as world:
         trainer = new_trainer(setup, world)

@@ -11,6 +11,15 @@ from megatrain.errors import UserError
 from megatrain.removal import temporary_beside
 
 
+def expand_home(path: str | Path) -> Path:
+    """A path as the user typed it, with a leading `~` or `~user` replaced by that home folder."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        user = Path(path).parts[0][1:]
+        raise UserError(f"{path} names the home of a user {user!r}, who has none; try ~/{str(path)[1:]}") from None
+
+
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     with temporary_beside(path) as temporary:
         with temporary.open("wb") as file:

@@ -2,9 +2,10 @@
 
 import json
 import re
-import shutil
 import uuid
 import zlib
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +15,15 @@ from megatrain.config import Config
 from megatrain.config.loading import known_keys, validate
 from megatrain.config.text import parse_yaml
 from megatrain.errors import UserError
+from megatrain.removal import remove_if_empty, remove_recorded
 
 if TYPE_CHECKING:
     from megatrain.checkpoint.tensors import TensorReader
 
 FORMAT_VERSION = 1
 INDEX, CHECKSUMS, CONFIG, MILESTONE = "index.json", "checksums.json", "config.yaml", "KEEP"
-JOURNAL, METRICS = "journal.jsonl", "metrics.jsonl"
+CHECKPOINTS, JOURNAL, METRICS = "checkpoints", "journal.jsonl", "metrics.jsonl"
+DAMAGED, ROLLED_BACK = "damaged-", "rolled-back-"  # before the names of checkpoints that were set aside
 USE_ANOTHER = "; use an earlier checkpoint"
 
 
@@ -37,6 +40,8 @@ class Checkpoint:
     state: dict[str, Any]
     """The trainer's progress, beyond the tensors."""
     index: dict[str, Any] = field(repr=False)
+    files: frozenset[str] = field(repr=False)
+    """The names of the files that were saved as this checkpoint."""
 
     @cached_property
     def tensors(self) -> "TensorReader":
@@ -47,13 +52,13 @@ class Checkpoint:
 
 
 def checkpoint_path(run_dir: Path, step: int) -> Path:
-    return run_dir / "checkpoints" / f"step-{step:08d}"
+    return run_dir / CHECKPOINTS / f"step-{step:08d}"
 
 
 def run_folder_of(checkpoint: Path) -> Path | None:
     """The run folder that holds a checkpoint, unless the checkpoint has been taken out of it."""
     for path in (checkpoint.absolute(), checkpoint.resolve()):
-        if path.parent.name == "checkpoints":
+        if path.parent.name == CHECKPOINTS:
             return path.parent.parent
     return None
 
@@ -64,14 +69,25 @@ def step_of(path: Path) -> int:
 
 def list_checkpoints(run_dir: Path) -> list[Path]:
     """Oldest first. A folder gets such a name only once it is whole."""
-    found = (run_dir / "checkpoints").glob("step-*")
+    found = (run_dir / CHECKPOINTS).glob("step-*")
     return sorted((path for path in found if re.fullmatch(r"step-\d+", path.name)), key=step_of)
+
+
+def list_rolled_back(run_dir: Path) -> list[Path]:
+    return sorted((run_dir / CHECKPOINTS).glob(f"{ROLLED_BACK}step-*"))
 
 
 def find_checkpoint(path: Path) -> Path | None:
     """The path itself if it is a checkpoint, a run folder's newest, or None."""
-    is_checkpoint = (path / rank_file(0)).is_file() or ((path / INDEX).is_file() and (path / CHECKSUMS).is_file())
-    return path if is_checkpoint else next(reversed(list_checkpoints(path)), None)
+    return path if is_checkpoint(path) else next(reversed(list_checkpoints(path)), None)
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / rank_file(0)).is_file() or ((path / INDEX).is_file() and (path / CHECKSUMS).is_file())
+
+
+def is_run_folder(path: Path) -> bool:
+    return (path / JOURNAL).is_file() or bool(list_checkpoints(path))
 
 
 def rank_file(rank: int) -> str:
@@ -112,7 +128,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
         raise DamagedCheckpoint(path / CHECKSUMS, "is incomplete")
     for name, checksum in checksums.items():
         read_bytes(path / Path(name).name, checksum=checksum)
-    return Checkpoint(path, index["step"], read_saved_config(path / CONFIG), index["state"], index)
+    files = frozenset({CHECKSUMS, *checksums, *map(rank_file, range(len(index["headers"])))})
+    return Checkpoint(path, index["step"], read_saved_config(path / CONFIG), index["state"], index, files)
 
 
 def read_saved_config(file: Path) -> Config:
@@ -128,15 +145,29 @@ def read_saved_config(file: Path) -> Config:
     return validate(Config, kept)
 
 
-def remove(path: Path) -> None:
+def new_partial(run_dir: Path) -> Path:
+    """A name for a checkpoint that is being written or deleted. Such a name marks all files in it as unfinished."""
+    return run_dir / CHECKPOINTS / f"partial-{uuid.uuid4().hex}"
+
+
+def remove(checkpoint: Path, files: Iterable[str]) -> None:
     """Renames first, so that a folder with a checkpoint's name is never half gone."""
-    shutil.rmtree(path.rename(path.with_name(f"partial-{uuid.uuid4().hex}")), ignore_errors=True)
+    _empty(checkpoint.rename(new_partial(checkpoint.parent.parent)), files)
 
 
 def remove_partial(run_dir: Path) -> None:
-    for path in (run_dir / "checkpoints").glob("partial-*"):
-        shutil.rmtree(path, ignore_errors=True)
+    """Deletes what an interrupted save or deletion left. The caller holds the run's lock."""
+    for path in (run_dir / CHECKPOINTS).glob("partial-*"):
+        if re.fullmatch(r"partial-[0-9a-f]+", path.name) and path.is_dir() and not path.is_symlink():
+            _empty(path, [file.name for file in path.iterdir() if file.is_file()])
 
 
-def set_aside(path: Path) -> Path:
-    return path.rename(path.with_name(f"damaged-{path.name}-{uuid.uuid4().hex[:6]}"))
+def _empty(partial: Path, files: Iterable[str]) -> None:
+    with suppress(OSError):  # the next start tries again
+        remove_recorded(partial, files)
+    remove_if_empty(partial)
+
+
+def set_aside(path: Path, prefix: str) -> Path:
+    """Takes a checkpoint out of the run's line, so that nothing resumes from it."""
+    return path.rename(path.with_name(f"{prefix}{path.name}-{uuid.uuid4().hex[:6]}"))

@@ -4,17 +4,26 @@ A run gets a random id at its first start. The id is kept in the run folder's `r
 survives moving the folder. A copy of a folder is another run from its first start on, and gets an id of its own.
 """
 
-import json
+import os
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from megatrain.checkpoint.folder import CHECKSUMS, JOURNAL, METRICS, Checkpoint, list_checkpoints, run_folder_of
+from megatrain.checkpoint.logs import read_rows
 from megatrain.errors import UserError
 from megatrain.files import checksum, digest, read_json, write_json
 
 IDENTITY = "run.json"
+
+
+class Starter(NamedTuple):
+    """A config that has started the run."""
+
+    config: str  # a file's absolute path, or a preset's name
+    relative: str | None  # the file's path from the run's folder
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,11 @@ class Identity:
     """The run's id comes last. Those before it are of the folders that this one was copied from."""
     folder: str
     """Where the run was last started, as an absolute path."""
+    starters: tuple[Starter, ...] = ()
+    preset: str | None = None
+    """The preset that the run was built on, if that is known."""
+    source: dict[str, Any] | None = None
+    """The path of the model that the run started from, with its step and run id if it was a checkpoint."""
 
     @property
     def id(self) -> str:
@@ -43,28 +57,32 @@ def read_identity(run_dir: Path) -> Identity | None:
     """A run from before there were ids is known by the first rows that it logged, which hold a time and a speed."""
     if (run_dir / IDENTITY).is_file():
         tree = read_json(run_dir / IDENTITY)
-        if not (isinstance(ids := tree.get("ids"), list) and ids and isinstance(tree.get("folder"), str)):
-            raise UserError(f"{run_dir / IDENTITY} is not the record that megatrain wrote; put that back")
-        return Identity(tuple(ids), tree["folder"])
-    first_rows = [_first_row(run_dir / name) for name in (JOURNAL, METRICS)]
+        try:
+            starters = tuple(Starter(*starter) for starter in tree.get("starters", ()))
+            ids = (*tree["ids"][:-1], tree["ids"][-1])
+            return Identity(ids, tree["folder"], starters, tree.get("preset"), tree.get("source"))
+        except (LookupError, TypeError):
+            raise UserError(f"{run_dir / IDENTITY} is not the record that megatrain wrote; put that back") from None
+    first_rows = [next(read_rows(run_dir / name), None) for name in (JOURNAL, METRICS)]
     return Identity((digest(first_rows),), str(run_dir.resolve())) if any(first_rows) else None
 
 
-def claim_identity(run_dir: Path, newest: Checkpoint | None) -> Identity:
-    """Settles and saves the identity of the run that is starting in this folder. The caller holds the folder's lock."""
-    here = str(run_dir.resolve())
+def settle_identity(run_dir: Path, newest: Checkpoint | None) -> Identity:
+    """The identity of the run that is starting in this folder, whose newest checkpoint is given."""
+    here, known = str(run_dir.resolve()), read_identity(run_dir)
     if newest is None:  # there is no model yet that an id could stand for
-        ids: tuple[str, ...] = (_new_id(),)
-    elif not (run_dir / IDENTITY).is_file():
-        # A checkpoint with an id was put here by hand, perhaps from a run that goes on elsewhere.
-        ids = (run_id(newest), _new_id()) if "run_id" in newest.index else (run_id(newest),)
-    else:
-        known = read_identity(run_dir)
-        assert known is not None
-        is_copy = known.folder != here and _holds_run(Path(known.folder), known.id)
-        ids = (*known.ids, _new_id()) if is_copy else known.ids
-    write_json(run_dir / IDENTITY, {"ids": ids, "folder": here})
-    return Identity(ids, here)
+        return Identity((_new_id(),), here)
+    if not (run_dir / IDENTITY).is_file():
+        if "run_id" in newest.index:  # it was put here by hand, and belongs to a run that may go on elsewhere
+            return Identity((_new_id(),), here)
+        known = Identity((run_id(newest),), os.path.realpath(os.path.expanduser(newest.config.run.dir)))
+    assert known is not None
+    is_copy = known.folder != here and _holds_run(Path(known.folder), known.id)
+    return replace(known, ids=(*known.ids, _new_id()) if is_copy else known.ids, folder=here)
+
+
+def write_identity(run_dir: Path, identity: Identity) -> None:
+    write_json(run_dir / IDENTITY, asdict(identity))
 
 
 def _new_id() -> str:
@@ -76,9 +94,3 @@ def _holds_run(run_dir: Path, wanted: str) -> bool:
         identity = read_identity(run_dir)
         return identity is not None and identity.id == wanted and bool(list_checkpoints(run_dir))
     return False
-
-
-def _first_row(file: Path) -> object:
-    with suppress(OSError, ValueError), file.open("rb") as stream:
-        return json.loads(stream.readline())
-    return None

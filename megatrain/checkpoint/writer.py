@@ -1,7 +1,6 @@
 """Saves in the background. A checkpoint takes its name only when every rank's file is safely on disk."""
 
 import json
-import os
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterable
@@ -14,11 +13,13 @@ from typing import Any
 import torch
 
 from megatrain.checkpoint import folder
-from megatrain.checkpoint.ranks import SavingRanks
+from megatrain.checkpoint.retention import Retention
 from megatrain.checkpoint.staging import host_buffers
 from megatrain.checkpoint.tensors import outline, tabulate, write_pieces
 from megatrain.files import sync
+from megatrain.host_group import HostGroup
 from megatrain.model.pieces import Piece
+from megatrain.removal import remove_recorded
 
 
 @dataclass(frozen=True)
@@ -26,22 +27,26 @@ class Save:
     step: int
     state: dict[str, Any]
     keep: int
-    """Once this one is whole, all go but this many of the newest, the milestones, and the steps in `spare`."""
+    """How many of the newest checkpoints stay once this one is whole. `retention` has the other rules."""
     spare: Collection[int] = ()
+    """The steps that a rollback may return to."""
     milestone: bool = False
-    run_id: str = ""
+    val_loss: float | None = None
 
 
 class Writer:
     """All ranks make one together, and save the same pieces each time."""
 
-    def __init__(self, run_dir: Path, describe: Callable[[Path], None], committed: Callable[[int], None]) -> None:
+    def __init__(
+        self, run_dir: Path, describe: Callable[[Path], None], committed: Callable[[int], None], run_id: str = ""
+    ) -> None:
         """On rank 0, `describe` adds the config and tokenizer to a folder. Each rank is told of a step's commit."""
         self.run_dir, self.describe, self.committed = run_dir, describe, committed
-        self.ranks = SavingRanks()
+        self.retention = Retention(run_dir, run_id)
+        self.ranks = HostGroup()
         self.rank = self.ranks.rank
         # Stray ranks of an earlier job may still be writing, so each job has a folder of its own.
-        self.partial = run_dir / "checkpoints" / f"partial-{self.ranks.share(os.urandom(4).hex())}"
+        self.partial = run_dir / folder.CHECKPOINTS / self.ranks.share(folder.new_partial(run_dir).name)
         self.staged: list[Piece] = []
         self.tables: dict[str, Any] | None = None
         self.thread = ThreadPoolExecutor(1)
@@ -80,26 +85,25 @@ class Writer:
             self.partial.mkdir(parents=True, exist_ok=True)
             headers = self.ranks.collect(write_pieces(file, self.staged))
             if self.rank == 0:
-                self._commit(save, self.tables | {"headers": headers, "run_id": save.run_id})
+                self._commit(save, self.tables | {"headers": headers})
         except OSError as error:
             with suppress(OSError):  # only its own, or the others would fail too and might be heard first
-                file.unlink()
+                remove_recorded(self.partial, [file.name])
             raise OSError(
                 error.errno,
                 f"cannot save step {save.step} in {self.partial.parent}: {error.strerror or error}. Earlier "
                 "checkpoints are untouched; once the disk has room and works, run the same command to resume",
             ) from None
-        self.ranks.wait_for_first()
+        self.ranks.share(None)  # no rank goes on before rank 0 has committed
         self.committed(save.step)
         if self.rank == 0:
-            for old in folder.list_checkpoints(self.run_dir)[: -save.keep]:
-                if folder.step_of(old) not in save.spare and not (old / folder.MILESTONE).exists():
-                    folder.remove(old)
+            self.retention.prune(save.keep, save.spare)
         self.idle_since = time.monotonic()
 
     def _commit(self, save: Save, tables: dict[str, Any]) -> None:
         self.describe(self.partial)
-        write_index(self.partial, save.step, save.state, tables)
+        about = {"run_id": self.retention.run_id, "val_loss": save.val_loss}
+        write_index(self.partial, save.step, save.state, about | tables)
         if save.milestone:
             (self.partial / folder.MILESTONE).touch()
         sync(self.partial)

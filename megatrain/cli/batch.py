@@ -1,7 +1,8 @@
 """`megatrain batch`: the text that a step trains on."""
 
 import json
-from pathlib import Path
+import sys
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Option
@@ -16,23 +17,19 @@ def batch(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object, with the token ids too.")] = False,
 ) -> None:
     """Print the decoded batch of any step, and where each sequence comes from."""
-    from megatrain.config import load_config, with_overrides
-    from megatrain.data import load_tokenizer, open_corpus
-    from megatrain.data.tokenizer import tokenizer_file
-    from megatrain.train.journal import samples_of
+    from megatrain.train.resolve import read_command, resolve
+    from megatrain.train.setup import open_data
 
-    arguments = arguments or []
-    if arguments and ((run := Path(arguments[0]).expanduser()) / "config.yaml").is_file():
-        # The folder may have moved since it was written.
-        config = with_overrides(load_config([str(run / "config.yaml"), *arguments[1:]]), f"run.dir={run}")
-    else:
-        config = load_config(arguments)
-    if step > config.train.steps:
-        raise UserError(f"--step {step} is past the run's last step, {config.train.steps}; add train.steps={step}")
-    run = Path(config.run.dir).expanduser()
-    model = run if tokenizer_file(run) else config.train.init_from
-    corpus = open_corpus(config, load_tokenizer(model) if model else None)
-    indices = samples_of(step, config.train, run)
+    def say(line: str) -> None:
+        print(line, file=sys.stderr)
+
+    resolved = resolve(read_command(arguments or []), say)
+    # Asking what a change would read does no harm, so it needs no permission.
+    replace(resolved, config=resolved.config.with_keys("run", allow_changes=True)).review()
+    if step > (last := resolved.config.train.steps):
+        raise UserError(f"--step {step} is past the run's last step, {last}; add train.steps={step}")
+    corpus = open_data(resolved, say)
+    indices = corpus.reading.samples(step)
     samples = [
         {"sample": index, **corpus.origin(index), "text": corpus.tokenizer.spell(ids), "tokens": ids}
         for index, ids in zip(indices, corpus.train(indices).tolist(), strict=True)

@@ -21,7 +21,9 @@ def eval(
     text_field: Annotated[str | None, Option(help="The field or column that holds the text.  [default: text]")] = None,
     split_on: SplitOn = None,
     seq_len: Annotated[int | None, Option(min=1, help="Tokens in a sequence.  [default: as in training]")] = None,
-    max_sequences: Annotated[int | None, Option(min=1, max=2**62, help="Score only the first ones.")] = None,
+    max_sequences: Annotated[
+        int | None, Option(min=1, max=2**62, help="Score only the first, from each --data in turn.")
+    ] = None,
     precision: Annotated[Recipe | None, Option(case_sensitive=False, help="[default: the model's]")] = None,
     stages: Annotated[int, Option(min=1, help="Under torchrun, split the layers over this many ranks.")] = 1,
     backend: Backend = "auto",
@@ -31,9 +33,10 @@ def eval(
     if not data and (text_field or split_on):
         raise UserError("--text-field and --split-on describe --data; give that too, or leave them out")
 
+    from megatrain.data.inputs import check_split_on, find_inputs
     from megatrain.infer.evaluation import evaluate
     from megatrain.infer.saved import open_model
-    from megatrain.infer.sequences import given_sequences, validation_sequences
+    from megatrain.infer.sequences import first_of_each, given_sequences, validation_sequences
     from megatrain.parallel.world import join
 
     saved = open_model(model, backend)
@@ -42,7 +45,12 @@ def eval(
     if length > context:
         raise UserError(f"--seq-len {length} is more than the model's max_position_embeddings; try --seq-len {context}")
     if data:
-        name, sequences = ", ".join(data), given_sequences(data, tokenizer, length, text_field or "text", split_on)
+        check_split_on(split_on, find_inputs(data).parts if split_on else (), "--split-on")
+        name, how = ", ".join(data), (tokenizer, length, text_field or "text", split_on)
+        if max_sequences:
+            sequences = first_of_each([given_sequences([one], *how) for one in data], max_sequences)
+        else:
+            sequences = given_sequences(data, *how)
     else:
         name = "the run's validation split" if saved.run else "the embedded corpus's validation split"
         sequences = validation_sequences(saved, tokenizer, length)

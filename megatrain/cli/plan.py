@@ -9,6 +9,7 @@ from typer import Option
 
 from megatrain.cli.options import AsJson, Settings
 from megatrain.cli.output import amount, table
+from megatrain.files import expand_home
 
 if TYPE_CHECKING:
     from megatrain.plan.training import Estimate, Plan
@@ -28,8 +29,11 @@ def plan(
     """
     from megatrain.plan.devices import find_device
     from megatrain.plan.training import plan_training
+    from megatrain.train.planning import config_to_plan
 
-    found = plan_training(arguments or [], gpus, find_device(device), doctor and doctor.expanduser(), top)
+    config, notes = config_to_plan(arguments := arguments or [])
+    found = plan_training(config, arguments, gpus, find_device(device), doctor and expand_home(doctor), top)
+    found.assumptions[:0] = notes
     print(json.dumps(asdict(found)) if as_json else "\n\n".join(_describe(found)))
 
 

@@ -10,17 +10,17 @@ LARGEST_SAMPLED_MODEL = 10**9
 
 
 def train(arguments: Settings = None) -> None:
-    """Train a model, or resume run.dir. CONFIG is a YAML file or a preset's name; the default is tiny."""
+    """Train a model, or resume run.dir. CONFIG is a YAML file, a preset (by default tiny) or a run."""
     with catch_signals() as stops:
         from megatrain.config.account import count_parameters
-        from megatrain.parallel.world import read_launch
+        from megatrain.parallel.launchers import read_launch
         from megatrain.train.display import Display, refuse_once
-        from megatrain.train.setup import read_arguments, set_up
+        from megatrain.train.setup import set_up
 
         launch = read_launch()
         display = Display(active=launch.rank == 0)
         with refuse_once(launch):
-            setup = set_up(*read_arguments(arguments or []), launch.size, display.say)
+            setup = set_up(arguments or [], launch.size, display.say)
 
         from megatrain.train.job import run
 

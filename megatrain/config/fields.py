@@ -7,6 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+LARGEST_FP32 = 3.4e38
+
 
 class Section(BaseModel):
     """A group of keys: frozen, closed to unknown keys, and documented by its fields' docstrings."""
@@ -35,10 +37,17 @@ def _none(value: Any) -> Any:
     return None if isinstance(value, str) and value.lower() == "none" else value
 
 
+def _fits_fp32(value: float) -> float:
+    if value > LARGEST_FP32:
+        raise ValueError(f"{value:g} is too large for the 32-bit float that holds it; check the sign of its exponent")
+    return value
+
+
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole_number)]
 Size = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole_number)]
 OptionalSize = Annotated[Size | None, BeforeValidator(_none)]
 Amount = Annotated[float, Field(ge=0)]
+Rate = Annotated[Amount, AfterValidator(_fits_fp32)]
 Positive = Annotated[float, Field(gt=0)]
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
@@ -55,6 +64,7 @@ Stepwise = Annotated[
     BeforeValidator(lambda value: value if isinstance(value, dict) else {1: value}),
     AfterValidator(_from_step_one),
 ]
+StepwiseRate = Annotated[Stepwise, AfterValidator(lambda changes: {s: _fits_fp32(v) for s, v in changes.items()})]
 
 
 def value_at(changes: dict[int, float], step: int) -> float:

@@ -159,7 +159,8 @@ def _batch_problems(config: Config, dp: int, micro: int) -> Iterator[str]:
             f"parallel.tp={p.tp} does not divide a micro-batch of {micro} × data.seq_len={config.data.seq_len} tokens; "
             f"try data.seq_len={nearest_multiple(p.tp, config.data.seq_len)}"
         )
-    for size in config.train.batch_sizes:
+    # A ramp rises evenly, so if any of its sizes breaks one of these rules, one of its first sizes does.
+    for size in config.train.batch_sizes[: p.pp**2 + p.pp + 2]:
         key = f"train.{'global_batch_size=' if size == config.train.global_batch_size else 'batch_ramp size '}{size}"
         count, each = size // (dp * micro), f"{_ranks(dp)} of data parallelism × train.micro_batch_size={micro}"
         if size % (dp * micro):

@@ -15,7 +15,7 @@ class RunConfig(Section):
     time_limit_minutes: Amount = 0
     """Save and leave this long after each start; 0 is no limit. Leave room for two steps and a save."""
     allow_changes: bool = False
-    """Let this start resume with another optimizer, schedule, batch size, loss weight or recipe."""
+    """Let this start resume with another optimizer, batch size, loss weight or recipe, or with a jump in the rate."""
     wandb_project: Annotated[str | None, Field(pattern=r"^[^/\\#?%:]{1,128}$")] = None
     """Also log the metrics to this Weights & Biases project. It needs the `wandb` install extra."""
 
@@ -26,9 +26,13 @@ class CheckpointConfig(Section):
     every_minutes: Amount = 2
     """Also save when the newest checkpoint has been on disk this long; 0 turns these off."""
     keep: Size = 2
-    """How many of the newest checkpoints stay, beside milestones and the one that a rollback would need."""
+    """How many of the newest checkpoints stay, beside those below and the one that a rollback would need."""
+    keep_best: bool = True
+    """Save whenever the validation loss is the lowest so far, and keep that checkpoint."""
+    keep_before_decay: bool = True
+    """Under `wsd`, save the last step at the peak rate, and keep that checkpoint."""
     milestone_every: Count = 0
-    """Steps between checkpoints that are never deleted; 0 turns these off."""
+    """Steps between checkpoints that are never deleted; 0 turns these off. The last step is always one."""
 
 
 def _off_or_above_one(factor: float) -> float:
@@ -41,9 +45,9 @@ class RecoveryConfig(Section):
     spike_factor: Annotated[Amount, AfterValidator(_off_or_above_one)] = 10
     """Skip a step whose gradient norm is this many times the recent mean, and above `optimizer.clip_norm`; 0 is off."""
     patience: Size = 5
-    """Skipped steps in a row after which the run rolls back."""
+    """Skipped steps in a row after which the run rolls back, or takes them for a lasting shift in the data."""
     max_rollbacks: Count = 5
-    """Rollbacks in the whole run. When one more would be needed, it stops."""
+    """Rollbacks in the whole run. After these, values that are not finite stop it, and spikes are trained on."""
     compare_every: Count = 100
     """Steps between comparisons of replicated weights across ranks, which also precede each save; 0 turns all off."""
     hang_minutes: Amount = 5

@@ -29,6 +29,12 @@ class Config(Section):
     def _suits_own_model(self) -> Self:
         return self if self.train.init_from else self.suited_to_model()
 
+    @property
+    def last_step_before_decay(self) -> int | None:
+        """The last step at the peak rate, if the schedule is `wsd` and decays within the run."""
+        start = self.optimizer.decay_start(self.train.steps)
+        return start if self.optimizer.schedule == "wsd" and 0 < start < self.train.steps else None
+
     def with_keys(self, section: str, **keys: Any) -> Self:
         """`replace`, within one section."""
         return self.replace(**{section: getattr(self, section).replace(**keys)})

@@ -5,7 +5,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megatrain.config.fields import Amount, AnyCase, Count, OptionalSize, Positive, Section, Size, Stepwise, value_at
+from megatrain.config.fields import (
+    Amount,
+    AnyCase,
+    Count,
+    OptionalSize,
+    Positive,
+    Rate,
+    Section,
+    Size,
+    StepwiseRate,
+    value_at,
+)
 
 
 class BatchRamp(Section):
@@ -25,11 +36,11 @@ class TrainConfig(Section):
     micro_batch_size: OptionalSize = None
     """Sequences in one forward pass. The default is the largest that suits the layout, up to 4096 tokens."""
     batch_ramp: BatchRamp | None = None
-    mtp_weight: Stepwise = Field(default={1: 0.3})
+    mtp_weight: StepwiseRate = Field(default={1: 0.3})
     """λ, the weight of the mean MTP loss."""
-    balance_weight: Amount = 1e-4
+    balance_weight: Rate = 1e-4
     """α, the weight of the sequence-wise balance loss."""
-    bias_update_speed: Stepwise = Field(default={1: 1e-3})
+    bias_update_speed: StepwiseRate = Field(default={1: 1e-3})
     """γ, the step by which each router bias moves towards an even load."""
     recompute: Annotated[Literal["none", "projections", "blocks"], AnyCase] = "none"
     """What backward computes again to save memory: attention's up-projections, or whole blocks."""
@@ -40,7 +51,9 @@ class TrainConfig(Section):
     validation_sequences: Size = 64
     """The most sequences that one validation reads."""
     init_from: str | None = None
-    """A run, checkpoint or Hugging Face folder whose weights start this run."""
+    """A run, checkpoint, Hugging Face folder or hub name whose weights start this run."""
+    resume_from: str | None = None
+    """A checkpoint, or a run for its newest, that this run branches from: it takes its config, state and step."""
     freeze_trunk: bool = False
     """Train the MTP modules alone, which gives an existing model a draft head."""
     indexer_stage: Annotated[Literal["sparse", "warmup"], AnyCase] = "sparse"
@@ -82,7 +95,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerConfig(Section):
-    lr: Amount = 1e-3
+    lr: Rate = 1e-3
     """Peak learning rate."""
     min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
     """The rate at the end of the decay, as a share of the peak."""
@@ -94,7 +107,7 @@ class OptimizerConfig(Section):
     """Length of the `wsd` decay. The default is a fifth of the run."""
     decay_end: OptionalSize = None
     """The step at which the decay ends. The default is the last."""
-    lr_from_step: dict[Size, Amount] = Field(default={})
+    lr_from_step: dict[Size, Rate] = Field(default={})
     """Constant rates that replace the schedule from a given step on, as `{step: rate}`."""
     engram_lr_factor: Amount = 5.0
     """The rate of Engram's tables, as a multiple of the others'. They do not decay."""
@@ -115,13 +128,17 @@ class OptimizerConfig(Section):
             raise ValueError("decay_steps has no effect without optimizer.schedule=wsd")
         return self
 
+    def decay_start(self, steps: int) -> int:
+        """The last step at the peak rate, in a run of this many steps."""
+        if self.schedule == "wsd":
+            return max(self.warmup_steps, (self.decay_end or steps) - (self.decay_steps or steps // 5))
+        return self.warmup_steps
+
     def lr_at(self, step: int, steps: int) -> float:
         if self.lr_from_step and step >= min(self.lr_from_step):
             return value_at(self.lr_from_step, step)
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
-        start, end = self.warmup_steps, self.decay_end or steps
-        if self.schedule == "wsd":
-            start = max(start, end - (self.decay_steps or steps // 5))
+        start, end = self.decay_start(steps), self.decay_end or steps
         progress = min(max((step - start) / max(end - start, 1), 0.0), 1.0)
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2)

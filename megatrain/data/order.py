@@ -16,6 +16,7 @@ from functools import lru_cache
 from megatrain.errors import UserError
 
 RAREST = 10**6
+Weights = Mapping[str, int]  # positive, by source; their order settles ties in the schedule
 
 
 @lru_cache(maxsize=4096)
@@ -82,30 +83,34 @@ def _schedule(weights: tuple[int, ...], start: int, stop: int) -> tuple[list[int
 class Mixture:
     """Interleaves sources by whole weights, each set of which holds from a given sample on."""
 
-    def __init__(self, weights: Mapping[int, tuple[int, ...]]) -> None:
-        self.starts: list[int] = []
-        self.weights: list[tuple[int, ...]] = []
-        self._earlier: list[list[int]] = []
-        for start, ratio in sorted(weights.items()):
-            if ratio not in self.weights[-1:]:
-                self._earlier.append(self.counts(start) if start else [0] * len(ratio))
-                self.starts.append(start)
-                self.weights.append(ratio)
-        self._blocks = [max(1024, _longest_wait(ratio)) for ratio in self.weights]
+    def __init__(self, phases: Mapping[int, Weights], read_before: Mapping[str, int] | None = None) -> None:
+        """Each source goes on after the samples that `read_before` counts for it."""
+        self._starts = sorted(phases)
+        self._sources = [tuple(phases[start]) for start in self._starts]
+        self._weights = [tuple(phases[start].values()) for start in self._starts]
+        self._blocks = [max(1024, _longest_wait(weights)) for weights in self._weights]
+        self._earlier = [dict(read_before or {})]
+        for phase, start in enumerate(self._starts[1:]):
+            self._earlier.append(self._counts(phase, start))
 
-    def counts(self, samples: int) -> list[int]:
-        """How many of the first `samples` come from each source."""
-        phase = bisect_right(self.starts, samples) - 1
-        slot = samples - self.starts[phase]
-        within = _schedule(self.weights[phase], slot, slot + 1)[0]
-        return [a + b for a, b in zip(self._earlier[phase], within, strict=True)]
+    def counts(self, samples: int) -> dict[str, int]:
+        """How many samples each source has given, once the mixture has given `samples`."""
+        return self._counts(bisect_right(self._starts, samples) - 1, samples)
 
-    def locate(self, index: int) -> tuple[int, int]:
+    def _counts(self, phase: int, samples: int) -> dict[str, int]:
+        slot, counts = samples - self._starts[phase], dict(self._earlier[phase])
+        for source, count in zip(self._sources[phase], _schedule(self._weights[phase], slot, slot + 1)[0], strict=True):
+            counts[source] = counts.get(source, 0) + count
+        return counts
+
+    def locate(self, index: int) -> tuple[str, int]:
         """The source of a sample, and how many that source gave before it."""
-        if len(self.weights[0]) == 1:
-            return 0, index
-        phase = bisect_right(self.starts, index) - 1
-        size = self._blocks[phase]
-        block, slot = divmod(index - self.starts[phase], size)
-        _, sources, numbers = _schedule(self.weights[phase], block * size, (block + 1) * size)
-        return sources[slot], self._earlier[phase][sources[slot]] + numbers[slot]
+        phase = bisect_right(self._starts, index) - 1
+        position, number = 0, index - self._starts[phase]
+        if len(self._sources[phase]) > 1:
+            size = self._blocks[phase]
+            block, slot = divmod(number, size)
+            _, positions, numbers = _schedule(self._weights[phase], block * size, (block + 1) * size)
+            position, number = positions[slot], numbers[slot]
+        source = self._sources[phase][position]
+        return source, self._earlier[phase].get(source, 0) + number

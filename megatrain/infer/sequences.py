@@ -3,12 +3,13 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice, zip_longest
 
 import numpy as np
 
+from megatrain.checkpoint.folder import open_checkpoint
 from megatrain.config import Config
 from megatrain.data import Tokenizer, open_corpus, tokenize_documents
-from megatrain.data.inputs import check_split_on, find_inputs
 from megatrain.data.source import Stream, open_tokenized
 from megatrain.errors import UserError
 from megatrain.infer.saved import Saved
@@ -19,6 +20,7 @@ def validation_sequences(saved: Saved, tokenizer: Tokenizer, seq_len: int) -> It
     config, folder = saved.run or Config(), saved.path.resolve().parent.parent
     if saved.run and seq_len != config.data.seq_len:  # it decides what is held out
         raise UserError(f"the validation split is cut for --seq-len {config.data.seq_len}; give --data to use another")
+    state = open_checkpoint(saved.path).state if saved.run else {}
     with tempfile.TemporaryDirectory() as scratch:
         # The run may have moved, and only inside it is its text already prepared.
         inside = saved.run and (folder / "config.yaml").is_file() and os.access(folder, os.W_OK)
@@ -28,6 +30,12 @@ def validation_sequences(saved: Saved, tokenizer: Tokenizer, seq_len: int) -> It
             corpus = open_corpus(config, tokenizer)
         except UserError as error:
             raise UserError(f"cannot open the validation split: {error}\nGive --data to score other text") from None
+        if "data" in state and (changed := corpus.differences(state, config.train)):
+            lines = "".join(f"\n  {key}: was {was}, now {now}" for key, (was, now) in changed.items())
+            raise UserError(
+                f"{saved.path} was trained on other data than its data.path holds now, so its validation split is "
+                f"gone; put that data back, or give --data to score other text:{lines}"
+            )
         for index in range(corpus.validation_samples):
             yield corpus.validation([index])[0]
 
@@ -37,7 +45,6 @@ def given_sequences(
 ) -> Iterator[np.ndarray]:
     """The documents end to end, as in training. A separator comes first, so that every token is a target once."""
     rest = np.array([tokenizer.eos_id])
-    check_split_on(split_on, find_inputs(inputs).parts if split_on else (), "--split-on")
     for name in inputs:
         tokens = _prepared_tokens(name, tokenizer) or tokenize_documents([name], tokenizer, text_field, split_on)
         for piece in tokens:
@@ -47,6 +54,13 @@ def given_sequences(
                 rest = rest[seq_len:]
     if len(rest) > 1:
         yield rest
+
+
+def first_of_each(streams: Sequence[Iterator[np.ndarray]], limit: int) -> Iterator[np.ndarray]:
+    """Up to `limit` sequences, taken from the streams in turn, so that a long one does not crowd out the others."""
+    if limit < len(streams):
+        raise UserError(f"--max-sequences {limit} would leave some --data unscored; try {len(streams)} or more")
+    return islice((sequence for turn in zip_longest(*streams) for sequence in turn if sequence is not None), limit)
 
 
 def _prepared_tokens(name: str, tokenizer: Tokenizer) -> Iterable[np.ndarray] | None:

@@ -20,6 +20,7 @@ from megatrain.plan.traffic import Traffic, data_traffic, hidden_bytes, unit_tra
 PRODUCT_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.65, 0.5, 0.8  # of the peak
 HOST_SECONDS = 1e-3  # to launch one block's forward
 HIDDEN_SHARE = 0.8  # of data parallelism's traffic, where there is computation to hide it behind
+RAMP_GROUPS = 256
 
 
 @dataclass(frozen=True)
@@ -154,11 +155,15 @@ def step_time(job: Job, rates: Rates) -> Step:
 
 def run_seconds(job: Job, rates: Rates) -> float:
     """All steps, through the batch ramp."""
-    train, total = job.shape.config.train, 0.0
-    left = train.steps
-    for size in train.batch_sizes:
-        steps = min(left, train.batch_ramp.every) if train.batch_ramp and size < train.global_batch_size else left
-        total, left = total + steps * step_time(replace(job, batch_size=size), rates).seconds, left - steps
-        if not left:
-            break
-    return total
+    train = job.shape.config.train
+    every = train.batch_ramp.every if train.batch_ramp else 1
+    climbed = train.batch_sizes[:-1][: (train.steps - 1) // every]  # the sizes that the run goes through and leaves
+
+    def seconds(size: int) -> float:
+        return step_time(replace(job, batch_size=size), rates).seconds
+
+    total = (train.steps - len(climbed) * every) * seconds(train.batch_sizes[len(climbed)])
+    # A long ramp is taken in groups of neighbouring sizes, each at the time of its middle one.
+    width = max(1, -(-len(climbed) // RAMP_GROUPS))
+    groups = (climbed[start : start + width] for start in range(0, len(climbed), width))
+    return total + sum(len(group) * every * seconds(group[len(group) // 2]) for group in groups)

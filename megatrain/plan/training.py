@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatrain.config import Config, load_config, with_overrides
+from megatrain.config import Config, with_overrides
 from megatrain.config.account import count_parameters, training_flops
 from megatrain.config.layout import layout_problem
 from megatrain.errors import UserError
+from megatrain.files import expand_home
 from megatrain.plan import speed
 from megatrain.plan.devices import GB, Device
 from megatrain.plan.job import Job
@@ -62,7 +63,7 @@ class Plan:
 
 def prepared_vocabulary(config: Config) -> int | None:
     """The size of the tokenizer that the data was prepared with, if that data is at hand."""
-    for folder in (Path(source.path).expanduser() for source in config.data.sources):
+    for folder in (expand_home(source.path) for source in config.data.sources):
         if (folder / "manifest.json").is_file() and (folder / "tokenizer_config.json").is_file():
             from megatrain.data.manifest import read_manifest
 
@@ -76,13 +77,13 @@ def with_vocabulary(config: Config) -> Config:
 
 
 def plan_training(
-    arguments: Sequence[str], gpus: int, device: Device, doctor: Path | None = None, top: int = 8
+    config: Config, arguments: Sequence[str], gpus: int, device: Device, doctor: Path | None = None, top: int = 8
 ) -> Plan:
-    """For `[CONFIG] [section.key=value ...]`. A key that the search varies is held if the arguments give it."""
+    """`config` was resolved from `arguments`. A key that the search varies is held if the arguments give it."""
     if not 1 <= gpus <= MOST_GPUS:
         raise UserError(f"--gpus must be from 1 to {MOST_GPUS:,}, not {gpus}")
-    config, notes = load_config(arguments), []
-    if config.train.micro_batch_size is None:  # `null` holds nothing, and the command must not repeat the key
+    notes = []
+    if config.train.micro_batch_size is None:  # `null` holds nothing
         arguments = [argument for argument in arguments if _key(argument) != "train.micro_batch_size"]
     given = set(map(_key, arguments))
     if config.model.n_blocks > MOST_LAYERS:

@@ -10,9 +10,9 @@ import numpy as np
 from pydantic_core import from_json
 
 from megatrain.checkpoint.folder import CONFIG, JOURNAL, METRICS, read_saved_config
+from megatrain.checkpoint.logs import read_journal
 from megatrain.config.loading import flatten
 from megatrain.errors import UserError
-from megatrain.train.journal import read_journal
 from megatrain.train.lock import has_heartbeat
 
 RECENT_ROWS = 10

@@ -16,6 +16,10 @@ class Batches:
         self.ahead: dict[range, Future[np.ndarray]] = {}
         self.waited = 0.0  # seconds
 
+    def forget(self) -> None:
+        """Drops what was read ahead, as the same indices now mean other samples."""
+        self.ahead = {}
+
     def take(self, samples: range, likely_next: range) -> torch.Tensor:
         start = time.perf_counter()
         batch = torch.from_numpy((self.ahead.get(samples) or self.thread.submit(self.corpus.train, samples)).result())

@@ -15,6 +15,9 @@ from megatrain.parallel.shards import Shard
 from megatrain.train.optimizer import sum_of_squares
 
 MEMORY, SETTLING = 50, 10  # updates that the mean gradient norm spans, and that pass before it is used
+RECURRING = 10  # spikes, each within MEMORY updates of the one before, after which they count as part of the data
+# The mean gradient norm; the update at which that mean began; the recent spikes; and the update before the last one.
+COUNTERS = ("mean_grad_norm", "mean_since", "recent_spikes", "last_spike")
 
 
 class Guard:
@@ -24,7 +27,9 @@ class Guard:
         self.layers = ["embed_tokens", *blocks[:trunk], "norm", *blocks[trunk:], "lm_head"]
         # For each layer, the sum of its outputs and of its squared gradients: not finite if any one term is not.
         self.sums = torch.zeros(2, len(self.layers), dtype=torch.float64, device=device)
-        self.mean_norm = torch.zeros((), dtype=torch.float64, device=device)
+        self.state = torch.zeros(len(COUNTERS), dtype=torch.float64, device=device)
+        self.mean_norm, self.mean_since, self.spikes, self.last_spike = self.state
+        self.recurred = torch.zeros((), dtype=torch.bool, device=device)  # the last step was a spike, and was applied
         for name, module in model.named_modules():
             if name in self.layers[1:-1]:
                 module.register_forward_hook(partial(self._add_output, self.layers.index(name)))
@@ -44,14 +49,40 @@ class Guard:
             self.sums[1, self.layers.index(name)].add_(sum_of_squares(group))
         return self.sums[1].sum()
 
+    def is_spike(self, norm: Tensor) -> Tensor:
+        return norm > (self.factor * self.mean_norm).clamp(min=self.floor)
+
     def rejects(self, totals: Tensor, norm: Tensor, updates: Tensor) -> Tensor:
         """Whether a total is not finite, or the norm is a spike. The norm of any other step joins the mean."""
-        skip = ~totals.isfinite().all()
-        if self.factor:
-            skip |= (updates >= SETTLING) & (norm > (self.factor * self.mean_norm).clamp(min=self.floor))
-        moved = self.mean_norm + (norm - self.mean_norm) / (updates + 1).clamp(max=MEMORY)
-        self.mean_norm.copy_(torch.where(skip, self.mean_norm, moved))
+        finite, in_mean = totals.isfinite().all(), updates - self.mean_since
+        spike = finite & self.is_spike(norm) & (in_mean >= (SETTLING if self.factor else math.inf))
+        # Skipping spikes that keep coming would drop a part of the data for good, so they become the new normal.
+        # Only the first of a row of them counts: a long row may mean ruined weights, which the host looks into.
+        first = spike & (updates > self.last_spike)
+        earlier = self.spikes * (updates - self.last_spike <= MEMORY)
+        self.recurred.copy_(first & (earlier >= RECURRING))
+        self.spikes.copy_((earlier + first) * ~self.recurred)
+        self.last_spike.copy_(torch.where(spike, updates, self.last_spike))
+        skip = ~finite | (spike & ~self.recurred)
+        moved = self.mean_norm + (norm - self.mean_norm) / (in_mean + 1).clamp(max=MEMORY)
+        self.mean_norm.copy_(torch.where(skip, self.mean_norm, torch.where(self.recurred, norm, moved)))
         return skip
+
+    def accept(self, norm: float) -> None:
+        """Takes this norm as the usual one from now on."""
+        self.mean_norm.fill_(norm)
+        self.spikes.zero_()
+
+    def forget(self, updates: Tensor) -> None:
+        """Begins a new mean, as at the start of a run, because the data is about to change."""
+        self.mean_since.copy_(updates)
+        self.spikes.zero_()
+
+    def counters(self) -> dict[str, float]:
+        return dict(zip(COUNTERS, self.state.tolist(), strict=True))
+
+    def restore(self, counters: dict[str, Any]) -> None:
+        self.state.copy_(torch.tensor([counters.get(name, 0.0) for name in COUNTERS], dtype=torch.float64))
 
     def diagnose(self, sums: Sequence[float], loss: float, mean_norm: float) -> tuple[str, str]:
         """The layer at fault in a skipped step and what is wrong, from `sums` added over all ranks."""

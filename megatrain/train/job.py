@@ -3,18 +3,24 @@
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
 
+from megatrain.checkpoint.folder import MILESTONE, checkpoint_path
+from megatrain.checkpoint.logs import read_journal
 from megatrain.config import Config
 from megatrain.config.account import count_parameters
 from megatrain.data.merging import merge_vocabulary
-from megatrain.parallel.world import World, host_memory, read_launch
+from megatrain.errors import UserError
+from megatrain.parallel.launchers import read_launch
+from megatrain.parallel.world import World, host_memory
 from megatrain.plan import check_memory
+from megatrain.removal import remove_recorded
 from megatrain.train import changes
 from megatrain.train.display import Display
-from megatrain.train.history import History
-from megatrain.train.journal import Journal, gave_up, read_journal
+from megatrain.train.history import History, Progress
+from megatrain.train.journal import Journal, gave_up
 from megatrain.train.lock import lock_run
 from megatrain.train.loop import Loop
 from megatrain.train.reports import first_stop
@@ -36,7 +42,8 @@ def run(setup: Setup, stops: Stops, display: Display) -> Stop | None:
         _check_memory(setup.config, world)
         if world.rank == 0:
             held.enter_context(lock_run(setup.run_dir, display.say))
-        changed = world.gather(_review(setup) if world.rank == 0 else None)[0]
+            setup = _look_again(setup)
+        changed = world.share(setup.resolved.review() if world.rank == 0 else None)
         trainer = new_trainer(setup, world)
         history = History(setup, trainer, Journal(setup.run_dir, world.rank == 0, display.say), watchdog)
         held.callback(history.writer.thread.shutdown)
@@ -59,22 +66,28 @@ def _train(history: History, changed: changes.Changes, stops: Stops, display: Di
         return stops.wishes(stop_file, config.run.time_limit_minutes)
 
     progress = history.start()
-    if changed and progress.step and world.gather(world.rank == 0 and gave_up(run_dir))[0]:
+    if changed and progress.step and world.share(world.rank == 0 and gave_up(run_dir)):
         progress = history.return_to_anchor(progress, "the last start gave up, and these weights may be why")
     if progress.step >= last:
-        display.say(f"{run_dir} is finished, at step {last}; raise train.steps to go on, or set run.dir to start anew")
+        if world.rank == 0 and "train.steps" in changed:  # it was cut short to end here
+            (checkpoint_path(run_dir, last) / MILESTONE).touch()
+        display.say(
+            f"{run_dir} is finished, at step {last}. To go on from it, branch with train.resume_from={run_dir}, a "
+            "higher train.steps and a new run.dir; to start anew, set run.dir alone"
+        )
         return None
     history.check_space(progress.step)
-    resumed = f"resumed {run_dir} at step {progress.step}{changes.describe(changed)}" if progress.step else ""
-    if not progress.step and world.rank == 0 and any(read_journal(run_dir)):
-        resumed = f"the last start in {run_dir} left no checkpoint, so this one begins at step 1"
-    journal.record("start", progress.step, resumed, next_sample=progress.next_sample, ranks=world.size, changes=changed)
-    if world.rank == 0:
-        history.describe(run_dir)
+    details = {"next_sample": progress.next_sample, "ranks": world.size, "changes": changed}
+    details |= {"source": history.identity.source} if setup.resolved.source else {}
+    journal.record("start", progress.step, _greeting(history, progress, changed), **details)
+    history.describe_run()
     _introduce(setup, history.trainer, display)
 
     with wandb_log(config, run_dir, world.rank, display.say) as also:
         loop = Loop(history, progress, display, wishes, also)
+        if setup.resolved.is_branching:  # from here on, the branch needs its source no more
+            history.save(progress)
+            history.writer.wait()
         if not (stop := first_stop([any(votes) for votes in zip(*world.gather(wishes()), strict=True)])):
             with display.bar_from(progress.step, last), _profile(setup, world, last - progress.step) as after_step:
                 stop = loop.run(after_step)
@@ -85,16 +98,29 @@ def _train(history: History, changed: changes.Changes, stops: Stops, display: Di
     else:
         journal.record("finished", step, f"saved step {step} in {run_dir}")
     if stop_file and stop in (FILE, None):
-        stop_file.unlink(missing_ok=True)
+        remove_recorded(run_dir, [STOP_FILE])
     return stop
 
 
-def _review(setup: Setup) -> changes.Changes:
-    """Once more, now that the folder is locked."""
-    earlier = changes.find_earlier(setup.run_dir)
+def _look_again(setup: Setup) -> Setup:
+    """Another job may have trained in the folder between the first look at it and the moment that it was locked."""
+    resolved, earlier = setup.resolved, changes.find_earlier(setup.run_dir)
+    if earlier and (not resolved.earlier or (earlier.checkpoint and not resolved.earlier.checkpoint)):
+        raise UserError(f"another job has just trained in {setup.run_dir}; run the command again to resume that")
     if earlier and earlier.checkpoint:
         changes.review_data(earlier.checkpoint, setup.corpus, setup.run_dir)
-    return changes.review_config(earlier, setup.config) if earlier else {}
+    return replace(setup, resolved=replace(resolved, earlier=earlier))
+
+
+def _greeting(history: History, progress: Progress, changed: changes.Changes) -> str:
+    resolved, run_dir = history.setup.resolved, history.run_dir
+    if not progress.step:
+        if history.world.rank == 0 and any(read_journal(run_dir)):
+            return f"the last start in {run_dir} left no checkpoint, so this one begins at step 1"
+        return f"starting from the weights of {resolved.source.path}" if resolved.source else ""
+    start = f"branched {run_dir} from {resolved.source.path}" if resolved.source else f"resumed {run_dir}"
+    jump = resolved.checkpoint and changes.rate_jump(resolved.checkpoint, resolved.config)
+    return f"{start} at step {progress.step}{changes.describe(changed)}" + (f"\nwarning: {jump}" if jump else "")
 
 
 def _check_memory(config: Config, world: World) -> None:
@@ -104,10 +130,10 @@ def _check_memory(config: Config, world: World) -> None:
 
 
 def _introduce(setup: Setup, trainer: Trainer, display: Display) -> None:
-    model, train = setup.config.model, setup.config.train
+    model = setup.config.model
     total, active = count_parameters(model, mtp=True), count_parameters(model, active=True, mtp=True)
     display.say(f"model: {total:,} parameters, {active:,} active; {trainer.model.precision.describe()}")
-    for line in setup.corpus.describe(train.samples(train.steps).stop):
+    for line in setup.corpus.describe(setup.corpus.reading.samples(setup.config.train.steps).stop):
         display.say(line)
 
 

@@ -2,14 +2,13 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from megatrain.checkpoint.folder import JOURNAL
-from megatrain.config.training import TrainConfig
+from megatrain.checkpoint.logs import read_journal
 
 
 def json_line(row: dict[str, Any]) -> bytes:
@@ -38,23 +37,6 @@ class Journal:
                 file.seek(max(file.tell() - 1, 0))
                 torn = file.read(1) not in (b"", b"\n")
                 file.write(b"\n" * torn + json_line(row))
-
-
-def read_journal(run_dir: Path) -> Iterator[dict[str, Any]]:
-    """Without any row that a crash has torn."""
-    for line in (run_dir / JOURNAL).read_bytes().splitlines() if (run_dir / JOURNAL).is_file() else ():
-        with suppress(ValueError):
-            if isinstance(row := json.loads(line), dict) and {"event", "step"} <= row.keys():
-                yield row
-
-
-def samples_of(step: int, train: TrainConfig, run_dir: Path) -> range:
-    """Those that a run reads at a step. A rollback or a new batch size moves them from where the config has them."""
-    planned, shift = train.samples(step), 0
-    for row in read_journal(run_dir):
-        if "next_sample" in row and (done := row.get("to_step", row["step"])) < step:
-            shift = row["next_sample"] - train.samples_before(done + 1)
-    return range(planned.start + shift, planned.stop + shift)
 
 
 def _is_later(run_dir: Path, event: str, other: str) -> bool:

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,12 +12,14 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from megatrain.checkpoint.folder import METRICS
+from megatrain.checkpoint.logs import parse_row
 from megatrain.config import Config
 from megatrain.train.history import Progress
 from megatrain.train.journal import json_line
 from megatrain.train.trainer import Outcome
 
 Row = dict[str, Any]
+TORN_LINES = 2  # the most that a crash leaves unreadable
 
 
 def by_depth(outcome: Outcome, prefix: str = "") -> Row:
@@ -55,13 +56,18 @@ class MetricsLog:
         with self.path.open("a+b") as file:
             if end := os.fstat(file.fileno()).st_size:
                 with mmap.mmap(file.fileno(), 0) as text:  # from the end, as it may hold gigabytes
+                    unreadable = 0
                     while end:
                         start = text.rfind(b"\n", 0, end - 1) + 1
-                        row = re.fullmatch(rb'{"step": (\d+), [^\0]*}\n', text[start:end])
-                        if row and int(row[1]) <= step:
+                        row = parse_row(text[start:end])
+                        if row and row["step"] <= step:
                             break
-                        end = start
+                        end, unreadable = start, unreadable + (row is None and bool(text[start:end].strip()))
+                    if unreadable > TORN_LINES:  # someone has saved the file in another form, and may want it back
+                        self.path.with_name(f"metrics-unreadable-{time.time():.0f}.txt").write_bytes(text[end:])
+                    lacks_line_end = end > 0 and text[end - 1 : end] != b"\n"
                 file.truncate(end)
+                file.write(b"\n" * lacks_line_end)
         self._add_event(file_version="brain.Event:2")
         self._add_event(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 

@@ -1,12 +1,20 @@
-"""`train.init_from`: starting from the weights of a run, a checkpoint or a Hugging Face folder."""
+"""The model that a run starts from: the weights that `train.init_from` names, or the point where it branches."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from megatrain.checkpoint.folder import Checkpoint, find_checkpoint, open_checkpoint
+from megatrain.checkpoint.identity import run_id
 from megatrain.config import Config, ModelConfig
 from megatrain.config.loading import flatten, validate
+from megatrain.data import Tokenizer, load_tokenizer
+from megatrain.data.tokenizer import tokenizer_file
 from megatrain.errors import UserError
+from megatrain.files import expand_home, read_json
+from megatrain.hf import is_hf_folder, local_model, read_model_config
+from megatrain.hf.config import CONFIG, V2, read_architecture
 
 if TYPE_CHECKING:
     from megatrain.train.trainer import Trainer
@@ -22,14 +30,85 @@ ADJUSTABLE = (
 )
 
 
-def adopt_shape(config: Config, source: ModelConfig, given: Collection[str], say: Callable[[str], None]) -> Config:
-    """The config with the source's model. `given` has the dotted keys that the user set."""
-    ours, model = config.model.model_dump(), source.model_dump()
-    for key in (*ADJUSTABLE, *(() if source.index_topk else ("index_n_heads", "index_head_dim"))):
+@dataclass(frozen=True)
+class Source:
+    path: Path  # a checkpoint or a Hugging Face folder
+    model: ModelConfig
+    context: int  # the length of the sequences that it was trained on, as far as that is known
+    lacks_router_bias: bool
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Source":
+        config = checkpoint.config
+        unbiased = config.model.scoring_func == "softmax" and not any(config.train.bias_update_speed.values())
+        return cls(checkpoint.path, config.model, config.data.seq_len, unbiased, checkpoint)
+
+    def record(self) -> dict[str, Any]:
+        saved = {"step": self.checkpoint.step, "run_id": run_id(self.checkpoint)} if self.checkpoint else {}
+        return {"path": str(self.path.absolute())} | saved
+
+
+def open_source(name: str, weights: bool = True) -> Source:
+    """Opens `train.init_from`. Without `weights`, only the config of a model on the hub is fetched."""
+    expand_home(name)
+    path = local_model(name, weights)
+    if found := find_checkpoint(path):
+        return Source.of(open_checkpoint(found))
+    if not is_hf_folder(path):
+        wrong = "is not a run with a checkpoint, a checkpoint or a Hugging Face folder"
+        raise UserError(f"train.init_from={name} {wrong if path.exists() else 'does not exist'}")
+    model, trained_on = read_model_config(path), read_json(path / CONFIG).get("trained_on")
+    context = trained_on.get("seq_len") if isinstance(trained_on, dict) else None
+    return Source(path, model, context or model.max_position_embeddings, read_architecture(path) == V2)
+
+
+def open_branch_point(name: str, run_dir: Path) -> Source:
+    """Opens `train.resume_from`, for a branch in `run_dir`."""
+    path = expand_home(name)
+    if not (found := find_checkpoint(path)):
+        if is_hf_folder(path):
+            raise UserError(f"train.resume_from={name} has weights alone; start from them with train.init_from={name}")
+        wrong = "is not a checkpoint, or a run that has one" if path.exists() else "does not exist"
+        raise UserError(f"train.resume_from={name} {wrong}")
+    if run_dir.resolve().is_relative_to(found.resolve()):
+        raise UserError(f"run.dir={run_dir} lies inside the checkpoint {found}; choose a folder outside it")
+    return Source.of(open_checkpoint(found))
+
+
+def tokenizer_of(source: Source, config: Config) -> Tokenizer | None:
+    """The tokenizer that the weights were trained with. None if they have none, and the user names it instead."""
+    try:
+        if not tokenizer_file(source.path):
+            raise UserError("it holds none")
+        return load_tokenizer(source.path)
+    except UserError as error:
+        if config.data.tokenizer:
+            return None
+        raise UserError(
+            f"the weights in {source.path} mean nothing without their tokenizer, and {error}; "
+            "name the one that they were trained with in data.tokenizer"
+        ) from None
+
+
+def adopt(config: Config, source: Source, given: Collection[str], say: Callable[[str], None]) -> Config:
+    """The config with all that it takes from the source. `given` has the dotted keys that the user set."""
+    if source.checkpoint and "run.seed" not in given:  # it gives the order in which the unread samples follow
+        config = config.with_keys("run", seed=source.checkpoint.config.run.seed)
+    if source.lacks_router_bias and "train.bias_update_speed" not in given:
+        if any(config.train.bias_update_speed.values()):
+            say("train.bias_update_speed is 0, as the source's routers have no bias")
+        config = config.with_keys("train", bias_update_speed={1: 0.0})
+    ours, model = config.model.model_dump(), source.model.model_dump()
+    for key in (*ADJUSTABLE, *(() if source.model.index_topk else ("index_n_heads", "index_head_dim"))):
         if key == "rope_parameters":
             model[key] |= {name: value for name, value in ours[key].items() if f"model.{key}.{name}" in given}
         elif f"model.{key}" in given or (key.startswith("index_") and config.model.index_topk):
             model[key] = ours[key]
+    gains_yarn = model["rope_parameters"]["rope_type"] == "yarn" != source.model.rope_parameters.rope_type
+    if gains_yarn and "model.rope_parameters.original_max_position_embeddings" not in given:
+        model["rope_parameters"]["original_max_position_embeddings"] = source.context
+        say(f"model.rope_parameters.original_max_position_embeddings is {source.context}, the source's context")
     for key, value in flatten(ours).items():
         if f"model.{key}" in given and value != (used := flatten(model)[key]):
             say(f"model.{key} is {used}, as in train.init_from, and not {value}")
@@ -38,7 +117,6 @@ def adopt_shape(config: Config, source: ModelConfig, given: Collection[str], say
 
 def load_weights(trainer: "Trainer", path: Path, say: Callable[[str], None]) -> None:
     """MTP modules that the source lacks are initialised. Each rank reads only its share."""
-    from megatrain.checkpoint.folder import find_checkpoint, open_checkpoint
     from megatrain.hf.reader import HfReader
     from megatrain.model.pieces import initialise
 
@@ -62,16 +140,3 @@ def load_weights(trainer: "Trainer", path: Path, say: Callable[[str], None]) -> 
         else:
             source.fill(piece)
     trainer.engine.weights_changed()
-
-
-def describe_source(path: Path) -> tuple[ModelConfig, Path]:
-    """The source's model, and the folder that may hold its tokenizer."""
-    from megatrain.checkpoint.folder import find_checkpoint, open_checkpoint
-    from megatrain.hf import is_hf_folder, read_model_config
-
-    if found := find_checkpoint(path):
-        return open_checkpoint(found).config.model, found
-    if is_hf_folder(path):
-        return read_model_config(path), path
-    wrong = "is not a run with a checkpoint, a checkpoint or a Hugging Face folder"
-    raise UserError(f"train.init_from={path} {wrong if path.exists() else 'does not exist'}")

@@ -4,11 +4,21 @@ It travels on the device and is read a step later, so the host never waits for a
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from megatrain.train.stops import STOPS, Stop
 from megatrain.train.trainer import Outcome, Trainer
+
+
+class Verdict(NamedTuple):
+    fault: tuple[str, str] | None  # the layer at fault and the problem, if the step was skipped
+    finite: bool
+    grad_norm: float
+    recurred: bool  # it was one more of many spikes, and so was applied
+    stop: Stop | None
+    save: bool
 
 
 class Report:
@@ -19,17 +29,19 @@ class Report:
         self.step, self.samples, self.guard = step, samples, trainer.guard
         votes = torch.tensor(wishes, dtype=torch.float64).to(trainer.world.device, non_blocking=True)
         summed = trainer.world.sum(torch.cat([votes, self.guard.sums.flatten()]))
-        verdict = torch.stack([trainer.skipped.double(), outcome.tally.loss.sum(), self.guard.mean_norm])
+        flags = trainer.skipped, outcome.tally.all.isfinite().all(), self.guard.recurred
+        numbers = outcome.tally.loss.sum(), outcome.grad_norm, self.guard.mean_norm
+        verdict = torch.stack([value.double() for value in (*flags, *numbers)])
         self.values = torch.cat([verdict, summed]).to("cpu", non_blocking=True)
         self.arrived = torch.cuda.current_stream().record_event() if summed.is_cuda else None
 
-    def read(self) -> tuple[tuple[str, str] | None, Stop | None, bool]:
-        """The layer at fault and the problem if the step was skipped; the reason to stop; whether to save."""
+    def read(self) -> Verdict:
         if self.arrived:
             self.arrived.synchronize()
-        skipped, loss, mean_norm, *rest = self.values.tolist()
+        skipped, finite, recurred, loss, norm, mean_norm, *rest = self.values.tolist()
         votes, (save, *sums) = rest[: len(STOPS)], rest[len(STOPS) :]
-        return self.guard.diagnose(sums, loss, mean_norm) if skipped else None, first_stop(votes), bool(save)
+        fault = self.guard.diagnose(sums, loss, mean_norm) if skipped else None
+        return Verdict(fault, bool(finite), norm, bool(recurred), first_stop(votes), bool(save))
 
 
 def first_stop(votes: Sequence[float]) -> Stop | None:

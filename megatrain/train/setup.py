@@ -1,78 +1,93 @@
 """Everything that can be settled, or refused, before torch is imported."""
 
 import shutil
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatrain.checkpoint.folder import CONFIG, JOURNAL, list_checkpoints
-from megatrain.config import Config, load_config, with_overrides
+from megatrain.config import Config, with_overrides
 from megatrain.config.layout import check_layout
-from megatrain.config.loading import given_keys
 from megatrain.data import Corpus, Tokenizer, load_tokenizer, open_corpus
-from megatrain.data.tokenizer import tokenizer_file
+from megatrain.data.reading import Reading
 from megatrain.errors import UserError
 from megatrain.parallel.world import host_memory
 from megatrain.plan import check_memory
-from megatrain.train.changes import find_earlier, review_config, review_data
-from megatrain.train.origin import adopt_shape, describe_source
+from megatrain.train import changes, origin
+from megatrain.train.past_reading import reading_of
+from megatrain.train.resolve import Resolved, read_command, resolve
 from megatrain.train.wandb_log import check_wandb
 
 
 @dataclass(frozen=True)
 class Setup:
-    config: Config  # with the model's shape settled
+    resolved: Resolved  # with the vocabulary settled
     corpus: Corpus
 
     @property
+    def config(self) -> Config:
+        return self.resolved.config
+
+    @property
     def run_dir(self) -> Path:
-        return Path(self.config.run.dir).expanduser()
+        return self.resolved.run_dir
 
 
-def read_arguments(arguments: Sequence[str]) -> tuple[Config, set[str]]:
-    """The config, and the keys that the user set. A run's own config.yaml means that run, wherever it lies now."""
-    config, given = load_config(arguments), given_keys(arguments)
-    file = Path(arguments[0] if arguments else "").expanduser()
-    is_runs_own = file.name == CONFIG and ((file.parent / JOURNAL).is_file() or list_checkpoints(file.parent))
-    if is_runs_own and "run.dir" not in given_keys(arguments[1:]):
-        config = config.with_keys("run", dir=str(file.parent))
-    return config, given
-
-
-def set_up(config: Config, given: Collection[str], ranks: int, say: Callable[[str], None]) -> Setup:
-    run_dir = Path(config.run.dir).expanduser()
+def set_up(arguments: Sequence[str], ranks: int, say: Callable[[str], None]) -> Setup:
+    """For `[CONFIG] [section.key=value ...]`."""
+    resolved = resolve(read_command(arguments), say, ranks)
+    config = resolved.config
     check_wandb(config)
-    earlier = find_earlier(run_dir)
-    checkpoint, tokenizer = earlier.checkpoint if earlier else None, None
-    if checkpoint:  # it has all that came from train.init_from, which may be gone by now
-        tokenizer, source = load_tokenizer(checkpoint.path), checkpoint.config.train.init_from
-        if source and config.train.init_from:
-            config = adopt_shape(config, checkpoint.config.model, given, say)
-        config = config.with_keys("train", init_from=config.train.init_from or source)
-    elif config.train.init_from:
-        model, folder = describe_source(Path(config.train.init_from).expanduser())
-        config = adopt_shape(config, model, given, say)
-        if "data.path" not in given and not config.data.path:
-            say("the source gives no data: this run reads the embedded corpus, unless you set data.path")
-        tokenizer = load_tokenizer(folder) if tokenizer_file(folder) else None
-    if earlier:
-        pieces = tokenizer.vocab_size if tokenizer else earlier.config.model.vocab
-        review_config(earlier, config.with_keys("model", vocab_size=config.model.vocab_size or pieces))
+    changes.check_folder(resolved.run_dir)
+    resolved.review()
     check_layout(config, ranks)
     if config.model.vocab_size and not (shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists()):
         check_memory(config, ranks, host_memory(), gpu=False)  # now, and not after hours of preparing data
-    corpus = open_corpus(config, tokenizer)
-    if checkpoint:
-        review_data(checkpoint, corpus, run_dir)
-    return Setup(_with_vocabulary(config, corpus.tokenizer), corpus)
+    corpus = open_data(resolved, say)
+    resolved = replace(resolved, config=with_vocabulary(config, corpus.tokenizer.vocab_size))
+    resolved.review()
+    return Setup(resolved, corpus)
 
 
-def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
-    pieces = tokenizer.vocab_size
+def open_data(resolved: Resolved, say: Callable[[str], None]) -> Corpus:
+    """The run's corpus, set to go on after what the run, or its source, has read."""
+    config, checkpoint, source = resolved.config, resolved.checkpoint, resolved.source
+    if checkpoint is None:
+        corpus = open_corpus(config, origin.tokenizer_of(source, config) if source else None)
+        corpus.go_on(_handed_on(source, config, say) if source else Reading(), step=1, sample=0)
+        return corpus
+    corpus = open_corpus(*_with_own_tokenizer(config, checkpoint.config, checkpoint.path))
+    if not resolved.is_branching:
+        changes.review_data(checkpoint, corpus, resolved.run_dir)
+    elif not any(key.startswith("data.") for key in changes.between(checkpoint.config, config)):
+        changes.review_data(checkpoint, corpus, checkpoint.path)
+    corpus.go_on(reading_of(checkpoint), checkpoint.step + 1, checkpoint.state["next_sample"])
+    return corpus
+
+
+def with_vocabulary(config: Config, tokens: int) -> Config:
+    """Settles `model.vocab_size` for a tokenizer of this many tokens."""
     if config.model.vocab_size is None:
-        return with_overrides(config, f"model.vocab_size={pieces}")
-    if config.model.vocab < pieces:
+        return with_overrides(config, f"model.vocab_size={tokens}")
+    if config.model.vocab < tokens:
         raise UserError(
-            f"model.vocab_size={config.model.vocab} is less than the tokenizer's; try model.vocab_size={pieces}"
+            f"model.vocab_size={config.model.vocab} is less than the tokenizer's; try model.vocab_size={tokens}"
         )
     return config
+
+
+def _with_own_tokenizer(config: Config, saved: Config, checkpoint: Path) -> tuple[Config, Tokenizer]:
+    """A checkpoint holds its tokenizer, so `data.tokenizer` is only looked at again if it has changed."""
+    if config.data.tokenizer == saved.data.tokenizer:
+        config = config.with_keys("data", tokenizer=None)
+    return config, load_tokenizer(checkpoint)
+
+
+def _handed_on(source: origin.Source, config: Config, say: Callable[[str], None]) -> Reading:
+    """Where the source of `train.init_from` had got to in each of its data's sources."""
+    checkpoint = source.checkpoint
+    if checkpoint is None or "data" not in checkpoint.state:
+        return Reading()
+    if (checkpoint.config.run.seed, checkpoint.config.data.seq_len) != (config.run.seed, config.data.seq_len):
+        say(f"with another run.seed or data.seq_len the data is shuffled anew, whatever {source.path} has read of it")
+        return Reading()
+    return reading_of(checkpoint).handed_on(checkpoint.state["next_sample"])

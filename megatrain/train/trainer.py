@@ -67,16 +67,16 @@ class Trainer:
         for piece in self.pieces():
             piece.data.zero_()
         self.initialise()
-        self.restore({"updates": 0, "mean_grad_norm": 0.0})
+        self.restore({"updates": 0})
 
     def counters(self) -> dict[str, Any]:
         """The state that is not in `pieces`."""
-        return {"updates": int(self.optimizer.steps), "mean_grad_norm": self.guard.mean_norm.item()}
+        return {"updates": int(self.optimizer.steps), **self.guard.counters()}
 
     def restore(self, counters: dict[str, Any]) -> None:
-        """Follows filling the pieces."""
+        """Sets the state that is not in `pieces`. Call it once those have been filled."""
         self.optimizer.steps.fill_(counters["updates"])
-        self.guard.mean_norm.fill_(counters["mean_grad_norm"])
+        self.guard.restore(counters)
         self.engine.weights_changed()
 
     def pieces(self, moments: bool = True, primary_only: bool = False) -> Iterator[Piece]:
@@ -102,6 +102,12 @@ class Trainer:
         outcome = self.measure(samples)
         self.skipped.copy_(self.guard.rejects(outcome.tally.all, outcome.grad_norm, self.optimizer.steps))
         self.update(outcome, self.skipped)
+        return outcome
+
+    def probe(self, samples: Tensor) -> Outcome:
+        """Runs a step that changes nothing, to see the gradient that the weights have on these samples."""
+        outcome = self.measure(samples)
+        self.update(outcome, torch.ones_like(self.skipped))
         return outcome
 
     def measure(self, samples: Tensor, real: int | None = None) -> Outcome:

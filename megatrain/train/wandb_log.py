@@ -7,10 +7,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from megatrain.checkpoint.logs import read_journal
 from megatrain.config import Config
 from megatrain.errors import UserError
 from megatrain.files import digest
-from megatrain.train.journal import read_journal
 
 Log = Callable[[dict[str, Any]], None]
 PATIENCE = 60  # seconds, to connect and for the last upload

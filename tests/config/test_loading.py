@@ -54,7 +54,9 @@ def test_values_mean_what_a_person_meant(tmp_path, section, key, text, value):
         ("steps=3", "Did you mean train.steps"),
         ("model.rope_parameters.factr=2", "Did you mean model.rope_parameters.factor"),
         ("precision.recipe=fp9", "Did you mean fp8"),
-        ("train.steps=3 train.steps=4", "train.steps is repeated"),
+        ("optimizer.lr=1e300", "optimizer.lr: 1e.300 is too large"),
+        ("train.mtp_weight=1e39", "train.mtp_weight: 1e.39 is too large"),
+        ("~nobody-here/a.yaml", "try ~/nobody-here/a.yaml"),
         ("train.steps=2.5", "train.steps=2.5"),
         ("train.steps=10.000", "may be a fraction or 10000"),
         ("train.steps=0", "greater than or equal to 1"),
@@ -113,6 +115,12 @@ def test_overrides_beat_the_file_which_beats_its_base(tmp_path):
     config = from_text(tmp_path, "base: deepseek-v3\ntrain: {steps: 5, mtp_weight: {1: 0.5}}\n", "train.steps=6")
     assert (config.model.hidden_size, config.train.steps, config.train.mtp_weight) == (7168, 6, {1: 0.5})
     assert config.run.dir == "runs/my run"
+
+
+def test_the_last_of_a_repeated_override_wins():
+    ramps = ["train.batch_ramp={start: 2, increment: 2, every: 5}", "train.batch_ramp=null"]
+    config = load_config(["train.steps=many", *ramps, "train.steps=4"])
+    assert (config.train.steps, config.train.batch_ramp) == (4, None)
 
 
 def test_other_fields_of_transformers_are_understood(tmp_path):

@@ -12,6 +12,11 @@ from megatrain.errors import UserError
 ratios = st.lists(st.integers(0, 20) | st.integers(0, 400), min_size=2, max_size=9).filter(any).map(tuple)
 
 
+def mixture_of(phases):
+    """Sources are named by their place in each tuple of weights."""
+    return Mixture({start: {s: w for s, w in enumerate(weights) if w} for start, weights in phases.items()})
+
+
 @given(st.integers(1, 700), st.integers(0, 2**63))
 def test_a_shuffle_holds_each_sample_once(size, seed):
     assert sorted(permute(i, size, (seed, 0)) for i in range(size)) == list(range(size))
@@ -26,7 +31,7 @@ def test_shuffles_are_unrelated_to_position_neighbours_and_each_other():
 
 @given(ratios)
 def test_every_prefix_is_within_one_sample_of_the_weights(weights):
-    mixture, counts = Mixture({0: weights}), Counter()
+    mixture, counts = mixture_of({0: weights}), Counter()
     for index in range(2200):
         source, number = mixture.locate(index)
         assert number == counts[source]
@@ -42,13 +47,13 @@ def test_entering_anywhere_equals_running_from_the_start(weights, start):
 
 def test_shares_do_not_drift_over_trillions_of_samples():
     weights = [0.6180339887, 0.3141592653, 0.0001234567, 0.0676832893]
-    counts = Mixture({0: whole_weights(weights)}).counts(10**13 + 7)
+    counts = mixture_of({0: whole_weights(weights)}).counts(10**13 + 7).values()
     assert sum(counts) == 10**13 + 7
     assert all(abs(n - Fraction(str(w)) * (10**13 + 7)) < 1 for n, w in zip(counts, weights, strict=True))
 
 
 def test_sources_go_on_where_they_were_when_weights_change():
-    places = [Mixture({0: (3, 1, 0), 100: (0, 1, 1), 140: (1, 0, 0)}).locate(i) for i in range(150)]
+    places = [mixture_of({0: (3, 1, 0), 100: (0, 1, 1), 140: (1, 0, 0)}).locate(i) for i in range(150)]
     assert Counter(source for source, _ in places[:100]) == {0: 75, 1: 25}
     assert Counter(source for source, _ in places[100:140]) == {1: 20, 2: 20}
     for source, total in enumerate((85, 45, 20)):
@@ -65,4 +70,4 @@ def test_the_order_is_that_of_format_1():
     """Runs resume across releases, so these values may never change."""
     assert [permute(i, 10, (0, 0, 10)) for i in range(10)] == [5, 0, 3, 4, 2, 1, 9, 6, 7, 8]
     assert permute(3_000_000_000, 3_662_109_375, (1234, 2, 3_662_109_375)) == 1048029486
-    assert [Mixture({0: (5, 3, 2)}).locate(10**12 + i)[0] for i in range(10)] == [0, 1, 0, 2, 0, 1, 0, 1, 0, 2]
+    assert [mixture_of({0: (5, 3, 2)}).locate(10**12 + i)[0] for i in range(10)] == [0, 1, 0, 2, 0, 1, 0, 1, 0, 2]

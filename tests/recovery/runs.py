@@ -148,6 +148,17 @@ def saved(run_dir):
     return [step_of(path) for path in list_checkpoints(run_dir)]
 
 
+def batch_at(run_dir, step):
+    """What `megatrain batch` says that the step reads."""
+    ended = command("batch", run_dir, "--step", step, "--json")
+    assert ended.code == 0, ended.text
+    return json.loads(ended.text.splitlines()[-1])["samples"]
+
+
+def samples_at(run_dir, step):
+    return [sample["sample"] for sample in batch_at(run_dir, step)]
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 

@@ -8,13 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.chaos import result
-from megatrain.config import load_config
 from megatrain.data import Corpus
 from megatrain.train.batches import Batches
 from megatrain.train.guard import Guard
-from megatrain.train.journal import samples_of
 from megatrain.train.trainer import Trainer
-from tests.recovery.runs import at_step, bad_samples, before, crash, events, rows, saved, signal_at, train
+from tests.recovery.runs import at_step, bad_samples, before, crash, events, rows, samples_at, saved, signal_at, train
 from tests.small import batch, new_trainer, small_config
 
 ROLLS_BACK = "checkpoint.every=3 recovery.patience=2"
@@ -100,8 +98,7 @@ def test_a_rollback_equals_a_run_that_never_saw_those_batches(rolled_back, run):
     assert [row | {"skipped_steps": 0, "rollbacks": 0} for row in rows(rolled_back)] == rows(run)
     assert (rows(rolled_back)[-1]["skipped_steps"], rows(rolled_back)[-1]["rollbacks"]) == (2, 1)
     assert [event["layer"] for event in events(rolled_back, "skipped")] == ["layers.1"] * 2
-    train_config = load_config([str(rolled_back / "config.yaml")]).train
-    assert [samples_of(step, train_config, rolled_back) for step in (3, 4)] == [range(8, 12), range(24, 28)]
+    assert [samples_at(rolled_back, step) for step in (3, 4)] == [[8, 9, 10, 11], [24, 25, 26, 27]]
 
 
 def on_sample(first, action):
@@ -124,11 +121,11 @@ def test_a_rollback_does_not_depend_on_logging_saving_or_resumes(rolled_back, ru
     assert result(run)[1:] == result(rolled_back)[1:]
 
 
-def test_a_step_that_was_queued_behind_the_last_bad_one_is_undone(run, tmp_path):
+def test_no_step_is_queued_behind_the_last_bad_one(run, tmp_path):
     settings, bad = "recovery.patience=2 train.steps=6", bad_samples({8, 12})
     steps = []
     train(run, f"{settings} train.log_every=100", bad, before(Trainer, "schedule", lambda _, step: steps.append(step)))
-    assert steps == [1, 2, 3, 4, 5, 1, 2, 3, 4, 5, 6]
+    assert steps == [1, 2, 3, 4, 1, 2, 3, 4, 5, 6]
     train(tmp_path / "clean", settings, passing(0, 16))
     assert result(run)[1] == result(tmp_path / "clean")[1]
 
@@ -163,5 +160,5 @@ def test_a_run_that_ends_ruined_fails_and_recovers_at_a_lower_rate(run):
     overflow = before(Trainer, "update", lambda trainer, *_: trainer.lr.fill_(math.inf))
     assert "validation loss is not finite" in train(run, f"{settings} optimizer.lr=1e6", overflow, code=2)
     assert saved(run) == [1]
-    assert "rolling back to step 0" in train(run, f"{settings} run.allow_changes=true")
+    assert "rolling back to step 0" in train(run, f"{settings} optimizer.lr=2e-3 run.allow_changes=true")
     assert [row["step"] for row in rows(run)] == [1, 2] and all(row["val_loss"] < 6 for row in rows(run))

@@ -19,6 +19,7 @@ from megatrain.train.history import History
 from megatrain.train.trainer import Trainer
 from tests.recovery.runs import (
     at_step,
+    batch_at,
     before,
     command,
     contents,
@@ -148,7 +149,7 @@ def test_saving_by_steps_and_minutes_and_milestones(run, tmp_path, monkeypatch):
     a_long_step = at_step(14, lambda _: monkeypatch.setattr(writer.Writer, "idle_seconds", lambda _: 61))
     train(run, "train.steps=16 checkpoint.every_minutes=1 checkpoint.keep=1", a_long_step)
     assert [event["step"] for event in events(run, "saved")][7:] == [14, 15, 16]
-    assert saved(run) == [5, 10, 16] and (tmp_path / "progress").read_text() == "16\n"
+    assert saved(run) == [5, 10, 12, 15, 16] and (tmp_path / "progress").read_text() == "16\n"
 
 
 def test_a_moved_run_resumes_from_its_own_config(calm, killed):
@@ -165,11 +166,12 @@ def test_a_resume_does_not_need_the_source_of_init_from(finished, tmp_path):
     settings = f"train.init_from={finished} train.steps=4 model.hidden_size=64"
     train(tmp_path / "whole", settings)
     train(tmp_path / "parts", settings, at_step(3, crash), code=1)
-    first = rows(finished)[0]["loss"]
+    ids = torch.tensor([sample["tokens"] for sample in batch_at(tmp_path / "whole", 1)])
+    loss = torch.nn.functional.cross_entropy(megatrain.load(finished)(ids[:, :-1]).logits.mT, ids[:, 1:]).item()
     shutil.rmtree(finished)
     assert "at step 1" in train(tmp_path / "parts", settings)
     assert result(tmp_path / "parts") == result(tmp_path / "whole")
-    assert rows(tmp_path / "whole")[0]["loss"] < first - 0.1
+    assert rows(tmp_path / "whole")[0]["loss"] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 75), (signal.SIGUSR1, 75), (signal.SIGINT, 130)])

@@ -74,16 +74,18 @@ def test_the_figures_show_what_the_logs_hold(calm, troubled, tmp_path, capsys, d
         np.testing.assert_array_equal(shown(title, 1), np.array([row[key] for row in logged], float))
     assert np.isnan(shown("Training loss, next token", 1)[2])
     accuracy = [100 * row["mtp_accuracy"][0] for row in logged]
-    np.testing.assert_allclose(shown("Training accuracy by MTP depth, %", 3), accuracy)
+    np.testing.assert_allclose(shown("Training accuracy by MTP depth, %", 3), accuracy, equal_nan=False)
     gap = 100 * (logged[-1]["val_loss"] / rows(calm)[-1]["val_loss"] - 1)
     assert shown("Validation loss over the first run&#x27;s, %", 0)[-1] == pytest.approx(gap)
     marks = [list(line.get_xdata()) for line in figures["Restarts, skipped steps and rollbacks"].lines[-3:]]
     assert marks == [[9], [3, 6, 7], [7]]
     loads = np.array([row["expert_load"] for row in logged[-10:]])
     image = figures["Expert load over the mean, in the last 10 logged steps"].images[0].get_array()
-    np.testing.assert_allclose(image, (loads / loads.mean(2, keepdims=True)).mean(0).clip(0.25, 4))
+    np.testing.assert_allclose(image, (loads / loads.mean(2, keepdims=True)).mean(0).clip(0.25, 4), equal_nan=False)
     image = figures["FP8 underflow by layer, %"].images[0].get_array()
-    np.testing.assert_allclose(image[:, -1], np.multiply(logged[-1]["fp8_underflow_by_layer"], 100), atol=1e-9)
+    np.testing.assert_allclose(
+        image[:, -1], np.multiply(logged[-1]["fp8_underflow_by_layer"], 100), atol=1e-9, equal_nan=False
+    )
     page = Page(out)
     assert "Throughput, tokens/s" in page.texts and any("step 3 is skipped: layers.1" in text for text in page.texts)
     differing = page.texts[page.texts.index("Settings that differ") : page.texts.index("All settings")]
@@ -113,7 +115,7 @@ def test_a_live_run_is_reported_and_left_alone(calm, tmp_path, capsys):
         seen.append(summarise(found))
         assert contents(run) == before
 
-    train(run, "train.validate_every=4", at_step(1, look), at_step(6, look))
+    train(run, "train.validate_every=4 checkpoint.keep_best=false", at_step(1, look), at_step(6, look))
     assert [(found["state"], found["step"]) for found in seen] == [("running", None), ("running", 5)]
     assert rows(run) == rows(calm)
 

@@ -1,16 +1,19 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 from megatrain.config import ModelConfig, load_config
 from megatrain.errors import UserError
-from megatrain.train.origin import adopt_shape, load_weights
+from megatrain.train.origin import Source, adopt, load_weights
 from tests.infer.models import save_model
 from tests.small import new_trainer, small_config
 
 
 def adopted(source, *keys):
     said, given = [], {key.partition("=")[0] for key in keys}
-    return adopt_shape(load_config(["train.init_from=there", *keys]), source, given, said.append), said
+    source = Source(Path("there"), source, source.max_position_embeddings, lacks_router_bias=False)
+    return adopt(load_config(["train.init_from=there", *keys]), source, given, said.append), said
 
 
 def test_settings_are_checked_against_the_sources_shape():

@@ -1,0 +1,209 @@
+"""From a command line to the config of one start. `train`, `plan` and `batch` all resolve it here, without torch.
+
+A new run takes its preset, the user's files and the overrides. A resume takes the run's saved config instead of the
+preset, and a branch takes that of its source, so that only the keys which the user gave can change.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatrain.checkpoint import folder
+from megatrain.checkpoint.folder import Checkpoint
+from megatrain.checkpoint.identity import read_identity
+from megatrain.config import Config
+from megatrain.config.layout import layout_problem
+from megatrain.config.loading import Request, Tree, flatten, merge, names_config, read_request, validate
+from megatrain.config.run import RunConfig
+from megatrain.errors import UserError
+from megatrain.files import expand_home
+from megatrain.hf import read_model_config
+from megatrain.train import changes, origin, ownership
+from megatrain.train.changes import Earlier
+
+Say = Callable[[str], None]
+# These belong to one start, and are not kept for the next.
+PER_START = ("run.dir", "run.allow_changes", "run.time_limit_minutes", "train.profile")
+# A run keeps its layout while that suits the ranks. If it does not, these go first, and then all of the layout.
+CUTS = tuple(f"parallel.{key}" for key in ("tp", "ep", "pp", "schedule", "split", "shard_size"))
+LAYOUT = ("parallel.", "train.micro_batch_size")
+MOST_SAMPLES = 2**62
+
+
+@dataclass(frozen=True)
+class Resolved:
+    config: Config
+    request: Request
+    earlier: Earlier | None
+    """The run that the folder holds already."""
+    source: origin.Source | None
+    """What `train.resume_from` or `train.init_from` names, unless the run has a checkpoint of its own by now."""
+    preset: str | None
+    """The preset that the run was built on, if that is known."""
+
+    @property
+    def run_dir(self) -> Path:
+        return expand_home(self.config.run.dir)
+
+    @property
+    def is_branching(self) -> bool:
+        return bool(self.source and self.config.train.resume_from)
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The one that training goes on from: the run's newest, or the one that it branches from."""
+        if self.source and self.is_branching:
+            return self.source.checkpoint
+        return self.earlier.checkpoint if self.earlier else None
+
+    def review(self) -> changes.Changes:
+        """The keys that differ from those of the run that is continued. Raises UserError if they may not."""
+        if self.earlier:
+            ownership.check_owner(self.request, self.run_dir, changes.between(self.earlier.config, self.config))
+            return changes.review_resume(self.earlier, self.config)
+        return changes.review_branch(self.checkpoint, self.config) if self.checkpoint else {}
+
+
+def read_command(arguments: Sequence[str]) -> Request:
+    """CONFIG may also be a run folder, a checkpoint or a published config.json.
+
+    A config that a run saved means that run, wherever its folder lies now.
+    """
+    saved_in = None
+    if names_config(arguments) and ((path := expand_home(arguments[0])) / folder.CONFIG).is_file():
+        arguments = [str(path / folder.CONFIG), *arguments[1:]]
+        saved_in = None if folder.is_checkpoint(path) else path
+    request = read_request(arguments, lambda file: read_model_config(file.parent).model_dump(mode="json"))
+    if request.file and (run_dir := ownership.run_of(request.file) or saved_in):
+        request.own["run"] = merge(_section(request.own, "run"), {"dir": str(run_dir)})
+    return request
+
+
+def resolve(request: Request, say: Say, ranks: int | None = None, weights: bool = True, anew: bool = False) -> Resolved:
+    """With `ranks`, a saved layout that does not suit them gives way.
+
+    Without `weights`, only the config of a model on the hub is fetched. With `anew`, the folder is taken to be empty.
+    """
+    run = validate(Config, {"run": request.tree["run"]}).run
+    run_dir = expand_home(run.dir)
+    earlier = None if anew else changes.find_earlier(run_dir)
+    branch_point = _section(request.given, "train").get("resume_from")
+    source, preset = None, request.preset or (None if request.file else "tiny")
+    if earlier:
+        config, preset = _continue(request, run, earlier.last_start, run_dir, ranks, say)
+        config = _keep_checkpoints(config, request, earlier.last_start, run_dir, say)
+    elif isinstance(branch_point, str):
+        source = origin.open_branch_point(branch_point, run_dir)
+        assert source.checkpoint is not None
+        saved_in = folder.run_folder_of(source.path)
+        config, preset = _continue(request, run, source.checkpoint.config, saved_in, ranks, say)
+    else:
+        config = validate(Config, request.tree)
+    checkpoint = source.checkpoint if source else earlier.checkpoint if earlier else None
+    if checkpoint and config.train.init_from and checkpoint.config.train.init_from:
+        # The checkpoint has all that came from train.init_from, which may be gone by now.
+        config = origin.adopt(config, origin.Source.of(checkpoint), _given_keys(request), say)
+    elif config.train.init_from and not checkpoint:
+        source = origin.open_source(config.train.init_from, weights)
+        config = origin.adopt(config, source, _given_keys(request), say)
+        if not config.data.path and "data.path" not in _given_keys(request):
+            say("the source gives no data: this run reads the embedded corpus, unless you set data.path")
+    elif not (earlier or source):
+        _explain_random_weights(request, say)
+    if config.train.samples_before(config.train.steps + 1) > MOST_SAMPLES:
+        raise UserError(f"train.steps={config.train.steps} would read more than 2^62 sequences; try fewer steps")
+    return Resolved(config, request, earlier, source, preset)
+
+
+def _continue(
+    request: Request, run: RunConfig, saved: Config, saved_in: Path | None, ranks: int | None, say: Say
+) -> tuple[Config, str | None]:
+    """The saved config under the keys that the user gave, and the preset that the result is built on."""
+    identity = read_identity(saved_in) if saved_in else None
+    preset = identity.preset if identity else None
+    given = _given_keys(request)
+    # Naming only a preset or a file may well mean a new experiment, whose default folder happens to be taken.
+    means_this_run = run.allow_changes or bool({"run.dir", "train.resume_from"} & given)
+    kept = {key: value for key, value in flatten(saved.model_dump(mode="json")).items() if key not in PER_START}
+    if not means_this_run or (request.preset and preset and request.preset != preset):
+        kept = {key: value for key, value in kept.items() if changes.is_free(key) and not key.startswith("data.")}
+    elif saved.train.init_from or (request.preset and not preset):
+        # The shape is then the source's, which `origin.adopt` restores, or the preset's, which must match.
+        kept = {key: value for key, value in kept.items() if not key.startswith("model.")}
+    config = _with_layout(request, kept, ranks, say)
+    if differing := _kept_differences(request, config, kept.keys() - given):
+        say(f"keeping the run's {' '.join(differing)}")
+    return config, request.preset or preset
+
+
+def _with_layout(request: Request, kept: Tree, ranks: int | None, say: Say) -> Config:
+    def without(prefixes: tuple[str, ...]) -> Config:
+        tree = _nested({key: value for key, value in kept.items() if not key.startswith(prefixes)})
+        # A complete saved model leaves no room for a preset's keys, nor for their other spellings.
+        defaults = {name: keys for name, keys in request.defaults.items() if name != "model" or name not in tree}
+        return validate(Config, merge(defaults, tree, request.given))
+
+    for dropped in ((), CUTS, LAYOUT):
+        with suppress(UserError):
+            config = without(dropped)
+            if ranks is None or not layout_problem(config, ranks):
+                if dropped:
+                    say("the run's last layout does not suit this start, which takes the command's own")
+                return config
+    return without(())
+
+
+def _kept_differences(request: Request, config: Config, kept: set[str]) -> list[str]:
+    """The kept keys to which this command alone would give another value, as overrides."""
+    with suppress(UserError):
+        alone, values = (flatten(c.model_dump(mode="json")) for c in (validate(Config, request.tree), config))
+        keys = [key for key in values if key in kept and not key.startswith("model.") and values[key] != alone.get(key)]
+        return [f"{key}={changes.spell(values[key])}" for key in keys]
+    return []
+
+
+def _keep_checkpoints(config: Config, request: Request, saved: Config, run_dir: Path, say: Say) -> Config:
+    """A file may be older than an override of `checkpoint.keep`, so it cannot by itself have checkpoints deleted."""
+    keep, was = config.checkpoint.keep, saved.checkpoint.keep
+    would_delete = keep < min(was, len(folder.list_checkpoints(run_dir)))
+    if would_delete and "checkpoint.keep" not in flatten(request.overrides):
+        say(f"checkpoint.keep stays {was}; to delete checkpoints, give checkpoint.keep={keep} on the command line")
+        return config.with_keys("checkpoint", keep=was)
+    return config
+
+
+def _explain_random_weights(request: Request, say: Say) -> None:
+    """A config that lies beside weights is easily taken to bring them along."""
+    if not request.file:
+        return
+    beside = request.file.parent
+    if request.file.name == folder.CONFIG and folder.find_checkpoint(beside):
+        say(f"this run starts from random weights; to go on from those in {beside}, add train.resume_from={beside}")
+    elif request.file.suffix == ".json" and any(beside.glob("*.safetensors")):
+        say(f"this run starts from random weights; to start from those in {beside}, add train.init_from={beside}")
+
+
+def _given_keys(request: Request) -> set[str]:
+    """Dotted, and with transformers' other spellings turned into ours."""
+    spellings = {
+        "model.num_mtp_layers": "model.num_nextn_predict_layers",
+        "model.rope_theta": "model.rope_parameters.rope_theta",
+        "model.rope_scaling.type": "model.rope_parameters.rope_type",
+    }
+    return {spellings.get(key, key.replace(".rope_scaling.", ".rope_parameters.")) for key in flatten(request.given)}
+
+
+def _section(tree: Tree, name: str) -> Tree:
+    return section if isinstance(section := tree.get(name), dict) else {}
+
+
+def _nested(dotted: Tree) -> Tree:
+    tree: Tree = {}
+    for key, value in dotted.items():
+        *sections, name = key.split(".")
+        section = tree
+        for part in sections:
+            section = section.setdefault(part, {})
+        section[name] = value
+    return tree
