@@ -1,10 +1,11 @@
 """Names on the Hugging Face hub, turned into local folders."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from megatrain.errors import UserError
+from megatrain.errors import TemporaryError, UserError
 
 PREFIX = "hf:"
 ANSWER_SECONDS = 10
@@ -16,6 +17,8 @@ TOKENIZER_FILES = (
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
     "tokenization_*.py",  # It holds the splitting rule of a tiktoken.model. It is parsed, and never run.
 )
+# The base classes of network failures in Python, httpx and requests. Which client the hub's library uses varies.
+_NETWORK_ERRORS = {"ConnectionError", "TimeoutError", "TransportError", "Timeout", "ChunkedEncodingError"}
 _FILE_SUFFIXES = (".json", ".model", ".yaml", ".safetensors")
 
 
@@ -36,6 +39,33 @@ def hub_name(given: str | Path, owner_optional: bool = False) -> str | None:
     return text if (not Path(owner).exists() if slash else owner_optional) else None
 
 
+def _is_outage(error: BaseException | None) -> bool:
+    """Whether the network or the server failed. The libraries wrap such errors in their own, so causes count too."""
+    outage = False
+    while error:
+        classes = {cls.__name__ for cls in type(error).__mro__}
+        if "OfflineModeIsEnabled" in classes:
+            return False
+        status = getattr(getattr(error, "response", None), "status_code", 0)
+        outage = outage or bool(classes & _NETWORK_ERRORS) or status >= 500 or status in (408, 429)
+        error = error.__cause__ or error.__context__
+    return outage
+
+
+@contextmanager
+def hub_errors(what: str) -> Iterator[None]:
+    """Turns an outage into a TemporaryError and any other failure into a UserError. `what` begins the message."""
+    try:
+        yield
+    except (UserError, TemporaryError):
+        raise
+    except Exception as error:  # the libraries' errors share no base class
+        if _is_outage(error):
+            reason = str(error).strip().partition("\n")[0]
+            raise TemporaryError(f"{what}: the Hugging Face hub does not answer ({reason}); try again later") from None
+        raise UserError(f"{what}: {error}") from None
+
+
 def download(name: str, patterns: Sequence[str]) -> Path:
     """The folder in the hub's cache that holds these files of a model. Offline, an earlier download serves."""
     from huggingface_hub import model_info, snapshot_download
@@ -49,6 +79,6 @@ def download(name: str, patterns: Sequence[str]) -> Path:
         return Path(snapshot_download(name, allow_patterns=list(patterns), local_files_only=unreachable is not None))
     except Exception as error:
         reason = str(unreachable or error).strip().partition("\n")[0]
-        raise UserError(
+        raise (TemporaryError if _is_outage(unreachable or error) else UserError)(
             f"{name} does not exist on disk, and cannot be fetched from the Hugging Face hub: {reason}"
         ) from None

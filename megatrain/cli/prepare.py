@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -11,12 +11,16 @@ from megatrain.errors import UserError
 
 
 def prepare(
-    inputs: Annotated[list[str], Argument(help="Files, folders, globs, or datasets as hf:NAME[:CONFIG[:SPLIT]].")],
+    inputs: Annotated[list[str], Argument(help="Files, folders, globs, or hf:NAME[@REVISION][:CONFIG[:SPLIT]].")],
     out: Annotated[Path, Option(help="The folder to write. Run the same command again to go on after a stop.")],
     tokenizer: Annotated[str | None, Option(help="A .model, a tokenizer.json, a folder or a hub name.")] = None,
     vocab_size: Annotated[int | None, Option(help="Size of the tokenizer to train.  [default: 32768]")] = None,
     text_field: Annotated[str, Option(help="The field or column that holds the text.")] = "text",
     split_on: SplitOn = None,
+    quoting: Annotated[
+        Literal["csv", "none"] | None,
+        Option(case_sensitive=False, help="Whether quotes in a table enclose cells (csv) or are text (none)."),
+    ] = None,
     workers: Annotated[int | None, Option(min=1, max=1024, help="Processes.  [default: one a core]")] = None,
     task: Annotated[int, Option(min=0, help="This task's number in an array, from 0.")] = 0,
     tasks: Annotated[int, Option(min=1, help="Tasks in the array.")] = 1,
@@ -24,7 +28,7 @@ def prepare(
 ) -> None:
     """Tokenize text, JSONL, Parquet, Arrow, CSV or Hugging Face datasets into shards for training."""
     from megatrain.data import load_tokenizer
-    from megatrain.data.inputs import check_split_on, find_inputs
+    from megatrain.data.inputs import check_quoting, check_split_on, find_inputs
     from megatrain.data.pieces import check_vocab_size
     from megatrain.data.prepare import prepare as prepare_folder
     from megatrain.data.progress import show_progress
@@ -34,27 +38,27 @@ def prepare(
     if task >= tasks:
         raise UserError(f"--task {task} is not among --tasks {tasks}, which are numbered from 0 to {tasks - 1}")
     check_vocab_size(size := 32768 if vocab_size is None else vocab_size, "--vocab-size")
-    found, out = find_inputs(inputs, text_field, split_on), out.expanduser()
+    found, out = find_inputs(inputs, text_field, split_on, quoting), out.expanduser()
     check_split_on(split_on, found.parts, "--split-on")
+    check_quoting(quoting, found.parts, "--quoting")
     given = size if tokenizer is None else load_tokenizer(tokenizer)
     repeated = (out / "manifest.json").exists() and tasks == 1
-    try:
-        with show_progress() as progress:
-            manifest = prepare_folder(found, out, given, workers, task, tasks, progress)
-    except OSError as error:
-        raise UserError(f"cannot write to {out}: {error}. The same command goes on from here") from None
+    with show_progress() as progress:
+        manifest = prepare_folder(found, out, given, workers, task, tasks, progress)
     if manifest is None:
         waiting = f"task {task} of {tasks} is done; the last task to finish completes {out}"
         print(json.dumps({"out": str(out), "complete": False}) if as_json else waiting)
         return
-    notes, pieces = found.notes(manifest.documents, manifest.empty_documents), manifest.tokenizer.vocab_size
+    notes, pieces = found.notes(manifest), manifest.tokenizer.vocab_size
     if tokenizer is None and pieces < size:
         notes.append(f"the text fills only {pieces:,} of the {size:,} pieces asked for")
     if repeated:
-        manifest.verify(out)
+        for shard in manifest.open_shards(out):
+            shard.check_checksums()
         notes.append("it was already prepared, and its checksums match")
     if as_json:
-        print(json.dumps({"out": str(out), "complete": True, **manifest.model_dump(), "notes": notes}))
+        report = {**manifest.model_dump(), "left_out": found.all_left_out(manifest), "notes": notes}
+        print(json.dumps({"out": str(out), "complete": True, **report}))
     else:
         counts = f"{manifest.documents:,} documents, {manifest.tokens:,} tokens, vocabulary of {pieces:,}"
         print(f"{out}: {counts}", *notes, sep="\n")

@@ -1,6 +1,6 @@
 """Where the tokens come from."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
@@ -29,7 +29,7 @@ def _sources(value: Any) -> Any:
 
 class DataConfig(Section):
     path: Annotated[str | list[Source] | None, BeforeValidator(_sources)] = None
-    """An input or output of `megatrain prepare`, Megatron shards, or a list. The default is the embedded corpus."""
+    """An input or output of `megatrain prepare`, files of tokens, or a list. The default is the embedded corpus."""
     seq_len: Size = 128
     """Tokens in one training sequence."""
     tokenizer: Text | None = None
@@ -40,6 +40,8 @@ class DataConfig(Section):
     """The field or column of raw records that holds the text."""
     split_on: Text | None = None
     """What separates documents inside a raw text file; `\\n` is a line end. By default a file is one document."""
+    quoting: Literal["csv", "none"] | None = None
+    """Whether quotes in a table enclose cells (`csv`) or are text (`none`). By default an unclear TSV is refused."""
     validation_tokens: OptionalSize = None
     """Tokens held out of each source, in whole documents. The default is 2% of the source, up to 16.8 million."""
     mask_documents: bool = False

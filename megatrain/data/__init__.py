@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from megatrain.data.copies import find_copies, without
 from megatrain.data.corpus import Corpus
 from megatrain.data.inputs import find_inputs
 from megatrain.data.opening import open_corpus
@@ -14,7 +15,12 @@ __all__ = ["Corpus", "Tokenizer", "load_tokenizer", "open_corpus", "tokenize_doc
 
 
 def tokenize_documents(
-    inputs: Sequence[str], tokenizer: Tokenizer, text_field: str = "text", split_on: str | None = None
+    inputs: Sequence[str],
+    tokenizer: Tokenizer,
+    text_field: str = "text",
+    split_on: str | None = None,
+    quoting: str | None = None,
 ) -> Iterator[np.ndarray]:
     """Each document of any `prepare` inputs as training would see it, separator included. Nothing is written."""
-    return map(tokenizer.encode_document, read_texts(find_inputs(inputs, text_field, split_on).parts))
+    parts = find_inputs(inputs, text_field, split_on, quoting).parts
+    return map(tokenizer.encode_document, read_texts(without(parts, find_copies(parts))))

@@ -1,33 +1,25 @@
 """From what a user types (files, folders, globs, dataset names) to an ordered list of parts to read."""
 
-import glob
+import hashlib
 import os
 import re
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from megatrain.data.formats import format_of, open_unpacked, stamp
+from megatrain.data.held_out import find_held_out
+from megatrain.data.listing import COPY, LeftOut, Listing, describe_left_out, matches
+from megatrain.data.manifest import Manifest
+from megatrain.data.streaming import Dataset, dataset_checksum, dataset_name, find_dataset
 from megatrain.errors import UserError, did_you_mean
 from megatrain.files import digest
 
-KINDS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    ".parquet": "parquet",
-}
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-# What lies beside the records in a dataset's folder.
-CARDS = re.compile(
-    r"(readme|license)\.(md|txt)|(dataset_infos?|dataset_dict|state|manifest|tokenizer(_config)?)\.json", re.IGNORECASE
-)
-# What marks a folder as our output.
-MARKER, UNFINISHED = ".megatrain", "unfinished"
 # A dataset does not say how large its shards are.
 DATASET_SHARD_BYTES = 256 << 20
+MAX_DOCUMENT_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -41,8 +33,13 @@ class Part:
     """Changes when the content may have."""
     compression: str | None = None
     start: int = 0
+    revision: str | None = None
+    """The commit of a dataset on the hub."""
     field: str = "text"
     split_on: str | None = None
+    quoting: str | None = None
+    earlier_rules: bool = False
+    """Read it as release 0.2 did, without the checks for likely misreads."""
 
     def cut(self, size: int) -> list["Part"]:
         """Ranges of at most this size, where the format lets a reader start anywhere."""
@@ -50,25 +47,60 @@ class Part:
             return [self]
         return [replace(self, start=start, size=min(size, self.size - start)) for start in range(0, self.size, size)]
 
+    @property
+    def selection(self) -> tuple[Any, ...]:
+        """Which of the content is read, and how."""
+        return self.start, self.size, self.field, self.split_on, *([self.quoting] if self.quoting else [])
+
+    def checksum(self) -> str:
+        """Reads the part, and hashes all that decides its documents."""
+        if self.kind == "dataset":
+            return digest(dataset_checksum(self.path, self.revision, self.stamp), self.selection)
+        # A range depends on whether a line ends just before it, and on the rest of its last line.
+        total, first, stop = hashlib.sha256(), max(self.start - 1, 0), self.start + self.size
+        with open_unpacked(self.path, None) as (file, _):
+            file.seek(first)
+            for offset in range(first, stop, 1 << 20):
+                total.update(file.read(min(1 << 20, stop - offset)))
+            total.update(file.readline(MAX_DOCUMENT_BYTES))
+        return digest(total.hexdigest(), self.kind, self.selection)
+
 
 @dataclass(frozen=True)
 class Inputs:
     parts: list[Part]
-    skipped: list[str]
-    """Files in the given folders that are not of a known kind."""
+    left_out: LeftOut = field(default_factory=dict)
 
     @property
     def key(self) -> str:
         return parts_key(self.parts)
 
-    def notes(self, documents: int, empty: int) -> list[str]:
-        """Says what was left out, or had no effect."""
-        notes = [f"left out {empty:,} empty or null texts"] if empty else []
-        if (separator := self.parts[0].split_on) and documents <= sum(part.kind == "text" for part in self.parts):
-            notes.append(f"the separator {separator!r} divides no text, so each file is one document")
-        if self.skipped:
-            notes.append(f"left out {len(self.skipped):,} files of other kinds, such as {self.skipped[0]}")
-        return notes
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def notes(self, manifest: Manifest | None = None) -> list[str]:
+        """Says what was left out or had no effect. The manifest of the prepared inputs adds what reading them found."""
+        notes = []
+        if manifest:
+            notes += manifest.notes()
+            texts = sum(part.kind == "text" for part in self.parts) - len(manifest.copies)
+            if (separator := self.parts[0].split_on) and manifest.documents <= texts:
+                notes.append(f"the separator {separator!r} divides no text, so each file is one document")
+        notes += describe_left_out(self.all_left_out(manifest))
+        files = [Path(part.path) for part in self.parts if part.kind != "dataset"]
+        if held_out := find_held_out(files, plain_text=True):
+            notes.append(f"{held_out[0]} is read with the rest, though its name is that of a test or validation split")
+        revisions = {part.path: part.revision for part in self.parts if part.revision}
+        return notes + [f"{name} is read at revision {revision}" for name, revision in revisions.items()]
+
+    def all_left_out(self, manifest: Manifest | None) -> LeftOut:
+        return self.left_out | dict.fromkeys(manifest.copies if manifest else (), COPY)
+
+
+def check_quoting(quoting: str | None, parts: Iterable[Part], name: str) -> None:
+    if quoting and not any(part.kind == "csv" for part in parts):
+        raise UserError(f"{name} is about .csv and .tsv files, and no input is one; leave it out")
 
 
 def check_split_on(split_on: str | None, parts: Iterable[Part], name: str) -> None:
@@ -77,102 +109,69 @@ def check_split_on(split_on: str | None, parts: Iterable[Part], name: str) -> No
 
 
 def parts_key(parts: Sequence[Part]) -> str:
-    return digest([(os.path.abspath(p.path), p.stamp, p.start, p.size, p.field, p.split_on) for p in parts])
+    """Equal for the same files, as long as nothing has touched them. Manifests hold it, so it is part of the format."""
+    return digest([(os.path.abspath(part.path), part.stamp, *part.selection) for part in parts])
 
 
-def stamp(path: str | Path) -> str:
-    # The change time shows an edit even where a copy has put the old size and date back.
-    status = os.stat(path)
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+def place_of(part: Part) -> tuple[str, int, str]:
+    """Equal for parts that read the same thing, by whichever link they reach it."""
+    return os.path.realpath(part.path), part.start, part.field
 
 
-def _format(path: Path) -> tuple[str | None, str | None]:
-    compression = COMPRESSIONS.get(path.suffix.lower())
-    return KINDS.get(Path(path.stem if compression else path.name).suffix.lower()), compression
-
-
-def _part(path: Path) -> Part:
+def _file_part(path: Path) -> Part:
     if not path.is_file():
         raise UserError(f"{path} is a pipe, a device or a broken link; give a regular file")
-    kind, compression = _format(path)
+    kind, compression = format_of(path)
     # Parquet is compressed inside, even where it is named .parquet.gzip.
     return Part(str(path), kind or "text", path.stat().st_size, stamp(path), None if kind == "parquet" else compression)
 
 
-def _is_output(names: Sequence[str]) -> bool:
-    """Prepared data, or a run."""
-    return MARKER in names or ("config.yaml" in names and bool({"metrics.jsonl", "tokenizer_config.json"} & set(names)))
-
-
-def _walk(folder: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Every visible file, by name, without looping through links or reading our own output."""
-    names = sorted(os.listdir(folder))
-    if folder.resolve() in parents or (parents and _is_output(names)):
-        return
-    for path in (folder / name for name in names if not name.startswith(".") and name != "__MACOSX"):
-        yield from _walk(path, (*parents, folder.resolve())) if path.is_dir() else [path]
-
-
-def matches(pattern: str) -> list[Path]:
-    """A path that exists is never read as a glob."""
-    pattern = os.path.expanduser(pattern)
-    return [Path(p) for p in ([pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern, recursive=True)))]
-
-
-def dataset_stream(name: str) -> tuple[Any, str]:
-    """`NAME[:CONFIG[:SPLIT]]` as a stream, and a stamp of its files, whose hub addresses hold the revision."""
-    path, config, split = [*name.split(":", 2), "", ""][:3]
-    try:
-        import datasets
-
-        builder = datasets.load_dataset_builder(path, config or None)
-        files = (builder.config.data_files or {}).get(split or "train", [])
-        stream = builder.as_streaming_dataset(split or "train")
-        return stream, digest([stamp(file) if os.path.exists(file) else file for file in files])
-    except Exception as error:  # its errors share no base class
-        raise UserError(f"{path} is not a file, and `datasets` cannot load it: {error}") from None
-
-
-def _dataset_name(text: str) -> str | None:
-    name = Path(text.partition(":")[0])
-    if text.startswith("hf:"):
-        return re.sub("^hf:(//datasets/)?", "", text)
-    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[^:]*){0,2}", text) and _format(name) == (None, None)
-    return text if is_name and not name.parent.exists() else None
-
-
-def _expand(text: str, skipped: list[str]) -> list[Part]:
+def _expand(text: str, look_up: Callable[[str, bool], Dataset], earlier_rules: bool) -> Inputs:
     paths = matches(text)
-    if not paths and (name := _dataset_name(text)):
-        stream, version = dataset_stream(name)
-        return [Part(name, "dataset", DATASET_SHARD_BYTES, version, start=i) for i in range(stream.n_shards)]
+    if not paths and (name := dataset_name(text)):
+        dataset = look_up(name, earlier_rules)
+        version = dataset.addresses_stamp if earlier_rules else dataset.files_stamp
+        part = Part(dataset.name, "dataset", DATASET_SHARD_BYTES, version, revision=dataset.revision)
+        return Inputs([replace(part, start=shard) for shard in range(dataset.shards)])
     if not paths:
         near = did_you_mean(text, [str(path) for path in Path(text).parent.glob("*")][:1000])
         raise UserError(f"no file matches {text}. {near if near.startswith('Did') else ''}".strip())
-    parts = []
-    for path in paths:
-        for file in _walk(path) if path.is_dir() else [path]:
-            if file == path or (_format(file)[0] and not CARDS.fullmatch(file.name)):
-                parts.append(_part(file))
-            else:
-                skipped.append(str(file))
-    if not parts:
-        raise UserError(f"{text} holds no {', '.join(KINDS)} file; name other text files by a glob: '{text}/**/*.py'")
-    return parts
-
-
-def find_inputs(names: Sequence[str], text_field: str = "text", split_on: str | None = None) -> Inputs:
-    """A file that is named twice is read once."""
-    skipped: list[str] = []
-    parts: dict[tuple[str, int], Part] = {}
-    split_on = re.sub(r"(\\r|\r)?(\\n|\n)", "\n", split_on) if split_on else None
+    listing = Listing(text, paths, earlier_rules)
+    if not (files := listing.text_files()):
+        raise listing.nothing_to_tokenize(text)
     try:
-        for part in (part for name in names for part in _expand(str(name), skipped)):
-            place = os.path.abspath(part.path), part.start
-            parts.setdefault(place, replace(part, field=text_field, split_on=split_on))
+        return Inputs([_file_part(file) for file in files], listing.left_out)
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
-    return Inputs(list(parts.values()), [path for path in skipped if (os.path.abspath(path), 0) not in parts])
+
+
+def join_inputs(several: Sequence[Inputs]) -> Inputs:
+    """One after the other. A file that is reached twice is read once."""
+    parts: dict[object, Part] = {}
+    left_out = {path: reason for inputs in several for path, reason in inputs.left_out.items()}
+    for part in (part for inputs in several for part in inputs.parts):
+        if parts.setdefault(part if part.earlier_rules else place_of(part), part) is not part:
+            left_out[part.path] = COPY
+    read = {os.path.abspath(part.path) for part in parts.values()}
+    return Inputs(list(parts.values()), {p: reason for p, reason in left_out.items() if os.path.abspath(p) not in read})
+
+
+def find_inputs(
+    names: Sequence[str],
+    text_field: str = "text",
+    split_on: str | None = None,
+    quoting: str | None = None,
+    *,
+    look_up: Callable[[str, bool], Dataset] = find_dataset,
+    earlier_rules: bool = False,
+) -> Inputs:
+    """The text behind the names. With `earlier_rules`, it is found and read as release 0.2 did."""
+    split_on = re.sub(r"(\\r|\r)?(\\n|\n)", "\n", split_on) if split_on else None
+    options: dict[str, Any] = {"field": text_field, "split_on": split_on, "quoting": quoting}
+    found = [_expand(str(name), look_up, earlier_rules) for name in names]
+    return join_inputs(
+        [Inputs([replace(p, **options, earlier_rules=earlier_rules) for p in i.parts], i.left_out) for i in found]
+    )
 
 
 def embedded_inputs() -> Inputs:
@@ -182,6 +181,7 @@ def embedded_inputs() -> Inputs:
     for folder, children, names in os.walk(sysconfig.get_path("stdlib")):
         children[:] = set(children) - left_out
         files += [Path(folder, name) for name in names if name.endswith(".py") and not name.startswith("_sysconfig")]
-    if not (parts := [_part(file) for file in sorted(files) if file.is_file()]):
+    # Every release must make the same tokens of it, so no file is checked or left out as a copy.
+    if not (parts := [replace(_file_part(file), earlier_rules=True) for file in sorted(files) if file.is_file()]):
         raise UserError("this Python has no source for its standard library, the embedded corpus; set data.path")
-    return Inputs(parts, [])
+    return Inputs(parts)

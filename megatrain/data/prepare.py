@@ -1,51 +1,52 @@
 """Inputs to a prepared folder.
 
-The inputs alone decide which documents each shard holds. Work in progress lies in `unfinished/` under names that
-hash its inputs and tokenizer, so a rerun takes up exactly what is still valid, and tasks of an array need no talk.
+The inputs alone decide which documents each shard holds. Everything is written in the work folder `unfinished/`, and
+moved out of it at the end. No other file is ever replaced or deleted, so the folder may hold the inputs too.
 """
 
 import os
-import shutil
-import time
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-import numpy as np
 from filelock import FileLock
 
-from megatrain.data.inputs import MARKER, UNFINISHED, Inputs, Part, parts_key, stamp
-from megatrain.data.manifest import FORMAT_VERSION, MANIFEST, Manifest, ShardEntry, TokenizerEntry, read_manifest
+from megatrain.data.copies import find_copies, without
+from megatrain.data.inputs import Inputs, Part, parts_key
+from megatrain.data.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    MARKER,
+    OUTPUT_FILE,
+    UNFINISHED,
+    Manifest,
+    TokenizerEntry,
+    is_prepared,
+    read_manifest,
+)
 from megatrain.data.progress import Progress
-from megatrain.data.readers import BATCH_BYTES, Batch, read_part
+from megatrain.data.readers import BATCH_BYTES
 from megatrain.data.sampling import train_tokenizer
-from megatrain.data.shards import index_bytes, token_dtype
+from megatrain.data.shard_writer import ShardWriter, contents_hash
+from megatrain.data.shards import token_dtype
 from megatrain.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_file
-from megatrain.data.workers import Encoder, cores, encoder
+from megatrain.data.workers import cores, encoder
 from megatrain.errors import UserError
-from megatrain.files import checksum, digest, read_json, write_atomically, write_json
+from megatrain.files import digest, read_json, write_json
+from megatrain.removal import WORK_MARKER, is_work_folder, make_work_folder, remove_work
 
 SHARD_BYTES = 256 << 20
 USUAL_MAX_SHARDS = 4096
-SAVE_SECONDS = 10.0
-
-
-@dataclass
-class _Written:
-    batches: int = 0
-    documents: int = 0
-    tokens: int = 0
-    empty: int = 0
-
-
-def _size(parts: Sequence[Part]) -> int:
-    return sum(part.size for part in parts)
+# In the work folder: which of its files becomes which of the output's. It is written before the first one is moved.
+MOVES = "moves.json"
+# What release 0.2 put into its work folder, which it did not mark.
+EARLIER_WORK = re.compile(r"\.?(tokenizer-)?[0-9a-f]{16}(\.(state|tokens|lengths|index|done|lock)(\.[0-9a-f]{32})?)?")
 
 
 def plan_shards(parts: Sequence[Part]) -> list[list[Part]]:
-    limit = max(SHARD_BYTES, _size(parts) // USUAL_MAX_SHARDS)
+    limit = max(SHARD_BYTES, sum(part.size for part in parts) // USUAL_MAX_SHARDS)
     shards: list[list[Part]] = []
     size = limit
     for piece in (piece for part in parts for piece in part.cut(limit)):
@@ -57,108 +58,24 @@ def plan_shards(parts: Sequence[Part]) -> list[list[Part]]:
     return shards
 
 
-def _batches(parts: Sequence[Part]) -> Iterator[tuple[Batch, int]]:
-    """With positions that count from the start of the shard, and the size of each one's part."""
-    before = 0
-    for part in parts:
-        yield from ((replace(batch, position=before + batch.position), part.size) for batch in read_part(part))
-        if part.kind != "dataset" and stamp(part.path) != part.stamp:
-            raise UserError(f"{part.path} changed while it was being read; run again once it is complete")
-        before += part.size
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Tells of a full disk and the like. Saved work is kept."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"cannot write to {folder}: {error.strerror or error}. Mend that, and the same command goes on from here"
+        ) from None
 
 
-def _jobs(batches: Iterable[tuple[Batch, int]]) -> Iterator[list[Batch]]:
-    """Small files go to a worker together."""
-    job: list[Batch] = []
-    size = 0
-    for batch, part_size in batches:
-        job.append(batch)
-        if (size := size + part_size) > BATCH_BYTES // 4:
-            yield job
-            job, size = [], 0
-    if job:
-        yield job
+def folder_lock(folder: Path) -> FileLock:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MARKER).touch()
+    return FileLock(folder / f"{MARKER}.lock")
 
 
-def _write_shard(parts: Sequence[Part], stem: Path, encode: Encoder, dtype: np.dtype) -> Iterator[int]:
-    """Yields the bytes of input done. The shard is whole once its .done file exists."""
-    state, data, sizes, index = (stem.with_suffix(s) for s in (".state", ".tokens", ".lengths", ".index"))
-    written = _Written(**read_json(state)) if state.exists() and data.exists() else _Written()
-    saved = time.monotonic()
-    stem.with_suffix(".done").unlink(missing_ok=True)
-    if not written.batches:
-        state.unlink(missing_ok=True)
-    with data.open("ab") as tokens, sizes.open("ab") as lengths:
-
-        def save() -> None:
-            for file in (tokens, lengths):
-                file.flush()
-                os.fsync(file.fileno())
-            write_json(state, asdict(written))
-
-        tokens.truncate(written.tokens * dtype.itemsize)
-        lengths.truncate(written.documents * 4)
-        for result in encode(_jobs(islice(_batches(parts), written.batches, None))):
-            tokens.write(result.tokens.data)
-            lengths.write(result.lengths.data)
-            written.batches += result.batches
-            written.documents += len(result.lengths)
-            written.tokens += len(result.tokens)
-            written.empty += result.empty
-            if time.monotonic() - saved >= SAVE_SECONDS:
-                save()
-                saved = time.monotonic()
-            yield result.position
-        save()
-    write_atomically(index, index_bytes(sizes, dtype))
-    entry = ShardEntry(
-        name="",
-        documents=written.documents,
-        tokens=written.tokens,
-        empty_documents=written.empty,
-        bin_sha256=checksum(data),
-        idx_sha256=checksum(index),
-    )
-    write_json(stem.with_suffix(".done"), entry.model_dump())
-
-
-def _is_done(stem: Path) -> bool:
-    return all(stem.with_suffix(suffix).exists() for suffix in (".done", ".tokens", ".index"))
-
-
-def _publish(stems: Sequence[Path], out: Path, tokenizer: Tokenizer, key: str) -> Manifest:
-    entries = {stem: ShardEntry(**read_json(stem.with_suffix(".done"))) for stem in stems}
-    empty = sum(entry.empty_documents for entry in entries.values())
-    if not (entries := {stem: entry for stem, entry in entries.items() if entry.documents}):
-        raise UserError(f"there is no text in the input: {empty:,} empty documents and no other")
-    for stale in out.glob("shard-*"):
-        stale.unlink()
-    for number, (stem, entry) in enumerate(entries.items()):
-        entry.name = f"shard-{number:05}"
-        stem.with_suffix(".tokens").replace(out / f"{entry.name}.bin")
-        stem.with_suffix(".index").replace(out / f"{entry.name}.idx")
-    tokenizer.save(out)
-    manifest = Manifest(
-        format_version=FORMAT_VERSION,
-        documents=sum(entry.documents for entry in entries.values()),
-        tokens=sum(entry.tokens for entry in entries.values()),
-        empty_documents=empty,
-        dtype=token_dtype(tokenizer.vocab_size).name,
-        tokenizer=TokenizerEntry(
-            hash=tokenizer.fingerprint,
-            vocab_size=tokenizer.vocab_size,
-            eos_id=tokenizer.eos_id,
-            bos_id=tokenizer.bos_id,
-        ),
-        inputs_hash=key,
-        shards=list(entries.values()),
-    )
-    write_json(out / MANIFEST, manifest.model_dump())
-    shutil.rmtree(out / UNFINISHED, ignore_errors=True)
-    return manifest
-
-
-def cached_tokenizer(parts: Sequence[Part], vocab_size: int, cache: Path, progress: Progress) -> Tokenizer:
+def _cached_tokenizer(parts: Sequence[Part], vocab_size: int, cache: Path, progress: Progress) -> Tokenizer:
     """Trains once for these inputs. The caller holds the lock of `cache`."""
     folder = cache / f"tokenizer-{digest(parts_key(parts), vocab_size)}"
     if not tokenizer_file(folder):
@@ -167,21 +84,136 @@ def cached_tokenizer(parts: Sequence[Part], vocab_size: int, cache: Path, progre
     return load_tokenizer(folder)
 
 
-def folder_lock(folder: Path) -> FileLock:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / MARKER).touch()
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}") from None
-    return FileLock(folder / f"{MARKER}.lock")
+def _tokenizer_key(tokenizer: Tokenizer | int) -> str | int:
+    return tokenizer if isinstance(tokenizer, int) else tokenizer.checksum
 
 
-def _finished(out: Path, key: str) -> Manifest | None:
-    if not (out / MANIFEST).exists():
+def hash_contents(inputs: Inputs, tokenizer: Tokenizer | int, progress: Progress) -> str:
+    """What a manifest of these inputs has as its `contents_hash`. This reads them all, but tokenizes nothing."""
+    plan = plan_shards(without(inputs.parts, find_copies(inputs.parts)))
+    hashes: list[str] = []
+    for parts in plan:
+        progress("comparing the inputs with those prepared", len(hashes), len(plan))
+        hashes.append(contents_hash(parts))
+    return digest(hashes, _tokenizer_key(tokenizer))
+
+
+def _finished(inputs: Inputs, out: Path, tokenizer: Tokenizer | int, progress: Progress) -> Manifest | None:
+    """The folder's manifest if it has one, which must then be of these inputs."""
+    if not is_prepared(out):
         return None
-    if (manifest := read_manifest(out)).inputs_hash != key:
-        raise UserError(f"{out} holds data from other inputs or settings; delete it, or choose another --out")
-    return manifest
+    manifest = read_manifest(out)
+    if manifest.inputs_hash == digest(inputs.key, _tokenizer_key(tokenizer)):
+        return manifest
+    if manifest.input_bytes == inputs.size and manifest.contents_hash == hash_contents(inputs, tokenizer, progress):
+        return manifest
+    if manifest.contents_hash is None:
+        raise UserError(
+            f"{out} holds data from an earlier release, which kept no checksums of its inputs, and their list, dates "
+            "or settings differ now. Train on it as it is, or choose another --out"
+        )
+    raise UserError(f"{out} holds data from other inputs or settings; choose another --out")
+
+
+def _check_free(out: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if os.path.lexists(out / name):
+            raise UserError(f"{out / name} would be overwritten, or taken for prepared data; choose another --out")
+
+
+def _output_names_in(out: Path) -> list[str]:
+    return sorted(filter(OUTPUT_FILE.fullmatch, os.listdir(out))) if out.is_dir() else []
+
+
+def _take_up_work(out: Path) -> Path:
+    """Gives the work folder, with all that an earlier attempt had done. The caller holds the lock."""
+    work = out / UNFINISHED
+    if work.is_dir() and not is_work_folder(work) and all(map(EARLIER_WORK.fullmatch, os.listdir(work))):
+        (work / WORK_MARKER).touch()
+    make_work_folder(work)
+    if (work / MOVES).exists():
+        for name, published in read_json(work / MOVES).items():
+            if not (work / name).exists() and (out / published).exists():
+                (out / published).replace(work / name)
+        remove_work(work / MOVES)
+    _check_free(out, _output_names_in(out))
+    return work
+
+
+def _cached_copies(inputs: Inputs, work: Path) -> list[int]:
+    """One task of an array looks for copies, and the others read what it found. The caller holds the lock."""
+    if not (record := work / f"copies-{inputs.key}.json").exists():
+        write_json(record, {"copies": find_copies(inputs.parts)})
+    return read_json(record)["copies"]
+
+
+def _describe(
+    inputs: Inputs, copies: list[int], writers: Sequence[ShardWriter], tokenizer: Tokenizer, asked: Tokenizer | int
+) -> Manifest:
+    """The manifest of the written shards. `asked` is the tokenizer as the caller gave it, which may be just a size."""
+    states = [writer.state() for writer in writers]
+    empty = sum(state.entry.empty_documents for state in states)
+    if not (entries := [state.entry for state in states if state.entry.documents]):
+        raise UserError(f"there is no text in the input: {empty:,} empty documents and no other")
+    for number, entry in enumerate(entries):
+        entry.name = f"shard-{number:05}"
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        documents=sum(entry.documents for entry in entries),
+        tokens=sum(entry.tokens for entry in entries),
+        empty_documents=empty,
+        unknown_tokens=sum(entry.unknown_tokens for entry in entries),
+        dtype=token_dtype(tokenizer.vocab_size).name,
+        tokenizer=TokenizerEntry(
+            hash=tokenizer.fingerprint,
+            vocab_size=tokenizer.vocab_size,
+            eos_id=tokenizer.eos_id,
+            bos_id=tokenizer.bos_id,
+        ),
+        inputs_hash=digest(inputs.key, _tokenizer_key(asked)),
+        contents_hash=digest([state.contents_hash for state in states], _tokenizer_key(asked)),
+        input_bytes=inputs.size,
+        copies=[inputs.parts[number].path.encode(errors="backslashreplace").decode() for number in copies],
+        revisions={part.path: part.revision for part in inputs.parts if part.revision},
+        shards=entries,
+    )
+
+
+def _publish(manifest: Manifest, writers: Sequence[ShardWriter], tokenizer: Tokenizer, out: Path) -> None:
+    """Moves the files into place, the manifest last."""
+    work = out / UNFINISHED
+    moves: dict[str, str] = {}
+    filled = [writer for writer in writers if writer.state().entry.documents]
+    for writer, entry in zip(filled, manifest.shards, strict=True):
+        moves |= {writer.tokens.name: f"{entry.name}.bin", writer.index.name: f"{entry.name}.idx"}
+    remove_work(work / "output")
+    tokenizer.save(work / "output")
+    moves |= {f"output/{name}": name for name in sorted(os.listdir(work / "output"))}
+    write_json(work / MANIFEST, manifest.model_dump())
+    moves[MANIFEST] = MANIFEST
+    _check_free(out, moves.values())
+    write_json(work / MOVES, moves)
+    for name, published in moves.items():
+        (work / name).replace(out / published)
+    remove_work(work)
+
+
+def _tokenize(writers: Sequence[ShardWriter], tokenizer: Tokenizer, workers: int | None, progress: Progress) -> None:
+    done, total = 0, sum(writer.size for writer in writers)
+    try:
+        # Starting a worker costs about as much as a megabyte of text.
+        with encoder(tokenizer, workers or min(cores(), 1 + total // (4 * BATCH_BYTES))) as encode:
+            for writer in writers:
+                with FileLock(writer.lock):
+                    for position in writer.write(encode):
+                        progress("tokenizing", min(done + position, total - 1), total)
+                done += writer.size
+                progress("tokenizing", done, total)
+    except BrokenProcessPool:
+        raise UserError(
+            "a tokenizing process was killed, most likely for lack of memory; "
+            "`megatrain prepare` with fewer --workers needs less, and goes on from its saved work"
+        ) from None
 
 
 def prepare(
@@ -194,34 +226,27 @@ def prepare(
     progress: Progress = lambda *_: None,
 ) -> Manifest | None:
     """Tokenizes with `tokenizer`, or trains one of that size. Returns None while other tasks have shards to write."""
-    key = digest(inputs.key, tokenizer if isinstance(tokenizer, int) else tokenizer.checksum)
-    ours = ("shard-*", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", UNFINISHED)
-    clashes = [path for pattern in ours for path in out.glob(pattern)]
-    if clashes and not ((out / MARKER).exists() or (out / MANIFEST).exists()):
-        raise UserError(f"{clashes[0]} would be overwritten; choose another --out")
-    if manifest := _finished(out, key):
+    if manifest := _finished(inputs, out, tokenizer, progress):
         return manifest
-    lock, work, plan = folder_lock(out), out / UNFINISHED, plan_shards(inputs.parts)
-    with lock if tasks == 1 else nullcontext():
-        with lock:
-            if manifest := _finished(out, key):
+    with writing_to(out):
+        # A folder that is refused is left without a trace. The marker is looked for last, as another task may make it.
+        taken = _output_names_in(out) + [UNFINISHED] * os.path.lexists(out / UNFINISHED)
+        if not (out / MARKER).exists():
+            _check_free(out, taken)
+        lock = folder_lock(out)
+        with lock if tasks == 1 else nullcontext():
+            with lock:
+                if manifest := _finished(inputs, out, tokenizer, progress):
+                    return manifest
+                work = _take_up_work(out)
+                parts = without(inputs.parts, copies := _cached_copies(inputs, work))
+                used = _cached_tokenizer(parts, tokenizer, work, progress) if isinstance(tokenizer, int) else tokenizer
+                writers = [ShardWriter(shard, used, work) for shard in plan_shards(parts)]
+                mine = [writer for writer in writers[task::tasks] if not writer.is_done()]
+            _tokenize(mine, used, workers, progress)
+            with lock:
+                manifest = _finished(inputs, out, tokenizer, progress)
+                if not manifest and all(writer.is_done() for writer in writers):
+                    manifest = _describe(inputs, copies, writers, used, tokenizer)
+                    _publish(manifest, writers, used, out)
                 return manifest
-            work.mkdir(exist_ok=True)
-            if isinstance(tokenizer, int):
-                tokenizer = cached_tokenizer(inputs.parts, tokenizer, work, progress)
-        stems = [work / digest(parts_key(parts), tokenizer.checksum, BATCH_BYTES) for parts in plan]
-        mine = list(zip(plan, stems, strict=True))[task::tasks]
-        done, total = 0, sum(_size(parts) for parts, _ in mine)
-        # Starting a worker costs about as much as a megabyte of text.
-        with encoder(tokenizer, workers or min(cores(), 1 + total // (4 * BATCH_BYTES))) as encode:
-            for parts, stem in mine:
-                with FileLock(stem.with_suffix(".lock")):
-                    if not _is_done(stem):
-                        for position in _write_shard(parts, stem, encode, token_dtype(tokenizer.vocab_size)):
-                            progress("tokenizing", min(done + position, total - 1), total)
-                done += _size(parts)
-                progress("tokenizing", done, total)
-        with lock:
-            if not (manifest := _finished(out, key)) and all(map(_is_done, stems)):
-                return _publish(stems, out, tokenizer, key)
-            return manifest

@@ -1,24 +1,23 @@
 """Documents out of each input format. A batch is cut cheaply here, and decoded by whoever loads it."""
 
 import codecs
-import csv
-import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NoReturn
 
 import orjson
 
-from megatrain.data.inputs import Part, dataset_stream
+from megatrain.data.formats import open_unpacked
+from megatrain.data.inputs import MAX_DOCUMENT_BYTES, Part
+from megatrain.data.not_text import check_downloaded, check_plain_text, refuse_encoding
+from megatrain.data.streaming import dataset_records
+from megatrain.data.tables import refuse_missing_field, table_documents
 from megatrain.errors import UserError
 
-MAX_DOCUMENT_BYTES = 128 << 20
 BATCH_BYTES = 1 << 20
 Texts = list[str | None]
 
@@ -33,20 +32,6 @@ class Batch:
 
 def _too_large(where: str, advice: str = "cut it into smaller documents") -> NoReturn:
     raise UserError(f"{where}: a document may have at most {MAX_DOCUMENT_BYTES >> 20} MiB; {advice}")
-
-
-def _not_utf8(where: str) -> NoReturn:
-    raise UserError(
-        f"{where} is not UTF-8 text; convert the file, as with `iconv -f UTF-16 -t UTF-8`, "
-        "or unpack it if it is not .gz, .zst or .bz2"
-    )
-
-
-def _no_field(where: str, field: str, fields: Iterable[str]) -> NoReturn:
-    raise UserError(
-        f"{where} has no field {field!r}; its fields are: {', '.join(fields)[:1000]}. "
-        "Name one with --text-field, or data.text_field when training"
-    )
 
 
 def _text(value: Any) -> str | None:
@@ -64,17 +49,14 @@ def _text(value: Any) -> str | None:
 
 def _decoded(stream: Any, part: Part, by_line: bool = False) -> Iterator[str]:
     """The text in blocks or lines, with every kind of line end read as a newline."""
-    text, number = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape"), 1
+    text = io.TextIOWrapper(stream, "utf-8-sig")
     try:
         while block := text.readline(MAX_DOCUMENT_BYTES + 1) if by_line else text.read(BATCH_BYTES):
-            try:
-                if len(block.encode()) > MAX_DOCUMENT_BYTES:
-                    _too_large(f"{part.path}, line {number}")
-            except UnicodeEncodeError as error:
-                number += block.count("\n", 0, error.start)
-                _not_utf8(f"{part.path}, line {number}")
-            number += block.count("\n")
+            if len(block) > MAX_DOCUMENT_BYTES:
+                _too_large(part.path)
             yield block
+    except UnicodeDecodeError:
+        refuse_encoding(part)
     finally:
         if not stream.closed:
             text.detach()
@@ -85,24 +67,15 @@ def _paragraphs(texts: list[str]) -> list[str]:
     return [re.sub(r"\A\s*\n", "", text).rstrip("\n") for text in texts if text.strip()]
 
 
-def _check_plain(start: str, part: Part) -> None:
-    """An archive, UTF-16 without a mark, and JSONL under another name would all pass for UTF-8 text."""
-    if "\0" in start[:1024]:
-        _not_utf8(f"{part.path}, which starts with NUL bytes,")
-    with suppress(orjson.JSONDecodeError):
-        if isinstance(record := orjson.loads(start.lstrip().partition("\n")[0]), dict) and part.field in record:
-            raise UserError(f"{part.path} holds JSON records, but its name says plain text; rename it to end in .jsonl")
-
-
 def _text_documents(stream: Any, part: Part) -> Iterator[str]:
     advice = "say what separates its documents, as in --split-on '\\n\\n' (data.split_on when training)"
-    if not (part.split_on or part.compression) and part.size > MAX_DOCUMENT_BYTES:
-        _too_large(part.path, advice)
     pending: list[str] = []
     size = 0
     for number, block in enumerate(_decoded(stream, part)):
         if not number:
-            _check_plain(block, part)
+            check_plain_text(block, part)
+            if not (part.split_on or part.compression) and part.size > MAX_DOCUMENT_BYTES:
+                _too_large(part.path, advice)
         pending.append(block)
         size += len(block.encode())
         if part.split_on and part.split_on in "".join(pending[-2:]):
@@ -114,32 +87,8 @@ def _text_documents(stream: Any, part: Part) -> Iterator[str]:
     yield from _paragraphs(["".join(pending)]) if part.split_on else ["".join(pending)]
 
 
-def _csv_header(line: str, mark: str, field: str) -> list[str]:
-    """Spreadsheets capitalise column names, so the field is found in any case."""
-    names = [name.strip() for name in next(csv.reader([line], delimiter=mark, skipinitialspace=True))]
-    return names if field in names else [field if name.lower() == field.lower() else name for name in names]
-
-
 def _csv_documents(stream: Any, part: Part) -> Iterator[str]:
-    csv.field_size_limit(MAX_DOCUMENT_BYTES)
-    lines = enumerate(_decoded(stream, part, by_line=True), 1)
-    before, first = next(((number, line) for number, line in lines if line.strip(",;\t \n")), (0, ""))
-    headers = {mark: _csv_header(first, mark, part.field) for mark in ",\t;|"}
-    usual = "\t" if ".tsv" in part.path.lower()[-9:] else ","
-    mark = max(headers, key=lambda mark: (part.field in headers[mark], len(headers[mark]), mark == usual))
-    header = headers[mark]
-    if first and part.field not in header:
-        _no_field(f"{part.path}, line {before},", part.field, header)
-    if header.count(part.field) > 1:
-        raise UserError(f"{part.path} has {header.count(part.field)} columns named {part.field!r}; rename all but one")
-    rows = csv.reader((line for _, line in lines), delimiter=mark, strict=True, skipinitialspace=f"{mark} " in first)
-    try:
-        for row in (row for row in rows if any(cell.strip() for cell in row) or len(row) == len(header)):
-            if len(row) < len(header) or any(row[len(header) :]):
-                raise csv.Error(f"the row has {len(row)} fields and the header {len(header)}")
-            yield row[header.index(part.field)]
-    except csv.Error as error:
-        raise UserError(f"{part.path}, line {before + rows.line_num}: {error}; check its quotes") from None
+    return table_documents(_decoded(stream, part, by_line=True), part)
 
 
 def _column_documents(file: Any, part: Part) -> Iterator[Any]:
@@ -157,7 +106,7 @@ def _column_documents(file: Any, part: Part) -> Iterator[Any]:
             batches = pa.ipc.open_stream(file)
             names = batches.schema.names
         if part.field not in names:
-            _no_field(part.path, part.field, names)
+            refuse_missing_field(part.path, part.field, names)
         for batch in batches:
             for start in range(0, len(batch), 256):
                 yield from batch.column(part.field).slice(start, 256).to_pylist()
@@ -169,27 +118,13 @@ def _field(record: Any, part: Part, where: Callable[[], str]) -> Any:
     if not isinstance(record, dict):
         raise UserError(f'{where()} is not a record such as {{"{part.field}": "..."}}')
     if part.field not in record:
-        _no_field(where(), part.field, record)
+        refuse_missing_field(where(), part.field, record)
     return record[part.field]
 
 
-@lru_cache(maxsize=8)
-def _dataset(name: str, stamp: str) -> Any:
-    stream, now = dataset_stream(name)
-    if now != stamp:
-        raise UserError(f"the dataset {name} changed while it was being read; run again")
-    return stream
-
-
 def _dataset_documents(part: Part) -> Iterator[Any]:
-    stream = _dataset(part.path, part.stamp)
-    try:
-        for record in stream.shard(stream.n_shards, part.start):
-            yield _field(record, part, lambda: part.path)
-    except UserError:
-        raise
-    except Exception as error:  # its errors share no base class
-        raise UserError(f"cannot read shard {part.start} of the dataset {part.path}: {error}") from None
+    for record in dataset_records(part.path, part.revision, part.stamp, part.start):
+        yield _field(record, part, lambda: part.path)
 
 
 def _array_documents(stream: Any, part: Part) -> Iterator[Any]:
@@ -206,8 +141,7 @@ def _array_documents(stream: Any, part: Part) -> Iterator[Any]:
 
 def _line_at(part: Part, offset: int, lines_after: int) -> str:
     """Counted only for an error, since a range of bytes does not know on which line it starts."""
-    with open(part.path, "rb") as file:
-        stream = _decompressed(file, part)
+    with open_unpacked(part.path, part.compression) as (_, stream):
         blocks = (stream.read(min(BATCH_BYTES, offset - done)) for done in range(0, offset, BATCH_BYTES))
         number = sum(block.count(b"\n") for block in blocks) + lines_after + 1
     return f"{part.path}, line {number}"
@@ -231,7 +165,7 @@ def _parse_lines(block: bytes, part: Part, offset: int) -> Texts:
     except UserError:
         raise
     except UnicodeDecodeError:
-        _not_utf8(where())
+        refuse_encoding(part)
     except json.JSONDecodeError as error:
         raise UserError(
             f"{where()}: broken JSON at column {error.colno}: {error.msg}. Write one record a line"
@@ -271,33 +205,21 @@ def _loaders(values: Iterable[Any], part: Part) -> Iterator[Callable[[], Texts]]
         yield partial(list, texts)
 
 
-def _decompressed(file: Any, part: Part) -> Any:
-    if part.compression in (None, "gzip"):
-        return gzip.open(file) if part.compression else file
-    import pyarrow as pa
-
-    # Unlike zstandard's reader, this one reports a file that is cut short.
-    return io.BufferedReader(pa.CompressedInputStream(file, part.compression))
-
-
 def read_part(part: Part) -> Iterator[Batch]:
     if part.kind == "dataset":
         yield from (Batch(load, 0) for load in _loaders(_dataset_documents(part), part))
         return
-    try:
-        with open(part.path, "rb") as file:
-            stream = _decompressed(file, part)
-            if part.kind != "json":
-                read = {"text": _text_documents, "csv": _csv_documents}.get(part.kind, _column_documents)
-                loaders = _loaders(read(stream, part), part)
-            elif stream.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
-                loaders = _loaders(() if part.start else _array_documents(stream, part), part)
-            else:
-                loaders = _line_loaders(stream, part)
-            for load in loaders:
-                yield Batch(load, min(max(file.tell() - part.start, 0), part.size))
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"cannot read {part.path}: {getattr(error, 'strerror', None) or error}") from None
+    check_downloaded(part)
+    with open_unpacked(part.path, part.compression) as (file, stream):
+        if part.kind != "json":
+            read = {"text": _text_documents, "csv": _csv_documents}.get(part.kind, _column_documents)
+            loaders = _loaders(read(stream, part), part)
+        elif stream.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+            loaders = _loaders(() if part.start else _array_documents(stream, part), part)
+        else:
+            loaders = _line_loaders(stream, part)
+        for load in loaders:
+            yield Batch(load, min(max(file.tell() - part.start, 0), part.size))
 
 
 def read_texts(parts: Sequence[Part]) -> Iterator[str]:

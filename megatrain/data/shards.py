@@ -2,16 +2,19 @@
 
 import mmap
 import os
+import resource
 import struct
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
 from megatrain.errors import UserError
+from megatrain.files import checksum
 
 # Magic, version, code of the tokens' type, sequences, documents + 1.
 HEADER = struct.Struct("<9sQBQQ")
@@ -62,41 +65,86 @@ def _index(prefix: str) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
         raise UserError(f"{prefix}.idx is not a whole Megatron index: {error}") from None
 
 
-@dataclass(frozen=True, eq=False)
+def is_megatron_index(path: Path) -> bool:
+    """Other programs write .idx files too. One beside a .bin file counts even if it is damaged."""
+    if path.with_suffix(".bin").exists():
+        return True
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
+@dataclass(eq=False)
 class Shard:
-    prefix: str
+    """A file of tokens, with its index beside it."""
+
+    path: str
     dtype: np.dtype
     tokens: int
+    checksums: tuple[str, str] | None = None
+    """The SHA-256 sums of the two files, if a manifest gives them."""
+    header_bytes: int = 0
+    verified: bool = field(default=False, init=False)
 
     @classmethod
     def open(cls, prefix: str) -> "Shard":
         dtype, lengths, offsets, _ = _index(prefix)
-        shard = cls(prefix, dtype, int(offsets[-1]) // dtype.itemsize + int(lengths[-1]) if len(lengths) else 0)
-        shard.check_size()
-        return shard
+        tokens = int(offsets[-1]) // dtype.itemsize + int(lengths[-1]) if len(lengths) else 0
+        return cls(f"{prefix}.bin", dtype, tokens)
+
+    @property
+    def prefix(self) -> str:
+        return os.path.splitext(self.path)[0]
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.path, f"{self.prefix}.idx"
 
     def check_size(self) -> None:
         try:
-            size, expected = os.stat(f"{self.prefix}.bin").st_size, self.tokens * self.dtype.itemsize
+            size, *_ = [os.stat(file).st_size for file in self.files]
         except OSError as error:
-            raise UserError(f"cannot read {self.prefix}.bin: {error.strerror}") from None
-        if size != expected:
-            raise UserError(f"{self.prefix}.bin has {size:,} bytes and should have {expected:,}; copy it again")
+            raise UserError(f"cannot read {error.filename}: {error.strerror}; copy or prepare it again") from None
+        if size != (expected := self.header_bytes + self.tokens * self.dtype.itemsize):
+            raise UserError(f"{self.path} has {size:,} bytes and should have {expected:,}; copy it again")
+
+    def check_checksums(self) -> None:
+        """Reads both files whole, unless they are verified already or have no checksums."""
+        if self.verified or not self.checksums:
+            return
+        for file, expected in zip(self.files, self.checksums, strict=True):
+            try:
+                if checksum(file) != expected:
+                    raise UserError(f"{file} does not match its checksum; copy or prepare it again")
+            except OSError as error:
+                raise UserError(f"cannot read {file}: {error.strerror}; copy or prepare it again") from None
+        self.verified = True
 
     def boundary(self, position: int) -> int:
         """The first start of a document at or after this token, or the shard's end."""
         _, _, offsets, documents = _index(self.prefix)
 
         def start(sequence: int) -> int:
-            return int(offsets[sequence]) // self.dtype.itemsize if sequence < len(offsets) else self.tokens
+            return int(offsets[sequence]) // self.dtype.itemsize if 0 <= sequence < len(offsets) else self.tokens
 
         # numpy's own search would first copy these arrays, which the odd-sized header leaves unaligned.
         found = bisect_left(documents, position, key=start)
-        return start(documents[found]) if found < len(documents) else self.tokens
+        # The index is verified only later, and until then a damaged one must not lead outside the shard.
+        return min(start(documents[found]), self.tokens) if found < len(documents) else self.tokens
 
 
-# Each map holds a file descriptor, and a corpus may have more shards than a process has descriptors.
-@lru_cache(maxsize=256)
+def _most_maps() -> int:
+    """Each map holds a file descriptor. A corpus may have more shards than that, and the job needs descriptors too."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 256 if limit == resource.RLIM_INFINITY else min(256, limit // 8)
+
+
+@lru_cache(maxsize=_most_maps())
 def mapped(shard: Shard) -> np.ndarray:
+    """The shard's tokens. Whoever reads a shard that has checksums gets it verified first."""
     shard.check_size()
-    return np.frombuffer(_map(f"{shard.prefix}.bin"), shard.dtype)
+    shard.check_checksums()
+    try:
+        return np.frombuffer(_map(shard.path), shard.dtype, offset=shard.header_bytes)
+    except OSError as error:
+        raise UserError(f"cannot read {shard.path}: {error.strerror}") from None

@@ -1,75 +1,20 @@
 """One source of tokens: its shards, its split into training and validation, and the samples of each."""
 
-import hashlib
-import os
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 
-from megatrain.data.inputs import MARKER, UNFINISHED, matches
-from megatrain.data.manifest import MANIFEST, read_manifest
 from megatrain.data.shards import Shard, mapped
+from megatrain.data.tokenized import Tokenized, open_tokenized
 from megatrain.errors import UserError
 
-VERIFY_TOKENS = 1 << 25
+__all__ = ["Documents", "Split", "Stream", "Tokenized", "open_tokenized", "split"]
+
 MAX_VALIDATION_TOKENS = 1 << 24
 Span = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Tokenized:
-    """Shards, read as one stream of tokens."""
-
-    name: str
-    folder: Path
-    shards: list[Shard]
-    fingerprint: str
-    tokenizer_hash: str | None
-    """Unknown for shards that Megatron wrote."""
-
-
-def _probe(shards: Sequence[Shard]) -> str:
-    """Megatron's shards have no checksum and may hold terabytes, so this hashes 4 MiB spread over them."""
-    total, blocks = hashlib.sha256(), max(1, 1024 // len(shards))
-    for shard in shards:
-        for suffix in ("bin", "idx"):
-            with open(f"{shard.prefix}.{suffix}", "rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                total.update(f"{size} ".encode())
-                for offset in range(0, size, max(4096, size // blocks + 1)):
-                    total.update(os.pread(file.fileno(), 4096, offset))
-    return total.hexdigest()[:16]
-
-
-def open_tokenized(name: str) -> Tokenized | None:
-    """A prepared folder, or Megatron shards by prefix, file, folder or glob. None if the name is of raw text."""
-    paths = matches(name) or matches(f"{name}.idx") or matches(f"{name}.bin")
-    if len(paths) == 1 and paths[0].name == MANIFEST:
-        paths = [paths[0].parent]
-    files = [file for path in paths for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
-    prefixes = sorted({str(file)[:-4] for file in files if file.name.endswith((".bin", ".idx"))})
-    folders = {Path(prefix).parent for prefix in prefixes}
-    for folder in folders.union(paths):
-        if (folder / UNFINISHED).exists() and (folder / MARKER).exists() and not (folder / MANIFEST).exists():
-            raise UserError(f"{folder} is not completely prepared; run the same `megatrain prepare` again")
-    if len(paths) == 1 and (paths[0] / MANIFEST).is_file() and (prefixes or (paths[0] / MARKER).exists()):
-        manifest = read_manifest(paths[0])
-        shards = manifest.open_shards(paths[0])
-        if manifest.tokens <= VERIFY_TOKENS:
-            manifest.verify(paths[0])
-        return Tokenized(name, paths[0], shards, manifest.fingerprint, manifest.tokenizer.hash)
-    # A folder of text may hold some other .bin file.
-    if not any(file.name.endswith(".idx") for file in files) and len(prefixes) < max(len(files), 1):
-        return None
-    hashes = {read_manifest(folder).tokenizer.hash for folder in folders if (folder / MANIFEST).exists()}
-    if len(hashes) > 1:
-        raise UserError(f"the folders in {name} were prepared with different tokenizers; give them one --tokenizer")
-    shards = [Shard.open(prefix) for prefix in prefixes]
-    return Tokenized(name, min(folders), shards, _probe(shards), hashes.pop() if hashes else None)
 
 
 class Stream:

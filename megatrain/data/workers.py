@@ -26,6 +26,7 @@ class Encoded:
     tokens: np.ndarray
     lengths: np.ndarray
     empty: int
+    unknown: int
     batches: int
     position: int
 
@@ -47,7 +48,8 @@ def _encode(tokenizer: Tokenizer, batches: Sequence[Batch]) -> Encoded:
             "name a special token as eos_token in its tokenizer_config.json"
         )
     lengths = np.array([len(document) for document in documents], "<i4")
-    return Encoded(tokens, lengths, len(texts) - len(documents), len(batches), batches[-1].position)
+    empty, unknown = len(texts) - len(documents), tokenizer.count_unknown(tokens)
+    return Encoded(tokens, lengths, empty, unknown, len(batches), batches[-1].position)
 
 
 def _exit_with_parent() -> None:

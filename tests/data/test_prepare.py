@@ -1,8 +1,10 @@
+import errno
 import gzip
 import hashlib
 import json
 import os
 import select
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 from megatrain.cli import main
-from megatrain.data import load_tokenizer, open_corpus, readers
+from megatrain.data import load_tokenizer, open_corpus, readers, shard_writer
 from megatrain.data import prepare as module
 from megatrain.data.inputs import find_inputs
 from megatrain.data.prepare import prepare
@@ -26,8 +28,8 @@ TEXTS = documents(300)
 def inputs(tmp_path, monkeypatch):
     """Several shards of several jobs each."""
     monkeypatch.setattr(module, "SHARD_BYTES", 20_000)
-    monkeypatch.setattr(module, "SAVE_SECONDS", 0)
-    for patched in (module, readers):
+    monkeypatch.setattr(shard_writer, "SAVE_SECONDS", 0)
+    for patched in (module, shard_writer, readers):
         monkeypatch.setattr(patched, "BATCH_BYTES", 4000)
     write(tmp_path / "in" / "a.jsonl", jsonl([*TEXTS[:200], "", None]))
     write(tmp_path / "in" / "b.jsonl.gz", gzip.compress(jsonl(TEXTS[200:290])))
@@ -119,21 +121,101 @@ def test_a_stop_anywhere_loses_no_saved_work_and_is_never_taken_for_the_whole(tm
         with pytest.raises(UserError, match="not completely prepared"):
             open_corpus(config_for(tmp_path, out))
         for torn in out.glob("unfinished/*.tokens"):
-            if not torn.with_suffix(".done").exists():
+            if not torn.with_suffix(".index").exists():
                 write(torn, torn.read_bytes() + b"half a write")
         prepare(inputs, out, small_tokenizer(), progress=stop_after(len(calls) - stop + len(shards)))
         assert contents(out) == contents(tmp_path / "whole")
 
 
-def test_a_stop_while_publishing_is_repaired(tmp_path, inputs, monkeypatch):
+@pytest.mark.parametrize("stop_at", ["shard-00001.idx", "manifest.json"])
+def test_a_stop_while_publishing_is_repaired_without_tokenizing_again(tmp_path, inputs, monkeypatch, stop_at):
     prepare(inputs, tmp_path / "whole", small_tokenizer())
-    with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(module, "Manifest", None)
+    move = Path.replace
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Path, "replace", lambda a, b: 1 / 0 if b == tmp_path / "out" / stop_at else move(a, b))
         prepare(inputs, tmp_path / "out", small_tokenizer())
     with pytest.raises(UserError, match="not completely prepared"):
         open_corpus(config_for(tmp_path, tmp_path / "out" / "*.bin"))
-    prepare(inputs, tmp_path / "out", small_tokenizer())
+    prepare(inputs, tmp_path / "out", small_tokenizer(), progress=stop_after(0))
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_preparing_into_the_folder_of_the_inputs_deletes_and_replaces_none_of_them(tmp_path, capsys):
+    corpus = tmp_path / "corpus"
+    write(corpus / "shard-00.jsonl", jsonl(TEXTS[:200]))
+    write(corpus / "shard-01.jsonl", jsonl(TEXTS[200:]) + b"{")
+    command = ("prepare", corpus, "--out", corpus, "--vocab-size", 400)
+    assert run(capsys, *command)[0] == 2
+    write(corpus / "shard-01.jsonl", jsonl(TEXTS[200:]))
+    theirs = write(corpus / "shard-00000.bin", "the user's")
+    assert "would be overwritten" in run(capsys, *command)[2] and theirs.read_text() == "the user's"
+    theirs.rename(corpus / "shard-notes")
+    assert "300 documents" in run(capsys, *command)[1] and "checksums match" in run(capsys, *command)[1]
+    error = run(capsys, *command[:-1], 500)[2]
+    assert "choose another --out" in error and "delete" not in error
+    kept = [(corpus / name).read_bytes() for name in ("shard-00.jsonl", "shard-01.jsonl", "shard-notes")]
+    assert kept == [jsonl(TEXTS[:200]), jsonl(TEXTS[200:]), b"the user's"]
+
+
+@pytest.mark.parametrize("name", ["unfinished/draft.txt", "manifest.json", "tokenizer.json", "shard-00007.idx"])
+def test_a_folder_with_a_name_that_we_need_is_refused_and_left_alone(tmp_path, inputs, name):
+    write(tmp_path / "out" / name, "{}")
+    with pytest.raises(UserError, match="would be overwritten"):
+        prepare(inputs, tmp_path / "out", small_tokenizer())
+    assert [file for file in (tmp_path / "out").rglob("*") if file.is_file()] == [tmp_path / "out" / name]
+
+
+def test_work_that_the_last_release_left_unfinished_is_no_obstacle(tmp_path, inputs):
+    for name in (".megatrain", "unfinished/0123456789abcdef.tokens", "unfinished/0123456789abcdef.state"):
+        write(tmp_path / "out" / name, "")
+    assert prepare(inputs, tmp_path / "out", small_tokenizer()).documents == 300
+    assert not (tmp_path / "out" / "unfinished").exists()
+
+
+def test_inputs_are_known_by_their_content_and_not_by_dates_or_place(tmp_path, inputs):
+    def again(folder, calls):
+        return prepare(find_inputs([folder]), tmp_path / "out", small_tokenizer(), progress=calls)
+
+    whole = []
+    expected = prepare(inputs, tmp_path / "whole", small_tokenizer(), progress=lambda *call: whole.append(call))
+    with pytest.raises(IndexError):
+        again(tmp_path / "in", stop_after(len(whole) - 3))
+    for file in (tmp_path / "in").iterdir():
+        os.utime(file, (1, 1))
+    # No more than the last few steps are left, and one report for each shard that is found to be whole.
+    assert again(tmp_path / "in", stop_after(3 + len(expected.shards))).shards == expected.shards
+    moved = shutil.copytree(tmp_path / "in", tmp_path / "moved")
+    assert again(moved, lambda *_: None).shards == expected.shards
+    write(moved / "a.jsonl", (moved / "a.jsonl").read_bytes().replace(b"0.150 ", b"0.15x "))
+    with pytest.raises(UserError, match="other inputs"):
+        again(moved, lambda *_: None)
+
+
+def test_a_full_disk_is_reported_and_loses_no_saved_work(tmp_path, inputs, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    config = config_for(tmp_path, tmp_path / "in")
+    for module_, name, tokenizer in ((os, "fsync", None), (shard_writer, "write_atomically", small_tokenizer())):
+        with monkeypatch.context() as patch, pytest.raises(UserError, match=r"cannot write to .*No space left"):
+            patch.setattr(module_, name, full)
+            open_corpus(config, tokenizer)
+    fresh = open_corpus(config_for(tmp_path / "fresh", tmp_path / "in"), small_tokenizer())
+    assert open_corpus(config, small_tokenizer()).identity(8) == fresh.identity(8)
+
+
+def test_tokens_that_the_tokenizer_does_not_know_are_reported(tmp_path, capsys):
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0, "<unk>": 1, "known": 2}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer, path = (
+        write(tmp_path / "t.json", words.to_str()),
+        write(tmp_path / "a.jsonl", jsonl(["known 日本 known"] * 99)),
+    )
+    said = "99 tokens (25.0%) are unknown"
+    assert said in run(capsys, "prepare", path, "--out", tmp_path / "out", "--tokenizer", tokenizer)[1]
+    assert said in open_corpus(config_for(tmp_path, tmp_path / "out")).describe(8)[1]
 
 
 def test_workers_end_with_a_killed_parent_and_free_its_lock(tmp_path):

@@ -4,6 +4,9 @@ import csv
 import gzip
 import io
 import json
+import lzma
+import tarfile
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -11,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain.data import readers, sampling, tokenize_documents
+from megatrain.data import readers, sampling, tables, tokenize_documents
 from megatrain.data.inputs import find_inputs
 from megatrain.data.readers import read_texts
 from megatrain.errors import UserError
@@ -41,7 +44,29 @@ def zstd(content):
     return pa.compress(content, "zstd", asbytes=True)
 
 
+def with_long_window(content):
+    """A Zstandard frame of one stored block, whose header asks for the 2 GiB window of `zstd --long=31`."""
+    return b"\x28\xb5\x2f\xfd\0" + bytes([(31 - 10) << 3]) + (len(content) << 3 | 1).to_bytes(3, "little") + content
+
+
+def archive(kind):
+    out = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(out, "w") as file:
+            file.writestr("a.txt", "words")
+    else:
+        with tarfile.open(fileobj=out, mode="w:gz") as file:
+            file.addfile(tarfile.TarInfo("a.txt"))
+    return out.getvalue()
+
+
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"
 FILES = {
+    "long.jsonl.zst": with_long_window(CLEAN),
+    "joined.jsonl.xz": lzma.compress(CLEAN[:20]) + lzma.compress(CLEAN[20:]),
+    "stated.csv": b"sep=,\r\n" + table(),
+    "colons.csv": codecs.BOM_UTF8 + b'"sep=:"\n' + table(delimiter=":"),
+    "joined.csv": table().replace(b"\n2,", b"\nid,text\n2,"),
     "clean.jsonl": CLEAN,
     "With Spaces [1].JSONL": CLEAN,
     "windows.jsonl": codecs.BOM_UTF8 + CLEAN.replace(b"\n", b"\r\n"),
@@ -64,6 +89,23 @@ FILES = {
     "pandas.parquet.gzip": arrow(pa.parquet.ParquetWriter),
 }
 BAD = {
+    "RC_2020-01.zst": (zstd(jsonl(TEXTS, "body")), r"JSON records.* end in .jsonl.zst, and name one of body with"),
+    "list.txt": ('[\n  {"body": "a"}\n]', "holds a JSON list"),
+    "table.txt": ("id\ttext\n1\twords\n", "holds a table.* end in .tsv"),
+    "crawl.wet.gz": (gzip.compress(b"WARC/1.0\r\nWARC-Type: warcinfo\r\n"), "is a web archive"),
+    "pointer.txt": (LFS, "git lfs pull"),
+    "pointer.parquet": (LFS, "git lfs pull"),
+    "packed.jsonl": (gzip.compress(CLEAN), "is a gzip file; its name must end in .gz"),
+    "books.zip": (archive("zip"), "is a zip archive"),
+    "books.tar.gz": (archive("tar"), "unpacks to an archive; unpack it"),
+    "stories.txt": ("a\n<|endoftext|>\n" + "b\n" * 3000, r"add --split-on '<\|endoftext\|>'"),
+    "inline.txt": ("One.<|endoftext|>Two.<|endoftext|>Three.", r"add --split-on '<\|endoftext\|>'"),
+    "literal.tsv": ('id\ttext\n1\tplain\n2\t"Stop\n3\tnow"\n', "line 3: it is unclear whether quotes"),
+    "column.tsv": ('text\n"Stop\nnow"\n', "line 2: it is unclear whether quotes"),
+    "whole.tsv": ('id\ttext\n1\t"Stop"\n2\tsay "no"\n', "line 3: it is unclear whether quotes"),
+    "speech.tsv": ('id\ttext\n1\t"Stop," she said\n', "line 2: .* add --quoting none"),
+    "cut.jsonl.xz": (lzma.compress(CLEAN)[:-4], "cannot read .*cut.jsonl.xz"),
+    "second.jsonl.xz": (lzma.compress(CLEAN) + bytes(range(256)) * 99, "follows its first archive is damaged"),
     "records.jsonl.1": (b'{"text": "a"}\n{"text": "b"}\n', "rename it to end in .jsonl"),
     "unmarked.txt": ("plain words".encode("utf-16-le"), "starts with NUL bytes"),
     "broken.jsonl": (CLEAN + b'\n{"text": "cut', r"broken.jsonl, line 6: broken JSON"),
@@ -98,7 +140,8 @@ def test_every_form_of_a_file_gives_the_same_texts(tmp_path, name):
 
 @pytest.mark.parametrize("name", BAD)
 def test_bad_input_names_its_place_and_cause(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(readers, "MAX_DOCUMENT_BYTES", 2000)
+    for module in (readers, tables):
+        monkeypatch.setattr(module, "MAX_DOCUMENT_BYTES", 2000)
     monkeypatch.setattr(readers, "BATCH_BYTES", 100)
     content, message = BAD[name]
     with pytest.raises(UserError, match=message):
@@ -124,29 +167,31 @@ def test_ranges_of_bytes_hold_each_line_once(tmp_path_factory, size):
     assert list(read_texts(find_inputs([str(path)]).parts[0].cut(size))) == texts
 
 
-def test_folders_and_globs_are_read_in_name_order_and_say_what_they_skip(tmp_path):
-    for name in ("b.txt", "a/z.md", "a/code.py", "README.md", ".git/x.txt", "run/config.yaml", "run/metrics.jsonl"):
-        write(tmp_path / name, name)
-    (tmp_path / "a" / "loop").symlink_to(tmp_path)
-    assert read(tmp_path) == read(tmp_path, tmp_path / "b.txt") == ["a/z.md", "b.txt"]
-    assert find_inputs([str(tmp_path)]).skipped == [str(tmp_path / "README.md"), str(tmp_path / "a/code.py")]
-    assert read(tmp_path / "*/*.py") == ["a/code.py"]
-    with pytest.raises(UserError, match=r"no file matches .*Did you mean .*b\.txt"):
-        read(tmp_path / "bb.txt")
+def test_the_user_says_what_the_quotes_of_an_unclear_table_mean(tmp_path):
+    path = write(tmp_path / "a.tsv", 'id\ttext\n1\t"Stop\n2\tnow"\n3\t"Go"\n4\ta 5" nail\n')
+    assert read(path, quoting="none") == ['"Stop', 'now"', '"Go"', 'a 5" nail']
+    assert read(path, quoting="csv") == ["Stop\n2\tnow", "Go", 'a 5" nail']
 
 
-def test_a_dataset_streams_through_datasets(tmp_path, monkeypatch):
-    import datasets
+@pytest.mark.parametrize(
+    "text",
+    [
+        'EOS = "<|endoftext|>"\nPAD = "<|endoftext|>"\n',
+        "Documents end in `<|endoftext|>` here, and <|endoftext|> is one token.",
+        '{"title": "Front matter"}\nThe story itself.',
+        "Title, text, and more\nare fields, or columns, of it.",
+        "<s>old</s>\n<s>older</s>\n",
+    ],
+)
+def test_prose_and_code_that_resemble_another_format_are_read(tmp_path, text):
+    assert read(write(tmp_path / "a.txt", text)) == [text]
 
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    for name, texts in {"train-0": TEXTS[:2], "train-1": TEXTS[2:], "test-0": ["held"]}.items():
-        write(tmp_path / "set" / f"{name}.jsonl", jsonl(texts))
-    name = f"hf:{tmp_path / 'set'}"
-    assert len(find_inputs([name]).parts) == 2
-    assert (read(name), read(f"{name}::test")) == (TEXTS, ["held"])
-    with pytest.raises(UserError, match="its fields are: text"):
-        read(name, text_field="body")
+
+def test_a_file_is_split_at_its_spelt_separators(tmp_path):
+    path = write(tmp_path / "a.txt", "one\n<|endoftext|>\ntwo\n\nmore\n<|endoftext|>\n")
+    assert read(path, split_on="<|endoftext|>") == ["one", "two\n\nmore"]
+    with pytest.raises(UserError, match="add --split-on"):
+        read(path, split_on="\\n\\n")
 
 
 def test_documents_can_be_tokenized_as_a_stream(tmp_path):
