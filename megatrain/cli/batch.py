@@ -17,6 +17,7 @@ def batch(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object, with the token ids too.")] = False,
 ) -> None:
     """Print the decoded batch of any step, and where each sequence comes from."""
+    from megatrain.data.tokenizer import load_tokenizer, tokenizer_file
     from megatrain.train.resolve import read_command, resolve
     from megatrain.train.setup import open_data
 
@@ -28,7 +29,8 @@ def batch(
     replace(resolved, config=resolved.config.with_keys("run", allow_changes=True)).review()
     if step > (last := resolved.config.train.steps):
         raise UserError(f"--step {step} is past the run's last step, {last}; add train.steps={step}")
-    corpus = open_data(resolved, say)
+    run = resolved.run_dir
+    corpus = open_data(resolved, say, load_tokenizer(run) if tokenizer_file(run) else None)
     indices = corpus.reading.samples(step)
     samples = [
         {"sample": index, **corpus.origin(index), "text": corpus.tokenizer.spell(ids), "tokens": ids}

@@ -48,11 +48,14 @@ def set_up(arguments: Sequence[str], ranks: int, say: Callable[[str], None]) -> 
     return Setup(resolved, corpus)
 
 
-def open_data(resolved: Resolved, say: Callable[[str], None]) -> Corpus:
-    """The run's corpus, set to go on after what the run, or its source, has read."""
+def open_data(resolved: Resolved, say: Callable[[str], None], tokenizer: Tokenizer | None = None) -> Corpus:
+    """The run's corpus, set to go on after what the run, or its source, has read.
+
+    `tokenizer` is used if the run has neither a checkpoint nor a source to take one from.
+    """
     config, checkpoint, source = resolved.config, resolved.checkpoint, resolved.source
     if checkpoint is None:
-        corpus = open_corpus(config, origin.tokenizer_of(source, config) if source else None)
+        corpus = open_corpus(config, origin.tokenizer_of(source, config) if source else tokenizer)
         corpus.go_on(_handed_on(source, config, say) if source else Reading(), step=1, sample=0)
         return corpus
     corpus = open_corpus(*_with_own_tokenizer(config, checkpoint.config, checkpoint.path))
