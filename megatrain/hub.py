@@ -78,7 +78,10 @@ def download(name: str, patterns: Sequence[str]) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns), local_files_only=unreachable is not None))
     except Exception as error:
-        reason = str(unreachable or error).strip().partition("\n")[0]
-        raise (TemporaryError if _is_outage(unreachable or error) else UserError)(
+        cause = unreachable or error
+        reason = str(cause).strip().partition("\n")[0]
+        # If the hub never answered, this may be a mistyped path on a machine without a network. No retry mends that.
+        never_answered = unreachable is not None and getattr(unreachable, "response", None) is None
+        raise (TemporaryError if _is_outage(cause) and not never_answered else UserError)(
             f"{name} does not exist on disk, and cannot be fetched from the Hugging Face hub: {reason}"
         ) from None

@@ -9,6 +9,7 @@ from typer import Option
 
 from megatrain.cli.options import AsJson, Model
 from megatrain.errors import UserError
+from megatrain.files import expand_home
 
 Stored = Literal["fp32", "bf16", "fp8", "mxfp4", "mxfp4-vllm"]
 
@@ -32,7 +33,7 @@ def export(
 
     if read_launch().rank:  # one process reads any layout
         return
-    saved, out = open_model(model), out.expanduser()
+    saved, out = open_model(model), expand_home(out)
     written = export_folder(saved, out, format, int(shard_gb * 1e9))
     if as_json:
         print(json.dumps({"out": str(out), "source": str(saved.path), "format": format, **asdict(written)}))

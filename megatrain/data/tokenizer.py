@@ -25,6 +25,7 @@ from megatrain.data.tokenizer_files import (
 )
 from megatrain.data.tokenizer_settings import GENERATION, SETTINGS_FILE, portable_settings
 from megatrain.errors import UserError
+from megatrain.files import expand_home
 
 __all__ = ["Tokenizer", "load_tokenizer", "tokenizer_file"]
 
@@ -207,7 +208,7 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
 
 def load_tokenizer(path_or_name: str | Path) -> Tokenizer:
     """Reads a file, a run, prepared or Hugging Face folder, or a model on the hub."""
-    path = Path(path_or_name).expanduser()
+    path = expand_home(path_or_name)
     if name := hub.hub_name(path_or_name, owner_optional=True):
         path = hub.download(name, (*hub.CONFIG_FILES, *hub.TOKENIZER_FILES))
     elif not path.exists():

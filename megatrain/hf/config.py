@@ -11,7 +11,7 @@ from megatrain.config.loading import validate
 from megatrain.config.model import RopeParameters
 from megatrain.config.sizes import TILE
 from megatrain.errors import UserError
-from megatrain.files import read_json
+from megatrain.files import expand_home, read_json
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 V2, V3, V32, KIMI = "deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_linear"
@@ -106,7 +106,7 @@ def local_model(given: str | Path, weights: bool = True) -> Path:
     The config comes first, so that a model which megatrain cannot read is refused before its weights are fetched.
     """
     if (name := hub.hub_name(given)) is None:
-        return Path(given).expanduser()
+        return expand_home(given)
     folder = hub.download(name, hub.CONFIG_FILES)
     if not is_hf_folder(folder):
         raise UserError(f"{name} on the Hugging Face hub has no {CONFIG}")
@@ -118,12 +118,18 @@ def local_model(given: str | Path, weights: bool = True) -> Path:
 
 
 def is_hf_folder(path: str | Path) -> bool:
-    return (Path(path).expanduser() / CONFIG).is_file()
+    return (expand_home(path) / CONFIG).is_file()
+
+
+def _config_file(path: str | Path) -> Path:
+    """`path` is a folder, or the JSON file itself under any name."""
+    path = expand_home(path)
+    return path if path.is_file() else path / CONFIG
 
 
 def read_architecture(path: str | Path) -> str:
     """One of ARCHITECTURES."""
-    tree = read_json(file := Path(path).expanduser() / CONFIG)
+    tree = read_json(file := _config_file(path))
     named = tree.get("architectures") or [ARCHITECTURES.get(str(tree.get("model_type")), tree.get("model_type"))]
     for kind, name in ARCHITECTURES.items():
         if named == [name]:
@@ -135,8 +141,8 @@ def read_architecture(path: str | Path) -> str:
 
 
 def read_model_config(path: str | Path) -> ModelConfig:
-    """The shape that a folder's config.json gives. Its MTP depth is as stated there, with or without weights."""
-    kind, tree = read_architecture(path), read_json(file := Path(path).expanduser() / CONFIG)
+    """The shape that a config.json or its folder gives. Its MTP depth is as stated there, with or without weights."""
+    kind, tree = read_architecture(path), read_json(file := _config_file(path))
     try:
         return validate(ModelConfig, tree.get("model", "nothing") if kind == OWN else _read_fields(tree, kind))
     except (ValueError, TypeError, AttributeError) as error:

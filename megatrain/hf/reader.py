@@ -11,7 +11,7 @@ from torch import Tensor
 from megatrain.config.precision import PrecisionConfig
 from megatrain.config.sizes import TILE
 from megatrain.errors import UserError
-from megatrain.files import read_json
+from megatrain.files import expand_home, read_json
 from megatrain.hf.config import INDEX, KIMI, read_architecture, read_model_config, read_quantization
 from megatrain.hf.names import (
     FP4,
@@ -49,7 +49,7 @@ class HfReader(PieceReader):
     """
 
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = expand_home(folder)
         self._open, self._mapped = cache(_open), 0
         stated, quantization = read_model_config(self.folder), read_quantization(self.folder)
         self._kind, self._headers = read_architecture(self.folder), _read_headers(self.folder)

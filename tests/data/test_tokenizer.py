@@ -138,11 +138,11 @@ def test_encoding_word_by_word_equals_tokenizers(name):
         theirs.normalizer = tokenizers.normalizers.NFC()
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=1500, special_tokens=["</s>"], show_progress=False)
     theirs.train_from_iterator([source[:20_000], HARD, jumble[:8000], links], trainer)
-    theirs.add_tokens(["<think>", "K.x"])
+    theirs.add_tokens(["<think>", "Kb.x"])
     theirs.encode_special_tokens = True
     ours = Tokenizer(theirs.to_str().encode())
     composed = unicodedata.normalize("NFC", jumble)
-    for text in (source[:40_000], HARD, jumble, composed, links, "a<think>b", "\u212a.x", "", *documents(20)):
+    for text in (source[:40_000], HARD, jumble, composed, links, "a<think>b", "\u212ab.x", "", *documents(20)):
         assert ours.encode(text) == theirs.encode(text).ids
     assert (ours._backend._words is not None) == by_word
 

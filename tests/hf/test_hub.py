@@ -2,13 +2,14 @@
 
 import fnmatch
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
 
 import megatrain
-from megatrain.errors import UserError
+from megatrain.errors import TemporaryError, UserError
 from megatrain.hub import hub_name
 from tests.hf.oracle import IDS, edit_config, theirs, worst_error
 from tests.infer.models import letters, refusal, result
@@ -56,6 +57,20 @@ def test_an_earlier_download_serves_when_the_hub_is_down(hub, monkeypatch):
     want = megatrain.load("owner/model")(IDS).logits
     monkeypatch.setattr(huggingface_hub, "model_info", down)
     assert torch.equal(megatrain.load("owner/model")(IDS).logits, want)
+    with pytest.raises(UserError, match="runs/typo does not exist on disk"):
+        megatrain.load("runs/typo")
+
+
+@pytest.mark.parametrize(("status", "kind"), [(503, TemporaryError), (429, TemporaryError), (401, UserError)])
+def test_only_an_outage_is_worth_another_start(status, kind, hub, monkeypatch):
+    def failing(name, timeout):
+        error = OSError(f"{status} from the hub")
+        error.response = SimpleNamespace(status_code=status)
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "model_info", failing)
+    with pytest.raises(kind, match=str(status)):
+        megatrain.load("owner/model")
 
 
 def test_the_weights_of_another_architecture_are_not_fetched(hub):

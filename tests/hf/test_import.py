@@ -77,6 +77,11 @@ def test_a_silent_config_means_what_it_does_to_transformers(kind, tmp_path):
         assert getattr(stock, key, None) in (value, None), key
 
 
+def test_the_config_is_read_from_a_file_of_any_name(folder):
+    want = read_model_config(folder)
+    assert read_model_config((folder / "config.json").rename(folder / "k2.json")) == want
+
+
 def test_the_config_is_read_without_torch(folder):
     code = "import sys, megatrain.hf as hf; hf.read_model_config(sys.argv[1]); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, folder], check=True)
@@ -203,6 +208,17 @@ def test_a_frozen_trunk_gains_a_draft_head(folder, tmp_path, capsys):
     plain = result(capsys, "generate", folder, "--prompt", "the quick", "--max-new-tokens", 10)
     drafted = result(capsys, "generate", tmp_path / "out", "--prompt", "the quick", "--max-new-tokens", 10)
     assert plain["token_ids"] == drafted["token_ids"] and (plain["drafts"], len(drafted["drafts"])) == ([], 1)
+
+
+def test_a_continued_deepseek_v2_stays_one(tmp_path, capsys):
+    theirs("DeepseekV2").save_pretrained(folder := tmp_path / "v2")
+    letters().save(folder)
+    (tmp_path / "text.txt").write_text("the quick brown fox jumps over the lazy dog. " * 50)
+    settings = f"""train.init_from={folder} data.path={tmp_path / "text.txt"} data.seq_len=16 train.steps=2
+        train.global_batch_size=4 precision.recipe=fp32 run.dir={tmp_path / "run"}""".split()
+    train(*settings)
+    written = result(capsys, "export", tmp_path / "run", "--out", tmp_path / "out", "--format", "fp32")
+    assert written["architecture"] == "DeepseekV2ForCausalLM"
 
 
 def test_a_sharded_run_reads_its_share_and_exports_it_whole(folder, tmp_path, capsys):
