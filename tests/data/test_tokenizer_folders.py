@@ -13,9 +13,9 @@ import transformers
 from megatrain import hub
 from megatrain.data import load_tokenizer, split_rules
 from megatrain.errors import TemporaryError, UserError
-from tests.data.corpora import documents, write
+from tests.data.corpora import documents, jsonl, write
 from tests.data.test_tokenizer import byte_level, foreign_pieces
-from tests.infer.models import result, save_model
+from tests.infer.models import command, result, save_model
 
 TEXTS = [
     "Hello world.",
@@ -97,6 +97,25 @@ def test_a_tokenizer_saved_with_an_ordinary_piece_as_separator_keeps_it(tmp_path
     assert old.same_vocabulary(new) and old.fingerprint != new.fingerprint
     assert not old.same_vocabulary(load_tokenizer(downloaded("openai-community/gpt2")))
     assert load_tokenizer(source / "tokenizer.json").eos_id == 2
+
+
+def test_a_run_resumes_with_the_separator_that_it_trained_with(tmp_path, capsys):
+    file, text = (
+        byte_level(tmp_path / "source", {"eos_token": "<s>"}),
+        write(tmp_path / "a.jsonl", jsonl(documents(50))),
+    )
+    keys = [f"data.tokenizer={file}", f"data.path={text}", f"run.dir={tmp_path / 'run'}", "data.seq_len=16"]
+    keys += [
+        "model.num_hidden_layers=1",
+        "precision.recipe=fp32",
+        "train.global_batch_size=2",
+        "run.allow_changes=true",
+    ]
+    assert command(capsys, "train", *keys, "train.steps=1")[0] == 0
+    write(tmp_path / "source/tokenizer_config.json", "{}")
+    code, out, err = command(capsys, "train", *keys, "train.steps=2")
+    assert code == 0 and "resumed" in out + err
+    assert (load_tokenizer(file).eos_id, load_tokenizer(tmp_path / "run/checkpoints/step-00000002").eos_id) == (1, 0)
 
 
 def test_all_that_a_folder_says_reaches_the_export(tmp_path, capsys):
