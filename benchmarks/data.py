@@ -8,9 +8,9 @@ on texts already in memory, on as many threads. Each runs once in a new process,
 
 Loading: one process reads shuffled batches of the prepared text, which is in the page cache.
 
-Opening: 15T tokens in three weighted sources. The shards are links to one sparse file and one real index of
-1,000-token documents, so this measures our work and not a disk's. The time is from `open_corpus` to one rank's 8
-sequences, at the slowest of the first, middle and last step, each in a new process.
+Opening: 15T tokens in three weighted sources. The shards are sparse files that share one real index of 1,000-token
+documents, so this measures our work and not a disk's. The time is from `open_corpus` to one rank's 8 sequences, at the
+slowest of the first, middle and last step, each in a new process. Verifying the shards, once a run, is not counted.
 
 --memory runs `megatrain prepare` on 100 MB and 1 GB (the text repeats), tokenizer training included, and samples
 the summed proportional set size of its processes. It needs Linux.
@@ -135,14 +135,18 @@ def loading(prepared: Path) -> Iterator[tuple[str, str]]:
 def simulate(prepared: Path, folder: Path, shards: int, documents: int) -> None:
     load_tokenizer(prepared).save(folder)
     np.full(documents, 1000, "<i4").tofile(folder / "lengths")
-    with (folder / "0.idx").open("wb") as index, (folder / "0.bin").open("wb") as tokens:
+    with (folder / "0.idx").open("wb") as index:
         index.writelines(index_bytes(folder / "lengths", np.dtype("<u2")))
-        tokens.truncate(documents * 2000)
-    for name in (f"{number}.{suffix}" for number in range(1, shards) for suffix in ("bin", "idx")):
-        os.link(folder / f"0{name[-4:]}", folder / name)
+    for number in range(shards):
+        with (folder / f"{number}.bin").open("wb") as tokens:
+            np.array([shards, number], "<u2").tofile(tokens)  # or they would be left out as copies
+            tokens.truncate(documents * 2000)
+        if number:
+            os.link(folder / "0.idx", folder / f"{number}.idx")
     manifest = read_manifest(prepared)
     sizes = {"documents": documents, "tokens": documents * 1000}
-    manifest.shards = [manifest.shards[0].model_copy(update={"name": str(i), **sizes}) for i in range(shards)]
+    entries = ({"name": str(i), "bin_sha256": f"{shards}.{i}", **sizes} for i in range(shards))
+    manifest.shards = [manifest.shards[0].model_copy(update=entry) for entry in entries]
     manifest.documents, manifest.tokens = shards * documents, shards * documents * 1000
     (folder / MANIFEST).write_text(manifest.model_dump_json())
 
@@ -150,7 +154,7 @@ def simulate(prepared: Path, folder: Path, shards: int, documents: int) -> None:
 def time_first_batch(sources: list[dict[str, Any]], step: int) -> float:
     config = load_config(["deepseek-v3", f"data.path={json.dumps(sources)}"])
     start = time.perf_counter()
-    open_corpus(config).train(config.train.samples(step)[:8])
+    open_corpus(config, verify=False).train(config.train.samples(step)[:8])
     return time.perf_counter() - start
 
 

@@ -1,13 +1,17 @@
 """`megatrain prepare`: text to token shards."""
 
 import json
+import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from megatrain.cli.options import AsJson, SplitOn
+from megatrain.cli.output import printable
 from megatrain.errors import UserError
+from megatrain.files import expand_home
 
 
 def prepare(
@@ -31,6 +35,7 @@ def prepare(
     from megatrain.data.inputs import check_quoting, check_split_on, find_inputs
     from megatrain.data.pieces import check_vocab_size
     from megatrain.data.prepare import prepare as prepare_folder
+    from megatrain.data.prepare import repeats_earlier_release
     from megatrain.data.progress import show_progress
 
     if tokenizer is not None and vocab_size is not None:
@@ -38,16 +43,18 @@ def prepare(
     if task >= tasks:
         raise UserError(f"--task {task} is not among --tasks {tasks}, which are numbered from 0 to {tasks - 1}")
     check_vocab_size(size := 32768 if vocab_size is None else vocab_size, "--vocab-size")
-    found, out = find_inputs(inputs, text_field, split_on, quoting), out.expanduser()
+    find = partial(find_inputs, inputs, text_field, split_on, quoting)
+    found, out = find(), expand_home(out)
     check_split_on(split_on, found.parts, "--split-on")
     check_quoting(quoting, found.parts, "--quoting")
     given = size if tokenizer is None else load_tokenizer(tokenizer)
-    repeated = (out / "manifest.json").exists() and tasks == 1
+    found, given = repeats_earlier_release(out, partial(find, earlier_rules=True), given) or (found, given)
+    repeated = os.path.exists(out / "manifest.json") and tasks == 1
     with show_progress() as progress:
         manifest = prepare_folder(found, out, given, workers, task, tasks, progress)
     if manifest is None:
         waiting = f"task {task} of {tasks} is done; the last task to finish completes {out}"
-        print(json.dumps({"out": str(out), "complete": False}) if as_json else waiting)
+        print(json.dumps({"out": str(out), "complete": False}) if as_json else printable(waiting))
         return
     notes, pieces = found.notes(manifest), manifest.tokenizer.vocab_size
     if tokenizer is None and pieces < size:
@@ -61,4 +68,4 @@ def prepare(
         print(json.dumps({"out": str(out), "complete": True, **report}))
     else:
         counts = f"{manifest.documents:,} documents, {manifest.tokens:,} tokens, vocabulary of {pieces:,}"
-        print(f"{out}: {counts}", *notes, sep="\n")
+        print(printable("\n".join([f"{out}: {counts}", *notes])))

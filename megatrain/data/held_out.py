@@ -35,7 +35,7 @@ def find_held_out(paths: Sequence[Path], plain_text: bool) -> list[Path]:
     such as `test-plan.md` and code such as `test_model.py` are read. Files of records or tokens count also where the
     split is their whole name. `plain_text` says that the paths of no known format are text, and not tokens.
     """
-    if len(paths) < 2:
+    if len(paths) < 2 or not _HELD_OUT.search(" ".join(map(str, paths)).lower()):
         return []
     absolute = [os.path.abspath(path) for path in paths]
     shared = len(os.path.commonpath(absolute).rstrip(os.sep)) + 1

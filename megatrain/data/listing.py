@@ -130,8 +130,9 @@ class Listing:
                 yield from self._walk(path / name, (*parents, real))
 
     def _classify(self, files: Sequence[tuple[Path, int]]) -> list[_Found]:
-        paths = {path for path, _ in files}
-        indexes = {path for path in paths if path.suffix == ".idx" and is_megatron_index(path)}
+        # OLMo lists the documents of x.npy in x.csv.gz.
+        olmo_lists = {path.with_suffix(".csv.gz") for path, _ in files if path.suffix == ".npy"}
+        indexes = {path for path, _ in files if path.suffix == ".idx" and is_megatron_index(path)}
         folders_of_indexes = {path.parent for path in indexes}
         found: dict[Path, _Found] = {}
         for path, depth in files:
@@ -146,8 +147,8 @@ class Listing:
                 role = "indexed"
             elif path.suffix in FLAT_SUFFIXES:
                 role = "flat"
-            elif CARD.fullmatch(path.name) or Path(str(path).removesuffix(".csv.gz") + ".npy") in paths:
-                role = "card"  # OLMo lists the documents of x.npy in x.csv.gz
+            elif CARD.fullmatch(path.name) or path in olmo_lists:
+                role = "card"
             else:
                 role = "text" if kind and not (self._earlier_rules and compression == "xz") else "unknown"
             if path not in found or depth < found[path].depth:

@@ -28,6 +28,7 @@ from megatrain.data.tokenized import EARLIER_RULES, Tokenized, open_tokenized, s
 from megatrain.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_file
 from megatrain.data.verification import recall_verified
 from megatrain.errors import UserError
+from megatrain.files import expand_home
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,13 +191,17 @@ def open_corpus(
     tokenizer: Tokenizer | None = None,
     trained_on: Collection[str] = (),
     source_run: Path | None = None,
+    verify: bool = True,
 ) -> Corpus:
     """Raw text is prepared under the run's folder by the first rank.
 
     `tokenizer` is that of the checkpoint, if there is one, and `trained_on` has the fingerprints of the sources that it
     has read. `source_run` is the folder of the run that this one branches from, whose prepared text is reused.
+
+    A shard that the run has not verified is checked against its checksums when it is first read, which reads all of it.
+    `verify=False` leaves that out for large sources, to look at a few samples.
     """
-    run_dir = Path(config.run.dir).expanduser()
+    run_dir = expand_home(config.run.dir)
     cache = RunCache(run_dir, source_run)
     found = _find_sources(config.data, cache, trained_on)
     tokenizer, origin = _choose_tokenizer(config, tokenizer, found, cache)
@@ -214,5 +219,8 @@ def open_corpus(
 
     sources = [prepared[source] if isinstance(source, _Text) else source for source in found]
     _check_shards_apart(sources, trained_on)
+    if not verify:
+        for shard in (shard for source in sources for shard in source.shards):
+            shard.verified = True
     notes += [f"{source.name}: {note}" for source in sources for note in source.notes]
     return Corpus(config, tokenizer, sources, notes)

@@ -6,9 +6,9 @@ moved out of it at the end. No other file is ever replaced or deleted, so the fo
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -33,7 +33,7 @@ from megatrain.data.shard_writer import ShardWriter, contents_hash
 from megatrain.data.shards import token_dtype
 from megatrain.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_file
 from megatrain.data.workers import cores, encoder
-from megatrain.errors import UserError
+from megatrain.errors import TemporaryError, UserError
 from megatrain.files import digest, read_json, write_json
 from megatrain.removal import WORK_MARKER, is_work_folder, make_work_folder, remove_work
 
@@ -65,7 +65,7 @@ def writing_to(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(
-            f"cannot write to {folder}: {error.strerror or error}. Mend that, and the same command goes on from here"
+            f"cannot write to {folder}: {error}. Mend that, and the same command goes on from here"
         ) from None
 
 
@@ -113,6 +113,22 @@ def _finished(inputs: Inputs, out: Path, tokenizer: Tokenizer | int, progress: P
             "or settings differ now. Train on it as it is, or choose another --out"
         )
     raise UserError(f"{out} holds data from other inputs or settings; choose another --out")
+
+
+def repeats_earlier_release(
+    out: Path, find_as_then: Callable[[], Inputs], tokenizer: Tokenizer | int
+) -> tuple[Inputs, Tokenizer | int] | None:
+    """If release 0.2 prepared `out` by this very command, the inputs and the tokenizer as it understood them.
+
+    It chose other files and read some tokenizers otherwise, and a script that repeats the command must go on working.
+    """
+    with suppress(UserError, OSError):
+        if is_prepared(out) and (manifest := read_manifest(out)).contents_hash is None:
+            if not isinstance(tokenizer, int) and (own := load_tokenizer(out)).same_vocabulary(tokenizer):
+                tokenizer = own
+            if manifest.inputs_hash == digest((inputs := find_as_then()).key, _tokenizer_key(tokenizer)):
+                return inputs, tokenizer
+    return None
 
 
 def _check_free(out: Path, names: Iterable[str]) -> None:
@@ -210,7 +226,7 @@ def _tokenize(writers: Sequence[ShardWriter], tokenizer: Tokenizer, workers: int
                 done += writer.size
                 progress("tokenizing", done, total)
     except BrokenProcessPool:
-        raise UserError(
+        raise TemporaryError(
             "a tokenizing process was killed, most likely for lack of memory; "
             "`megatrain prepare` with fewer --workers needs less, and goes on from its saved work"
         ) from None
@@ -226,9 +242,9 @@ def prepare(
     progress: Progress = lambda *_: None,
 ) -> Manifest | None:
     """Tokenizes with `tokenizer`, or trains one of that size. Returns None while other tasks have shards to write."""
-    if manifest := _finished(inputs, out, tokenizer, progress):
-        return manifest
     with writing_to(out):
+        if manifest := _finished(inputs, out, tokenizer, progress):
+            return manifest
         # A folder that is refused is left without a trace. The marker is looked for last, as another task may make it.
         taken = _output_names_in(out) + [UNFINISHED] * os.path.lexists(out / UNFINISHED)
         if not (out / MARKER).exists():

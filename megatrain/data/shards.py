@@ -130,7 +130,7 @@ class Shard:
         # numpy's own search would first copy these arrays, which the odd-sized header leaves unaligned.
         found = bisect_left(documents, position, key=start)
         # The index is verified only later, and until then a damaged one must not lead outside the shard.
-        return min(start(documents[found]), self.tokens) if found < len(documents) else self.tokens
+        return min(max(start(documents[found]), position), self.tokens) if found < len(documents) else self.tokens
 
 
 def _most_maps() -> int:

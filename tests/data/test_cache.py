@@ -13,6 +13,7 @@ from megatrain.data.inputs import find_inputs
 from megatrain.data.prepare import prepare
 from megatrain.data.source import open_tokenized
 from tests.data.corpora import config_for, documents, jsonl, small_tokenizer, write, write_shard
+from tests.recovery.runs import command
 
 
 def copies(run):
@@ -76,6 +77,13 @@ def test_a_run_of_the_last_release_keeps_the_text_that_it_began_on(tmp_path, mon
         corpus = open_corpus(config_for(tmp_path, path), small_tokenizer(), trained_on=[fingerprint])
         assert np.array_equal(corpus.train(range(99)), expected) and "when this run began" in str(corpus.describe(8))
     assert copies(tmp_path / "run") == 2
+
+
+def test_repeating_a_prepare_of_the_last_release_succeeds_and_tells_of_the_test_file(tmp_path):
+    files = [write(tmp_path / "in" / f"{name}.jsonl", jsonl([name])) for name in ("test", "train")]
+    folder, _ = cache_of_release_0_2(tmp_path / "run", files, ["test", "train"])
+    ended = command("prepare", str(tmp_path / "in"), "--out", str(folder), "--tokenizer", str(folder))
+    assert ended.code == 0 and "2 documents" in ended.text and "test.jsonl is read with the rest" in ended.text
 
 
 def test_a_run_of_the_last_release_keeps_the_shards_that_it_began_on(tmp_path):

@@ -83,6 +83,7 @@ def test_a_shard_that_no_one_verified_is_verified_when_it_is_first_read(tmp_path
     corpus = open_corpus(config_for(tmp_path, data))
     with pytest.raises(UserError, match=r"shard-00002\.bin does not match"):
         corpus.train(range(500))
+    assert (open_corpus(config_for(tmp_path, data), verify=False).train(range(5000)) == 0).all(axis=1).any()
 
 
 def test_a_hole_in_a_shard_without_checksums_is_found(tmp_path):
