@@ -10,13 +10,12 @@ these rules keeps it:
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from megatrain.checkpoint import folder
-from megatrain.checkpoint.identity import read_identity
 from megatrain.checkpoint.logs import read_journal, validation_losses
 from megatrain.config import Config
 from megatrain.errors import UserError
@@ -45,8 +44,9 @@ class Summary:
 class Retention:
     """Only the rank that holds the run's lock uses this."""
 
-    def __init__(self, run_dir: Path, run_id: str) -> None:
-        self.run_dir, self.run_id = run_dir, run_id
+    def __init__(self, run_dir: Path, ids: Sequence[str]) -> None:
+        """`ids` are those of the run's `Identity`."""
+        self.run_dir, self._ids, self.run_id = run_dir, ids, ids[-1]
         self._summaries: dict[tuple[Path, int], Summary] = {}
 
     def prune(self, keep: int, anchors: Collection[int]) -> None:
@@ -93,11 +93,6 @@ class Retention:
         if checkpoint.run_id is None:
             return checkpoint.step in self._steps_without_id
         return checkpoint.run_id in self._ids
-
-    @cached_property
-    def _ids(self) -> tuple[str, ...]:
-        identity = read_identity(self.run_dir)
-        return identity.ids if identity else ()
 
     @cached_property
     def _steps_without_id(self) -> set[int]:

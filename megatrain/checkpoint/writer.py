@@ -3,7 +3,7 @@
 import json
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -38,11 +38,15 @@ class Writer:
     """All ranks make one together, and save the same pieces each time."""
 
     def __init__(
-        self, run_dir: Path, describe: Callable[[Path], None], committed: Callable[[int], None], run_id: str = ""
+        self,
+        run_dir: Path,
+        describe: Callable[[Path], None],
+        committed: Callable[[int], None],
+        run_ids: Sequence[str] = ("",),
     ) -> None:
         """On rank 0, `describe` adds the config and tokenizer to a folder. Each rank is told of a step's commit."""
         self.run_dir, self.describe, self.committed = run_dir, describe, committed
-        self.retention = Retention(run_dir, run_id)
+        self.retention = Retention(run_dir, run_ids)
         self.ranks = HostGroup()
         self.rank = self.ranks.rank
         # Stray ranks of an earlier job may still be writing, so each job has a folder of its own.

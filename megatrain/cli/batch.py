@@ -40,5 +40,5 @@ def batch(
         print(json.dumps({"step": step, "samples": samples}))
         return
     for sample in samples:
-        print("=== sample {sample}: {source}, epoch {epoch}, token {offset:,} of {shard}.bin".format(**sample))
+        print("=== sample {sample}: {source}, epoch {epoch}, token {offset:,} of {file}".format(**sample))
         print(printable(sample["text"]))

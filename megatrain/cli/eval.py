@@ -1,9 +1,10 @@
 """`megatrain eval`: score a model on held-out or given text."""
 
 import json
+import sys
 from dataclasses import asdict
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -20,6 +21,7 @@ def eval(
     ] = None,
     text_field: Annotated[str | None, Option(help="The field or column that holds the text.  [default: text]")] = None,
     split_on: SplitOn = None,
+    quoting: Annotated[Literal["csv", "none"] | None, Option(case_sensitive=False, help="As for `prepare`.")] = None,
     seq_len: Annotated[int | None, Option(min=1, help="Tokens in a sequence.  [default: as in training]")] = None,
     max_sequences: Annotated[
         int | None, Option(min=1, max=2**62, help="Score only the first, from each --data in turn.")
@@ -30,13 +32,12 @@ def eval(
     as_json: AsJson = False,
 ) -> None:
     """Print loss, perplexity, bits per byte, and accuracy at each MTP depth."""
-    if not data and (text_field or split_on):
-        raise UserError("--text-field and --split-on describe --data; give that too, or leave them out")
+    if not data and (text_field or split_on or quoting):
+        raise UserError("--text-field, --split-on and --quoting describe --data; give that too, or leave them out")
 
-    from megatrain.data.inputs import check_split_on, find_inputs
     from megatrain.infer.evaluation import evaluate
     from megatrain.infer.saved import open_model
-    from megatrain.infer.sequences import first_of_each, given_sequences, validation_sequences
+    from megatrain.infer.sequences import check_inputs, first_of_each, given_sequences, validation_sequences
     from megatrain.parallel.world import join
 
     saved = open_model(model, backend)
@@ -45,19 +46,22 @@ def eval(
     if length > context:
         raise UserError(f"--seq-len {length} is more than the model's max_position_embeddings; try --seq-len {context}")
     if data:
-        check_split_on(split_on, find_inputs(data).parts if split_on else (), "--split-on")
-        name, how = ", ".join(data), (tokenizer, length, text_field or "text", split_on)
+        name, reading = ", ".join(data), (text_field or "text", split_on, quoting)
+        notes = check_inputs(data, *reading)
         if max_sequences:
-            sequences = first_of_each([given_sequences([one], *how) for one in data], max_sequences)
+            streams = [given_sequences([one], tokenizer, length, *reading) for one in data]
+            sequences = first_of_each(streams, max_sequences)
         else:
-            sequences = given_sequences(data, *how)
+            sequences = given_sequences(data, tokenizer, length, *reading)
     else:
         name = "the run's validation split" if saved.run else "the embedded corpus's validation split"
-        sequences = validation_sequences(saved, tokenizer, length)
+        sequences, notes = validation_sequences(saved, tokenizer, length), []
     with join() as world:
         scores = evaluate(saved, tokenizer, islice(sequences, max_sequences), length, world, stages, precision)
     if world.rank:
         return
+    for note in notes:
+        print(note, file=sys.stderr)
     if as_json:
         print(json.dumps({"model": str(saved.path), "data": name, "seq_len": length, **asdict(scores)}))
         return

@@ -5,7 +5,6 @@ import math
 import re
 from dataclasses import asdict
 from itertools import groupby
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -13,6 +12,7 @@ from typer import Argument, Option
 from megatrain.cli.options import AsJson
 from megatrain.cli.output import amount, table
 from megatrain.errors import UserError
+from megatrain.files import expand_home
 
 if TYPE_CHECKING:
     from megatrain.config import ModelConfig
@@ -122,10 +122,12 @@ def place(
 
 def _read_model(arguments: list[str]) -> "ModelConfig":
     from megatrain.config import load_config, with_overrides
-    from megatrain.hf import is_hf_folder, read_model_config
+    from megatrain.hf import is_hf_folder, local_model, read_model_config
     from megatrain.plan.training import with_vocabulary
 
-    folder = Path(arguments[0]).expanduser()
+    folder = expand_home(arguments[0])
+    if folder.suffix not in (".yaml", ".yml"):  # a mistyped config is no hub name
+        folder = local_model(arguments[0], weights=False)
     if is_hf_folder(folder):
         config = load_config(["data.seq_len=65"]).replace(model=read_model_config(folder))
         return (with_overrides(config, *arguments[1:]) if arguments[1:] else config).model

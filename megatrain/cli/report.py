@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from megatrain.cli.options import AsJson
 from megatrain.errors import UserError
+from megatrain.files import expand_home
 
 MOST_RUNS = 100
 
@@ -27,6 +28,6 @@ def report(
 
     from megatrain.report.page import summarise, write_page
 
-    write_page(found, out.expanduser())
+    write_page(found, expand_home(out))
     states = "; ".join(f"{run.name} is {run.state} at step {run.last('step') or 0:.0f}" for run in found)
     print(json.dumps({"out": str(out), "runs": [summarise(run) for run in found]}) if as_json else f"{out}: {states}")

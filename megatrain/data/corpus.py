@@ -100,7 +100,8 @@ class Corpus:
         """Where a training sample comes from."""
         source, epoch, sample = self._locate(index, self._mixture, self._train, self._seed)
         shard, offset = self._train[source].place(sample * self._seq_len)
-        return {"source": self.sources[source].name, "epoch": epoch + 1, "shard": shard.prefix, "offset": offset}
+        place = {"shard": shard.prefix, "file": shard.path, "offset": offset}
+        return {"source": self.sources[source].name, "epoch": epoch + 1, **place}
 
     def describe(self, total_samples: int) -> list[str]:
         """Each source's size, and what a run of this many samples reads of it."""

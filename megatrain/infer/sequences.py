@@ -7,27 +7,29 @@ from itertools import islice, zip_longest
 
 import numpy as np
 
-from megatrain.checkpoint.folder import open_checkpoint
+from megatrain.checkpoint.folder import CONFIG, run_folder_of
 from megatrain.config import Config
 from megatrain.data import Tokenizer, open_corpus, tokenize_documents
-from megatrain.data.source import Stream, open_tokenized
+from megatrain.data.inputs import Inputs, check_quoting, check_split_on, find_inputs
+from megatrain.data.source import Stream
+from megatrain.data.tokenized import open_tokenized
 from megatrain.errors import UserError
 from megatrain.infer.saved import Saved
 
 
 def validation_sequences(saved: Saved, tokenizer: Tokenizer, seq_len: int) -> Iterator[np.ndarray]:
     """The run's validation split, in the order that training reads it. Without a run, the embedded corpus's."""
-    config, folder = saved.run or Config(), saved.path.resolve().parent.parent
+    config, folder = saved.run or Config(), run_folder_of(saved.path) if saved.run else None
     if saved.run and seq_len != config.data.seq_len:  # it decides what is held out
         raise UserError(f"the validation split is cut for --seq-len {config.data.seq_len}; give --data to use another")
-    state = open_checkpoint(saved.path).state if saved.run else {}
+    state = saved.checkpoint.state if saved.checkpoint else {}
     with tempfile.TemporaryDirectory() as scratch:
         # The run may have moved, and only inside it is its text already prepared.
-        inside = saved.run and (folder / "config.yaml").is_file() and os.access(folder, os.W_OK)
+        inside = folder and (folder / CONFIG).is_file() and os.access(folder, os.W_OK)
         cache = str(folder) if inside else scratch
         config = config.with_keys("data", seq_len=seq_len, tokenizer=None).with_keys("run", dir=cache)
         try:
-            corpus = open_corpus(config, tokenizer)
+            corpus = open_corpus(config, tokenizer, state.get("data", {}).get("data.path contents", ()), folder)
         except UserError as error:
             raise UserError(f"cannot open the validation split: {error}\nGive --data to score other text") from None
         if "data" in state and (changed := corpus.differences(state, config.train)):
@@ -40,14 +42,29 @@ def validation_sequences(saved: Saved, tokenizer: Tokenizer, seq_len: int) -> It
             yield corpus.validation([index])[0]
 
 
+def check_inputs(inputs: Sequence[str], text_field: str, split_on: str | None, quoting: str | None) -> list[str]:
+    """Refuses options that suit none of the inputs. Returns lines that say what is left out of each."""
+    found = {name: open_tokenized(name) or find_inputs([name], text_field, split_on, quoting) for name in inputs}
+    parts = [part for source in found.values() if isinstance(source, Inputs) for part in source.parts]
+    check_split_on(split_on, parts, "--split-on")
+    check_quoting(quoting, parts, "--quoting")
+    notes = {name: source.notes() if isinstance(source, Inputs) else source.notes for name, source in found.items()}
+    return [f"{name}: {note}" for name in notes for note in notes[name]]
+
+
 def given_sequences(
-    inputs: Sequence[str], tokenizer: Tokenizer, seq_len: int, text_field: str, split_on: str | None
+    inputs: Sequence[str],
+    tokenizer: Tokenizer,
+    seq_len: int,
+    text_field: str,
+    split_on: str | None,
+    quoting: str | None = None,
 ) -> Iterator[np.ndarray]:
     """The documents end to end, as in training. A separator comes first, so that every token is a target once."""
     rest = np.array([tokenizer.eos_id])
     for name in inputs:
-        tokens = _prepared_tokens(name, tokenizer) or tokenize_documents([name], tokenizer, text_field, split_on)
-        for piece in tokens:
+        prepared = _prepared_tokens(name, tokenizer)
+        for piece in prepared or tokenize_documents([name], tokenizer, text_field, split_on, quoting):
             rest = np.concatenate([rest, piece])
             while len(rest) > seq_len:
                 yield rest[: seq_len + 1]

@@ -8,6 +8,7 @@ from megatrain.config.fields import Positive, Section, Size
 from megatrain.config.loading import validate
 from megatrain.config.text import read_mapping
 from megatrain.errors import UserError, did_you_mean
+from megatrain.files import expand_home
 
 GB = 1e9
 _ALIASES = {"cerebras": "wse3t"}
@@ -39,7 +40,7 @@ def known_devices() -> dict[str, Device]:
 
 def find_device(name: str) -> Device:
     """By name, or from a YAML file, where `base: h100` starts from a known device."""
-    if not (path := Path(name).expanduser()).is_file():
+    if not (path := expand_home(name)).is_file():
         return _by_name(name)
     keys = read_mapping(path, "a device's keys, such as `memory_gb: 80`")
     base = _by_name(str(keys.pop("base"))).model_dump() if "base" in keys else {}

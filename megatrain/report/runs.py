@@ -13,6 +13,7 @@ from megatrain.checkpoint.folder import CONFIG, JOURNAL, METRICS, read_saved_con
 from megatrain.checkpoint.logs import read_journal
 from megatrain.config.loading import flatten
 from megatrain.errors import UserError
+from megatrain.files import expand_home
 from megatrain.train.lock import has_heartbeat
 
 RECENT_ROWS = 10
@@ -42,7 +43,7 @@ class Run:
 
 
 def read_run(name: Path) -> Run:
-    folder = name.expanduser()
+    folder = expand_home(name)
     if not ((folder / METRICS).is_file() or (folder / JOURNAL).is_file()):
         inside = next(folder.glob(f"*/{METRICS}"), None)
         problem = f"has no {METRICS}, so no training has started there" if folder.exists() else "does not exist"

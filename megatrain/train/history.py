@@ -59,7 +59,7 @@ class History:
         if self.world.rank == 0:
             folder.remove_partial(self.run_dir)
         self.identity: Identity = self.world.share(self._identity() if self.world.rank == 0 else None)
-        self.writer = Writer(self.run_dir, self._describe_checkpoint, self._committed, self.identity.id)
+        self.writer = Writer(self.run_dir, self._describe_checkpoint, self._committed, self.identity.ids)
 
     def describe_run(self) -> None:
         """Writes the run's identity, config and tokenizer into its folder."""

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from megatrain.checkpoint.logs import read_journal
 from megatrain.config import Config
 from megatrain.config.account import count_parameters
 from megatrain.data.merging import merge_vocabulary
+from megatrain.data.verification import verify_shards
 from megatrain.errors import UserError
 from megatrain.parallel.launchers import read_launch
 from megatrain.parallel.world import World, host_memory
@@ -28,7 +30,7 @@ from megatrain.train.setup import Setup
 from megatrain.train.stops import FILE, STOP_FILE, Stop, Stops
 from megatrain.train.trainer import Trainer
 from megatrain.train.wandb_log import wandb_log
-from megatrain.train.watchdog import Watchdog
+from megatrain.train.watchdog import LONG, Watchdog
 
 PROFILED_STEPS = 3
 
@@ -77,6 +79,7 @@ def _train(history: History, changed: changes.Changes, stops: Stops, display: Di
         )
         return None
     history.check_space(progress.step)
+    _verify_data(history)
     details = {"next_sample": progress.next_sample, "ranks": world.size, "changes": changed}
     details |= {"source": history.identity.source} if setup.resolved.source else {}
     journal.record("start", progress.step, _greeting(history, progress, changed), **details)
@@ -110,6 +113,16 @@ def _look_again(setup: Setup) -> Setup:
     if earlier and earlier.checkpoint:
         changes.review_data(earlier.checkpoint, setup.corpus, setup.run_dir)
     return replace(setup, resolved=replace(resolved, earlier=earlier))
+
+
+def _verify_data(history: History) -> None:
+    world = history.world
+
+    def gather(value: Any) -> list[Any]:
+        history.watchdog.expect("verifying the data", LONG)
+        return world.gather(value)
+
+    verify_shards(history.corpus.sources, history.run_dir, world.rank, world.size, gather, history.journal.say)
 
 
 def _greeting(history: History, progress: Progress, changed: changes.Changes) -> str:

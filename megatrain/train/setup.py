@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from megatrain.checkpoint.folder import run_folder_of
 from megatrain.config import Config, with_overrides
 from megatrain.config.layout import check_layout
 from megatrain.data import Corpus, Tokenizer, load_tokenizer, open_corpus
@@ -54,15 +55,22 @@ def open_data(resolved: Resolved, say: Callable[[str], None], tokenizer: Tokeniz
     `tokenizer` is used if the run has neither a checkpoint nor a source to take one from.
     """
     config, checkpoint, source = resolved.config, resolved.checkpoint, resolved.source
+    latest = checkpoint or (source.checkpoint if source else None)
+    trained_on = latest.state.get("data", {}).get("data.path contents", ()) if latest else ()
+    source_run = run_folder_of(source.path) if source and source.checkpoint else None
     if checkpoint is None:
-        corpus = open_corpus(config, origin.tokenizer_of(source, config) if source else tokenizer)
+        corpus = open_corpus(
+            config, origin.tokenizer_of(source, config) if source else tokenizer, trained_on, source_run
+        )
         corpus.go_on(_handed_on(source, config, say) if source else Reading(), step=1, sample=0)
         return corpus
-    corpus = open_corpus(*_with_own_tokenizer(config, checkpoint.config, checkpoint.path))
+    corpus = open_corpus(*_with_own_tokenizer(config, checkpoint.config, checkpoint.path), trained_on, source_run)
     if not resolved.is_branching:
         changes.review_data(checkpoint, corpus, resolved.run_dir)
     elif not any(key.startswith("data.") for key in changes.between(checkpoint.config, config)):
         changes.review_data(checkpoint, corpus, checkpoint.path)
+    elif corpus.differences(checkpoint.state, checkpoint.config.train):
+        say("the branch has other data: sources that it shares go on where they were, and it is validated on its own")
     corpus.go_on(reading_of(checkpoint), checkpoint.step + 1, checkpoint.state["next_sample"])
     return corpus
 
