@@ -21,6 +21,7 @@ import tests.ranks  # noqa: F401  (it sets up the server that ranks fork from)
 from benchmarks.chaos import DATA, MODEL, Job, result
 from megatrain.checkpoint.folder import list_checkpoints, step_of
 from megatrain.cli import main
+from megatrain.config import load_config
 from megatrain.train.batches import Batches
 from megatrain.train.stops import SIGNALS
 from megatrain.train.trainer import Trainer
@@ -60,6 +61,13 @@ def train(run_dir, settings="", *faults, code=0):
     return ended.text
 
 
+def resume(run_dir, *keys, faults=(), code=0):
+    """Gives only the folder and these keys, as a user does who relies on the run to know the rest."""
+    ended = command("train", f"run.dir={run_dir}", *keys, faults=faults)
+    assert ended.code == code, ended.text
+    return ended.text
+
+
 def start(ranks, run_dir, settings="", *faults):
     return Job(ranks, arguments(run_dir, settings), run_dir.with_suffix(".log"), partial(_apply, faults, setattr))
 
@@ -69,6 +77,16 @@ def train_on(ranks, run_dir, settings="", *faults, code=0):
     job = start(ranks, run_dir, settings, *faults)
     assert job.end() == [code] * ranks, job.log.read_text()
     return job.log.read_text()
+
+
+def write_config(path, run_dir=None, settings=""):
+    """A config file for the small model, which sets `run.dir` only if one is given."""
+    tree = load_config(arguments(run_dir or "unused", settings)).model_dump(mode="json", exclude_defaults=True)
+    if run_dir is None:
+        del tree["run"]["dir"]
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(tree))
+    return path
 
 
 def _apply(faults, patch):
@@ -168,3 +186,9 @@ def damage(run_dir, step, name="rank-00000.safetensors"):
     data = bytearray(file.read_bytes())
     data[-9] ^= 1
     file.write_bytes(data)
+
+
+def mixture(*weights):
+    """An override that mixes the two shards of the data, as sources with these weights."""
+    sources = [{"path": f"{DATA}/shard-{number:05}", "weight": weight} for number, weight in enumerate(weights)]
+    return f"data.path={json.dumps(sources, separators=(',', ':'))}"
