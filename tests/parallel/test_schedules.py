@@ -1,39 +1,95 @@
 from collections import Counter
+from unittest import mock
 
 import pytest
+import torch
 
 from megatrain.config import load_config
 from megatrain.config.layout import resolve_layout
+from megatrain.errors import UserError
+from megatrain.parallel import pipeline
 from megatrain.parallel.schedules import rank_order
+from tests.parallel.replay import RULES, Call, deadlocks, messages_match, record
+
+SCHEDULES = ["1f1b", "interleaved", "zero_bubble", "dualpipev"]
+
+
+def layout_of(schedule, pp, batches):
+    keys = f"model.vocab_size=9 model.num_hidden_layers=40 parallel.pp={pp} parallel.schedule={schedule}"
+    config = load_config([*keys.split(), f"train.global_batch_size={batches}", "train.micro_batch_size=1"])
+    return resolve_layout(config, pp)
 
 
 def orders(schedule, pp, batches):
-    keys = f"model.vocab_size=9 model.num_hidden_layers=40 parallel.pp={pp} parallel.schedule={schedule}"
-    config = load_config([*keys.split(), f"train.global_batch_size={batches}", "train.micro_batch_size=1"])
-    layout = resolve_layout(config, pp)
-    return layout, [list(rank_order(layout, rank, batches)) for rank in range(pp)]
+    layout = layout_of(schedule, pp, batches)
+    return layout, [rank_order(layout, rank, batches) for rank in range(pp)]
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero_bubble", "dualpipev"])
+def rules_that_deadlock(ranks):
+    return [rule for rule in RULES if deadlocks(ranks, rule)]
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize(("pp", "batches"), [(2, 4), (3, 9), (4, 8), (16, 32)])
-def test_every_order_ends_even_if_each_transfer_blocks_both_ranks(schedule, pp, batches):
+def test_every_micro_batch_goes_forward_and_backward_through_every_stage(schedule, pp, batches):
     layout, queues = orders(schedule, pp, batches)
     work = Counter(action.kind for queue in queues for action in queue)
     assert work["forward"] == work["backward"] + work["backward_input"] == batches * len(layout.stages)
     assert work["backward_weight"] == work["backward_input"]
     assert bool(work["backward_weight"]) == (schedule in ("zero_bubble", "dualpipev"))
-    while any(queues):
-        before = sum(map(len, queues))
-        for queue in queues:
-            while queue and not queue[0].kind.startswith(("send", "receive")):
-                queue.pop(0)
-            if queue and queue[0].kind.startswith("send"):
-                kind, stage, batch = queue[0]
-                stage += 1 if kind == "send_hidden" else -1
-                other = queues[layout.pipeline_rank(stage)]
-                if other[0] == (kind.replace("send", "receive"), stage, batch):
-                    del queue[0], other[0]
-        assert sum(map(len, queues)) < before, "deadlock"
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("pp", [2, 3, 4, 5, 8, 16])
+def test_no_schedule_deadlocks_under_nccls_ordering(schedule, pp):
+    """In training and in validation, for each of these numbers of micro-batches that the schedule accepts."""
+    replayed = 0
+    for batches in [2 * pp] if pp == 16 else [*range(1, 2 * pp + 3), 3 * pp]:
+        try:
+            layout = layout_of(schedule, pp, batches)
+        except UserError:
+            continue
+        for trains in (True, False):
+            with torch.set_grad_enabled(trains):
+                ranks = record(layout, batches)
+            sends = sum(call.kind == "send" for calls in ranks for call in calls)
+            assert sends >= (1 + trains) * batches * (pp - 1)
+            assert messages_match(ranks) and not rules_that_deadlock(ranks), (batches, trains)
+            replayed += 1
+    assert replayed
+
+
+def test_the_replay_finds_the_deadlock_of_two_ranks_that_both_send_first():
+    ranks = [
+        [Call("send", 1, "a"), Call("receive", 1, "b"), Call("wait", 1, "b")],
+        [Call("send", 0, "b"), Call("receive", 0, "a"), Call("wait", 0, "a")],
+    ]
+    assert messages_match(ranks)
+    assert rules_that_deadlock(ranks) == list(RULES)[1:]  # it would end on Gloo
+
+
+def test_the_replay_finds_the_deadlock_of_waiting_before_sending_under_every_rule():
+    ranks = [
+        [Call("receive", 1, "b"), Call("wait", 1, "b"), Call("send", 1, "a")],
+        [Call("receive", 0, "a"), Call("wait", 0, "a"), Call("send", 0, "b")],
+    ]
+    assert rules_that_deadlock(ranks) == list(RULES)
+
+
+def test_the_replay_finds_receives_posted_in_another_order_than_their_sends():
+    assert not messages_match(
+        [[Call("send", 1, "a"), Call("send", 1, "b")], [Call("receive", 0, "b"), Call("receive", 0, "a")]]
+    )
+
+
+def test_the_replay_finds_the_deadlock_of_the_real_runtime_if_it_posts_all_receives_first():
+    def receives_first(*args):
+        return sorted(rank_order(*args), key=lambda action: not action.kind.startswith("receive"))
+
+    with mock.patch.object(pipeline, "rank_order", receives_first):
+        ranks = record(layout_of("1f1b", 2, 4), 4)
+    assert messages_match(ranks)
+    assert rules_that_deadlock(ranks) == list(RULES)[1:]
 
 
 def test_1f1b_holds_no_more_micro_batches_than_stages_remain():
