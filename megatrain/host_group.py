@@ -24,6 +24,7 @@ class HostGroup:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         self.group = _lazy_gloo_group() if self.size > 1 else None
         self.parent, self.children = tree_neighbours(self.rank, self.size)
+        self.collect(None)  # opens the tree's sockets now, so that a network that does not work is found at the start
 
     def share(self, value: Any) -> Any:
         """Returns rank 0's value on every rank. No rank returns before rank 0 has called it."""

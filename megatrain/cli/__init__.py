@@ -1,14 +1,12 @@
 """The command line. Each command is the function of that name in the module of that name."""
 
-import atexit
-import gc
 import sys
 from importlib import import_module
 
 import typer
 
-from megatrain.errors import UserError
-from megatrain.parallel.launchers import read_launch
+from megatrain.cli.shutdown import prepare_exit
+from megatrain.errors import TemporaryError, UserError
 
 COMMANDS = ("train", "prepare", "batch", "eval", "generate", "export", "plan", "place", "report", "doctor")
 
@@ -22,15 +20,22 @@ def build_app(commands: tuple[str, ...]) -> typer.Typer:
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = sys.argv[1:] if argv is None else argv
+    """Runs a command and raises SystemExit. Without `argv`, it runs the process's command line and ends the process."""
+    try:
+        _run(sys.argv[1:] if argv is None else argv)
+    except SystemExit as end:
+        if argv is None and isinstance(end.code, int):
+            prepare_exit(end.code)
+        raise
+
+
+def _run(args: list[str]) -> None:
     # The deepspeed launcher adds this flag; it also sets LOCAL_RANK, which is what we read.
     if args and args[0].startswith("--local_rank="):
         args = args[1:]
     app = build_app((args[0],) if args and args[0] in COMMANDS else COMMANDS)
-    if read_launch().size == 1:  # process groups must be collected, so that their threads end before the interpreter
-        atexit.register(gc.freeze)  # or leaving takes a quarter of a second, to collect all that torch imported
     try:
         app(args, prog_name="megatrain")
-    except UserError as error:
+    except (UserError, TemporaryError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(error.exit_code if isinstance(error, TemporaryError) else 2)

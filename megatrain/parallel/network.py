@@ -4,6 +4,8 @@ import ipaddress
 import os
 import resource
 import socket
+import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from megatrain.errors import UserError
@@ -13,20 +15,25 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
-STORE_CONNECTIONS_PER_RANK = 2  # the process groups share one, and the watchdog has its own
+# Each rank has two connections to the store: one for its process groups, and one for its watchdog. On CPUs, the groups
+# that carry tensors are Gloo's too, and each of them connects every pair of its ranks.
+SOCKETS_PER_RANK = {"cuda": 2, "cpu": 6}
 OTHER_FILES = 128  # the least that a rank needs for libraries, data, logs and its own few sockets
 MACOS_MOST_FILES = 10240  # macOS reports no hard limit, but refuses a soft one above this
 
 
-def raise_open_file_limit(launch: Launch) -> None:
+def raise_open_file_limit(launch: Launch, device_type: str) -> None:
     """Raises the soft limit to the hard one, and refuses a job that would run out of sockets even so.
 
-    Rank 0's node serves the key-value store that every rank connects to.
+    Every rank connects to a key-value store, which rank 0 serves, or the torchrun that started it.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = max(soft, MACOS_MOST_FILES) if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    needed = OTHER_FILES + STORE_CONNECTIONS_PER_RANK * launch.size
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and sys.platform == "linux":
+        with suppress(OSError):  # in a container, the parent may be out of reach
+            resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (limit, hard))
+    needed = OTHER_FILES + SOCKETS_PER_RANK[device_type] * launch.size
     if 0 <= limit < needed:
         raise UserError(
             f"a job of {launch.size} ranks needs at least {needed} open files, and the hard limit (ulimit -Hn) on "
@@ -42,7 +49,10 @@ def choose_gloo_interface(launch: Launch, master: tuple[str, int], store: "Store
     """
     address = _source_address(*master)
     store.set(f"address/{launch.rank}", address)
-    if os.environ.get(GLOO_INTERFACE):
+    if chosen := os.environ.get(GLOO_INTERFACE):
+        if not set(chosen.split(",")) <= (interfaces := _interfaces()).keys():
+            here = socket.gethostname()
+            raise UserError(f"{GLOO_INTERFACE}={chosen}, but the interfaces of {here} are {', '.join(interfaces)}")
         return
     if _is_loopback(address):
         # On the master itself, its name often resolves to loopback. Then the route to another node decides, if any.
@@ -65,9 +75,14 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interface_with(address: str) -> str:
-    import psutil
-
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address.partition("%")[0] == address for entry in entries):
+    for name, addresses in _interfaces().items():
+        if address in addresses:
             return name
     raise UserError(f"no network interface has this node's address {address}; name one in {GLOO_INTERFACE}")
+
+
+def _interfaces() -> dict[str, list[str]]:
+    """Returns each interface's addresses, without the scope that a link-local IPv6 address carries."""
+    import psutil
+
+    return {name: [entry.address.partition("%")[0] for entry in found] for name, found in psutil.net_if_addrs().items()}

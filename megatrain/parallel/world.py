@@ -5,6 +5,7 @@ CPUs. Python objects and other messages between hosts go through a `HostGroup`.
 """
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from megatrain.errors import UserError
+from megatrain.parallel.kernel_cache import use_local_kernel_cache
 from megatrain.parallel.launchers import Launch, find_master, read_launch
 from megatrain.parallel.network import choose_gloo_interface, raise_open_file_limit
 
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 DEFAULT_TIME_LIMIT = timedelta(minutes=30)
 LONGEST_TIME_LIMIT = timedelta(days=24)  # sockets count their waits in milliseconds, in 32 bits
+
+_joined_other_ranks = False
 
 
 def host_memory() -> int:
@@ -78,6 +82,7 @@ def join(time_limit: timedelta = DEFAULT_TIME_LIMIT) -> Iterator[World]:
     from megatrain.host_group import HostGroup
 
     launch = read_launch()
+    use_local_kernel_cache()
     device, starts = _choose_device(launch), launch.size > 1 and not dist.is_initialized()
     with _default_time_limit(time_limit):
         if starts:
@@ -86,6 +91,11 @@ def join(time_limit: timedelta = DEFAULT_TIME_LIMIT) -> Iterator[World]:
         yield World(hosts.rank, hosts.size, device, hosts)
     if starts:  # not after an error, when it would wait for the other ranks
         dist.destroy_process_group()
+
+
+def started_process_groups() -> bool:
+    """Whether this process has started a process group. DeepSpeed needs one even for a single rank."""
+    return _joined_other_ranks or "deepspeed" in sys.modules
 
 
 def _choose_device(launch: Launch) -> "torch.device":
@@ -105,7 +115,9 @@ def _choose_device(launch: Launch) -> "torch.device":
 def _start_process_group(launch: Launch, device: "torch.device", time_limit: timedelta) -> None:
     import torch.distributed as dist
 
-    raise_open_file_limit(launch)
+    global _joined_other_ranks
+    _joined_other_ranks = True
+    raise_open_file_limit(launch, device.type)
     address, port = find_master(launch)
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
     store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=time_limit))

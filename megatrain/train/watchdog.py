@@ -18,9 +18,10 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from megatrain.errors import UserError
+from megatrain.errors import TemporaryError, UserError
 from megatrain.parallel.launchers import Launch
 from megatrain.parallel.world import LONGEST_TIME_LIMIT, World, join
+from megatrain.train.display import refuse_once
 from megatrain.train.stops import leave
 
 HUNG, TICK, LONG = 70, 0.25, 6
@@ -38,6 +39,8 @@ def explain(error: BaseException) -> tuple[int, str]:
     """An exit code, and the message. Only an error that nobody foresaw gets a traceback."""
     if isinstance(error, UserError):
         return 2, str(error)
+    if isinstance(error, TemporaryError):
+        return error.exit_code, str(error)
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
         return 1, f"out of memory. To need less, {SMALLER}.\n{error}"
     if isinstance(error, Fault | OSError):
@@ -49,6 +52,8 @@ class Watchdog:
     def __init__(self, launch: Launch, run_dir: Path, minutes: float) -> None:
         self.launch, self.run_dir, self.limit = launch, run_dir, minutes * 60
         self.store: Any = None
+        self.listener: threading.Thread | None = None
+        self.disconnecting = threading.Event()
         self.closed, self.failing = threading.Event(), threading.Lock()
         self.timer = threading.Thread(target=self._time, daemon=True)
         self.expect("starting", LONG)
@@ -67,11 +72,18 @@ class Watchdog:
             # A connection of its own, and keys of its own: a launcher may keep its store over restarts.
             store = dist.group.WORLD.get_group_store().clone()  # type: ignore[union-attr]
             self.store = dist.PrefixStore(world.share(os.urandom(4).hex()), store)
-            threading.Thread(target=self._listen, args=(self.store,), daemon=True).start()
+            self.listener = threading.Thread(target=self._listen, args=(self.store,), daemon=True)
+            self.listener.start()
 
     def disconnect(self, world: World) -> None:
-        """The store may go with rank 0, so none leaves before all have stopped listening."""
+        """The store may go with rank 0, so none leaves before all have stopped listening.
+
+        The listener has to end, too: a thread that returns from C++ while the interpreter finalizes aborts the process.
+        """
         world.gather(None)
+        self.disconnecting.set()
+        if self.listener:
+            self.listener.join()
         self.store = None
         world.gather(None)
 
@@ -81,11 +93,15 @@ class Watchdog:
         return self
 
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
-        if error and self.launch.size > 1:
+        refused_before_meeting = isinstance(error, UserError) and not self.listener
+        if error and self.launch.size > 1 and not refused_before_meeting:
             self._fail(*explain(error))
         self.closed.set()
         if self.limit:
             self.timer.join()
+        if error and refused_before_meeting:
+            with refuse_once(self.launch):
+                raise error
         if isinstance(error, Exception) and not isinstance(error, UserError):
             exit_code, message = explain(error)
             print(f"error: {message}", file=sys.stderr)
@@ -107,14 +123,13 @@ class Watchdog:
 
     def _listen(self, store: Any) -> None:
         try:
-            while self.store and not store.check(["failure"]):
-                time.sleep(2 * TICK)
-            if self.store:
-                self._fail(1, "another rank failed")
+            while not store.check(["failure"]):
+                if self.disconnecting.wait(2 * TICK):
+                    return
         except Exception:
-            if self.store:
-                self.store = None  # each further question would print a stack of torch's
-                self._fail(1, "lost contact with the first node, or with its launcher; the same command resumes")
+            self.store = None  # each further question would print a stack of torch's
+            self._fail(1, "lost contact with the first node, or with its launcher; the same command resumes")
+        self._fail(1, "another rank failed")
 
     def _fail(self, exit_code: int, message: str) -> None:
         self.failing.acquire()  # for good: any other thread that fails waits here for the end
