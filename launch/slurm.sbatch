@@ -27,8 +27,16 @@ fi
 # shellcheck source=launch/supervise.sh
 source "$LAUNCH_DIR/supervise.sh"
 
-# A node's name need not resolve, but its NodeAddr does. It is looked up here because containers have no scontrol.
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+# The master is the node of rank 0. It is looked up here because containers have no scontrol.
+nodes=$SLURM_JOB_NODELIST
+if [[ ${SLURM_HOSTFILE:-} ]]; then # srun places the ranks in the file's order, while the job's list is sorted
+    if ! [[ -r $SLURM_HOSTFILE ]] || ! read -r nodes _ < <(sed -E 's/#.*|\*[0-9]+//g; /^\s*$/d' "$SLURM_HOSTFILE"); then
+        say "SLURM_HOSTFILE=$SLURM_HOSTFILE cannot be read here, or names no node"
+        exit "$USER_ERROR"
+    fi
+fi
+first_node=$(scontrol show hostnames "$nodes" | sed -n 1p)
+# A node's name need not resolve, but its NodeAddr does.
 MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 export MASTER_ADDR
 unset RANK LOCAL_RANK WORLD_SIZE # the submitting shell's, if any

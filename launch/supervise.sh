@@ -87,6 +87,7 @@ supervise() {
     check_number MAX_STARTS 1
     check_number RESTART_DELAY 0
     check_number SAVE_SECONDS 0
+    ulimit -Sn hard 2>/dev/null || true # torchrun keeps two sockets for every rank of the job
     mkdir -p "$job"
     rm -f "$job/stop"
     cp "$(dirname "${BASH_SOURCE[0]}")/rank.sh" "$job"

@@ -155,6 +155,8 @@ def _start(world: World) -> Any:
     os.environ["DS_ACCELERATOR"] = world.device.type
     if world.device.type == "cuda" or "LOCAL_RANK" not in os.environ:  # DeepSpeed takes it for the device's index
         os.environ["LOCAL_RANK"] = str(world.device.index or 0)
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:  # it insists that the two agree
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = os.environ["LOCAL_RANK"]
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")  # DeepSpeed's calls, each time
     import deepspeed

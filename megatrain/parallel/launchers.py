@@ -4,10 +4,12 @@ This imports no torch, so that a bad layout is refused at once.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from megatrain.errors import UserError
@@ -81,17 +83,13 @@ def find_master(launch: Launch) -> tuple[str, int]:
 
 def _default_address(launch: Launch) -> str:
     if launch.launcher == "srun":
-        return _slurm_address()
+        return _slurm_address(launch)
     names = MPI_LAUNCHERS.get(launch.launcher or "")
     if _number(names.local_size if names else "LOCAL_WORLD_SIZE") == launch.size:
         return "127.0.0.1"
-    example = {
-        "Open MPI": ", as in mpirun -x MASTER_ADDR=HOST",
-        "MPICH or Intel MPI": ", as in mpiexec -genv MASTER_ADDR HOST",
-    }
     raise UserError(
         f"this is one of {launch.size} ranks, and the launcher does not say where the others are; set MASTER_ADDR on "
-        f"every rank to the address of rank 0's node{example.get(launch.launcher or '', '')}"
+        "every rank to the address of rank 0's node (Open MPI: -x MASTER_ADDR=HOST; MPICH: -genv MASTER_ADDR HOST)"
     )
 
 
@@ -106,12 +104,33 @@ def _default_port(launch: Launch) -> int:
     return 20000 + job % 10000
 
 
-def _slurm_address() -> str:
-    def scontrol(*arguments: str) -> list[str]:
-        return subprocess.check_output(["scontrol", "show", *arguments], text=True).split()
-
+def _slurm_address(launch: Launch) -> str:
+    """Returns the address of the node that runs task 0. launch/slurm.sbatch looks it up in the same way."""
     if not shutil.which("scontrol"):
-        raise UserError("scontrol is not here to look up the job's first node; set MASTER_ADDR to its address")
+        raise UserError("scontrol is not here to look up the node of rank 0; set MASTER_ADDR to its address")
+    node = _scontrol_show("hostnames", _slurm_nodes_in_task_order())[0]
+    if launch.rank == 0 and (own := os.environ.get("SLURMD_NODENAME", node)) != node:
+        raise UserError(
+            f"rank 0 runs on {own}, but the other ranks will look for it on {node}; set MASTER_ADDR to the address of "
+            f"{own}, or give the order of the nodes in SLURM_HOSTFILE"
+        )
     # A node's name need not resolve, but its NodeAddr does.
-    fields = scontrol("node", scontrol("hostnames", os.environ["SLURM_STEP_NODELIST"])[0])
-    return next(field.removeprefix("NodeAddr=") for field in fields if "NodeAddr=" in field)
+    return next(field.removeprefix("NodeAddr=") for field in _scontrol_show("node", node) if "NodeAddr=" in field)
+
+
+def _slurm_nodes_in_task_order() -> str:
+    """Returns a SLURM host list that begins with the node of task 0. The step's own list is always sorted."""
+    hostfile = os.environ.get("SLURM_HOSTFILE")
+    if not (hostfile and os.environ.get("SLURM_DISTRIBUTION", "").startswith("arbitrary")):
+        return os.environ["SLURM_STEP_NODELIST"]
+    try:
+        text = Path(hostfile).read_text()
+    except OSError as error:
+        raise UserError(
+            f"cannot read SLURM_HOSTFILE on this node ({error}); set MASTER_ADDR to rank 0's node"
+        ) from None
+    return re.sub(r"#.*|\*\d+", "", text).split()[0]  # without comments and repeat counts
+
+
+def _scontrol_show(*arguments: str) -> list[str]:
+    return subprocess.check_output(["scontrol", "show", *arguments], text=True).split()

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatrain.parallel.launchers import read_launch
+
 STOP_FILE = "STOP"
 
 
@@ -42,7 +44,7 @@ class Stops:
     def receive(self, number: int, _: Any) -> None:
         stop = SIGNALS[signal.Signals(number)]
         # Launchers repeat signals, so a second Ctrl-C cuts the save short only for a lone process at a terminal.
-        insists = stop is INTERRUPT and stop in self.received and os.isatty(0) and "RANK" not in os.environ
+        insists = stop is INTERRUPT and stop in self.received and os.isatty(0) and read_launch().launcher is None
         if insists or not self.deferred:
             leave(stop.exit_code)
         self.received.add(stop)

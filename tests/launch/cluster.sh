@@ -14,7 +14,7 @@ SlurmctldHost=$host(127.0.0.1)
 SlurmUser=root
 SlurmdUser=root
 AuthInfo=socket=$PWD/munge.socket
-CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+CommunicationParameters=NoCtldInAddrAny
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
@@ -27,7 +27,7 @@ SlurmctldPidFile=$PWD/slurmctld.pid
 SlurmdPidFile=$PWD/%n.pid
 SlurmdSpoolDir=$PWD/%n
 NodeName=n1 NodeHostname=$host NodeAddr=127.0.0.1 Port=16821 CPUs=2
-NodeName=n2 NodeHostname=$host NodeAddr=127.0.0.1 Port=16822 CPUs=2
+NodeName=n2 NodeHostname=$host NodeAddr=127.0.0.2 Port=16822 CPUs=2
 PartitionName=all Nodes=ALL Default=YES
 CONF
 export SLURM_CONF=$PWD/slurm.conf

@@ -14,7 +14,7 @@ DOCKERFILES = sorted(ROOT.glob("docker/*.Dockerfile"))
 
 def test_shellcheck_passes():
     subprocess.run(
-        [TOOLS / "shellcheck", "-x", *LAUNCH.iterdir(), "docker/install.sh", "tests/launch/cluster.sh"],
+        [TOOLS / "shellcheck", "-x", *LAUNCH.iterdir(), "docker/install.sh", *ROOT.glob("tests/launch/*.sh")],
         cwd=ROOT,
         check=True,
     )

@@ -4,6 +4,7 @@ As root on Debian: apt-get install slurm-wlm munge iproute2, then pytest -m manu
 """
 
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -83,6 +84,21 @@ def test_a_requeued_batch_job_trains_as_plain_srun_does(slurm, tmp_path):
 
     slurm("srun", *ONE_RANK_A_NODE, "megatrain", "train", *keys, "run.dir=plain")
     assert losses(tmp_path / "batch run") == losses(tmp_path / "plain") and len(losses(tmp_path / "plain")) == 60
+
+
+def test_the_master_is_the_node_of_rank_0_whatever_the_order(slurm, tmp_path):
+    (tmp_path / "hosts").write_text("# rank 0 is on the second node\n\nn2*1\nn1\n")
+    write_program(
+        tmp_path / "bin" / "megatrain", '#!/bin/bash\necho "$SLURMD_NODENAME $MASTER_ADDR" >"rank-$SLURM_PROCID"'
+    )
+    job = slurm.submit(SLURM_HOSTFILE="hosts", PATH=f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    assert slurm.outcome(job) == ("COMPLETED", 0)
+    assert [(tmp_path / f"rank-{rank}").read_text() for rank in (0, 1)] == ["n2 127.0.0.2\n", "n1 127.0.0.2\n"]
+
+    ask = ["python", "-c", "from megatrain.parallel.launchers import *; print(find_master(read_launch())[0])"]
+    assert slurm("srun", "-n2", *ask, SLURM_HOSTFILE="hosts").split() == ["127.0.0.2"] * 2
+    with pytest.raises(AssertionError, match="rank 0 runs on n2, but"):
+        slurm("srun", "-n2", "--distribution=arbitrary", "--nodelist=n2,n1", *ask)
 
 
 @pytest.mark.parametrize(
