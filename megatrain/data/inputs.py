@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from megatrain.data.formats import format_of, open_unpacked, stamp
+from megatrain.data.formats import KINDS, format_of, open_unpacked, stamp
 from megatrain.data.held_out import find_held_out
-from megatrain.data.listing import COPY, LeftOut, Listing, describe_left_out, matches
+from megatrain.data.listing import COPY, OUTPUT, TOKENS, LeftOut, Listing, describe_left_out, matches
 from megatrain.data.manifest import Manifest
 from megatrain.data.streaming import Dataset, dataset_checksum, dataset_name, find_dataset
 from megatrain.errors import UserError, did_you_mean
@@ -137,8 +137,12 @@ def _expand(text: str, look_up: Callable[[str, bool], Dataset], earlier_rules: b
         near = did_you_mean(text, [str(path) for path in Path(text).parent.glob("*")][:1000])
         raise UserError(f"no file matches {text}. {near if near.startswith('Did') else ''}".strip())
     listing = Listing(text, paths, earlier_rules)
-    if not (files := listing.text_files()):
-        raise listing.nothing_to_tokenize(text)
+    # The shell's `corpus/*` also names what an earlier `prepare` wrote there, which is no reason to stop.
+    if not (files := listing.text_files()) and not {TOKENS, OUTPUT} & set(listing.left_out.values()):
+        lines = "".join(f"\n  {line}" for line in describe_left_out(listing.left_out))
+        raise UserError(
+            f"{text} holds no {', '.join(KINDS)} file; name other text files by a glob: '{text}/**/*.py'{lines}"
+        )
     try:
         return Inputs([_file_part(file) for file in files], listing.left_out)
     except OSError as error:
@@ -169,6 +173,9 @@ def find_inputs(
     split_on = re.sub(r"(\\r|\r)?(\\n|\n)", "\n", split_on) if split_on else None
     options: dict[str, Any] = {"field": text_field, "split_on": split_on, "quoting": quoting}
     found = [_expand(str(name), look_up, earlier_rules) for name in names]
+    if found and not any(inputs.parts for inputs in found):
+        lines = "".join(f"\n  {line}" for line in describe_left_out(found[0].left_out))
+        raise UserError(f"{names[0]} holds no text to tokenize{lines}")
     return join_inputs(
         [Inputs([replace(p, **options, earlier_rules=earlier_rules) for p in i.parts], i.left_out) for i in found]
     )

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from megatrain.data.formats import KINDS, format_of
+from megatrain.data.formats import format_of
 from megatrain.data.held_out import find_held_out
-from megatrain.data.manifest import MANIFEST, MARKER, OUTPUT_FILE, is_prepared
+from megatrain.data.manifest import MANIFEST, MARKER, OUTPUT_FILE, UNFINISHED, is_prepared
 from megatrain.data.shards import is_megatron_index
 from megatrain.errors import UserError
 from megatrain.files import read_json
-from megatrain.removal import WORK_MARKER
+from megatrain.removal import WORK_MARKER, is_work_folder
 
 FLAT_SUFFIXES = (".bin", ".npy", ".ds")
 # What lies beside the records in a dataset's folder.
@@ -34,7 +34,7 @@ UNKNOWN = "of no known format (a glob reads such files as text)"
 CACHE = "a cache that `datasets` made of the files beside it"
 HELD_OUT = "a test or validation split (give it by name to read it)"
 COPY = "a copy of another input"
-TOKENS_BESIDE_TEXT = "tokens beside text (give them to data.path by name)"
+TOKENS = "tokens already (give them to data.path by name)"
 BESIDE_TOKENS = "not part of the tokens beside it (list it in data.path to read it)"
 
 LeftOut = dict[str, str]
@@ -107,6 +107,9 @@ class Listing:
 
     def _walk(self, path: Path, parents: tuple[Path, ...]) -> Iterator[tuple[Path, int]]:
         """Every visible file and every prepared folder, in name order, with its depth."""
+        if not parents and UNFINISHED in path.parts and any(map(is_work_folder, (path, *path.parents))):
+            self.left_out[str(path)] = OUTPUT
+            return
         if not path.is_dir():
             yield path, len(parents)
             return
@@ -164,8 +167,9 @@ class Listing:
         for found in self._found:
             # A glob over documents means its READMEs too, but one over a dataset's records does not.
             is_document = by_name or (not has_records and found.path.suffix != ".json")
-            if found.role in ("prepared", "indexed", "flat"):
-                self.left_out[str(found.path)] = TOKENS_BESIDE_TEXT
+            is_ours = OUTPUT_FILE.fullmatch(found.path.name) and is_prepared(found.path.parent)
+            if is_ours or found.role in ("prepared", "indexed", "flat"):
+                self.left_out[str(found.path)] = TOKENS
             elif found.role == "card" and (found.depth or not is_document):
                 self.left_out[str(found.path)] = METADATA
             elif found.role == "unknown" and found.depth:
@@ -186,6 +190,9 @@ class Listing:
         chosen = [found for found in indexed if found.depth <= (found.role == "indexed")]
         if not chosen and not any(found.role == "text" for found in self._found):
             chosen = indexed or [found for found in self._found if found.role == "flat"]
+            # A glob's own matches are text whatever their names, unless it matches tokens as well.
+            if all(found.depth for found in chosen) and any(f.role == "unknown" and not f.depth for f in self._found):
+                chosen = []
         if not chosen:
             return []
         # Of a prepared folder, only what its manifest lists is read.
@@ -204,11 +211,3 @@ class Listing:
         held_out = dict.fromkeys([] if self._earlier_rules else find_held_out(paths, plain_text))
         self.left_out |= {str(path): HELD_OUT for path in held_out}
         return [path for path in paths if path not in held_out]
-
-    def nothing_to_tokenize(self, name: str) -> UserError:
-        if TOKENS_BESIDE_TEXT in self.left_out.values():
-            return UserError(f"{name} holds tokens and no text; train on them as they are, with data.path={name}")
-        lines = "".join(f"\n  {line}" for line in describe_left_out(self.left_out))
-        return UserError(
-            f"{name} holds no {', '.join(KINDS)} file; name other text files by a glob: '{name}/**/*.py'{lines}"
-        )

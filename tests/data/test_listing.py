@@ -44,12 +44,12 @@ def test_folders_and_globs_are_read_in_name_order_and_say_what_they_skip(tmp_pat
         "a/code.py": listing.UNKNOWN,
         "a/loop": listing.LOOP,
         "run": listing.OUTPUT,
-        "tokens": listing.TOKENS_BESIDE_TEXT,
+        "tokens": listing.TOKENS,
     }
     assert (texts_of(tmp_path / "*/*.py"), texts_of(tmp_path / "*.md")) == (["a/code.py"], ["README.md"])
     with pytest.raises(UserError, match=r"no file matches .*Did you mean .*b\.txt"):
         texts_of(tmp_path / "bb.txt")
-    with pytest.raises(UserError, match="holds tokens and no text"):
+    with pytest.raises(UserError, match="no text to tokenize\n  left out as tokens already"):
         texts_of(tmp_path / "tokens")
 
 
@@ -85,6 +85,12 @@ def test_a_glob_over_a_download_leaves_out_its_card_and_metadata(tmp_path):
     for name, content in {"README.md": "card", "dataset_info.json": "{}", "a.jsonl": jsonl(["text"])}.items():
         write(tmp_path / name, content)
     assert texts_of(tmp_path / "*") == ["text"]
+
+
+def test_a_glob_over_files_of_no_known_format_is_text_even_if_an_array_lies_below(tmp_path):
+    write(tmp_path / "book", "words")
+    write(tmp_path / "cache" / "ids.npy", bytes(range(64)))
+    assert open_tokenized(f"{tmp_path}/*") is None and texts_of(tmp_path / "*") == ["words"]
 
 
 def test_what_datasets_caches_beside_a_saved_dataset_is_not_read(tmp_path, monkeypatch):
@@ -145,7 +151,7 @@ def test_prepared_folders_are_read_together_and_the_rest_is_named(tmp_path):
     said = "\n".join(open_corpus(config_for(tmp_path, data / "*")).describe(8))
     assert all(f"{data}/{name}" in said for name in ("more.jsonl", "valid", "web/shard-00000.bin"))
     said = "\n".join(open_corpus(config_for(tmp_path, data)).describe(8))
-    assert f"{listing.TOKENS_BESIDE_TEXT}: {data}/code, {data}/train" in said
+    assert f"{listing.TOKENS}: {data}/code, {data}/train" in said
 
 
 @pytest.mark.parametrize("lost", ["shard-00001.*", "shard-*", "shard-00000.idx"])

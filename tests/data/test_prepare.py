@@ -157,6 +157,18 @@ def test_preparing_into_the_folder_of_the_inputs_deletes_and_replaces_none_of_th
     assert kept == [jsonl(TEXTS[:200]), jsonl(TEXTS[200:]), b"the user's"]
 
 
+@pytest.mark.parametrize("out", [".", "tokens"])
+@pytest.mark.parametrize("pattern", ["*", "**"])
+def test_a_glob_that_covers_the_output_never_reads_it(tmp_path, inputs, pattern, out):
+    folder, out = tmp_path / "in", tmp_path / "in" / out
+    with pytest.raises(IndexError):
+        prepare(inputs, out, 400, progress=stop_after(3))
+    for _ in ("unfinished", "finished"):
+        for names in ([folder / pattern], sorted(folder.glob("[!.]*"))):
+            assert find_inputs(names).key == inputs.key
+        assert prepare(inputs, out, 400).documents == 300
+
+
 @pytest.mark.parametrize("name", ["unfinished/draft.txt", "manifest.json", "tokenizer.json", "shard-00007.idx"])
 def test_a_folder_with_a_name_that_we_need_is_refused_and_left_alone(tmp_path, inputs, name):
     write(tmp_path / "out" / name, "{}")
