@@ -11,6 +11,7 @@ these rules keeps it:
 
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -62,8 +63,9 @@ class Retention:
         staying += before_decay(live) if live[-1].config.checkpoint.keep_before_decay else []
         paths = {checkpoint.path for checkpoint in staying}
         for checkpoint in own:
-            if checkpoint.path not in paths and not checkpoint.is_milestone and _is_untouched(checkpoint):
-                folder.remove(checkpoint.path, checkpoint.files)
+            with suppress(OSError):  # someone may be moving it away
+                if checkpoint.path not in paths and not checkpoint.is_milestone and _is_untouched(checkpoint):
+                    folder.remove(checkpoint.path, checkpoint.files)
 
     def own(self) -> list[Summary]:
         """The checkpoints that this run saved and that open, oldest first. The others are none of its business."""

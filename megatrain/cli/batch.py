@@ -30,7 +30,7 @@ def batch(
     if step > (last := resolved.config.train.steps):
         raise UserError(f"--step {step} is past the run's last step, {last}; add train.steps={step}")
     run = resolved.run_dir
-    corpus = open_data(resolved, say, load_tokenizer(run) if tokenizer_file(run) else None)
+    corpus = open_data(resolved, say, load_tokenizer(run) if tokenizer_file(run) else None, verify=False)
     indices = corpus.reading.samples(step)
     samples = [
         {"sample": index, **corpus.origin(index), "text": corpus.tokenizer.spell(ids), "tokens": ids}

@@ -121,18 +121,19 @@ def place(
 
 
 def _read_model(arguments: list[str]) -> "ModelConfig":
-    from megatrain.config import load_config, with_overrides
+    from megatrain.config import Config, load_config, with_overrides
+    from megatrain.config.loading import validate
     from megatrain.hf import is_hf_folder, local_model, read_model_config
     from megatrain.plan.training import with_vocabulary
+    from megatrain.train.resolve import read_command
 
     folder = expand_home(arguments[0])
-    if folder.suffix not in (".yaml", ".yml"):  # a mistyped config is no hub name
+    if folder.suffix not in (".yaml", ".yml", ".json"):  # a mistyped config is no hub name
         folder = local_model(arguments[0], weights=False)
     if is_hf_folder(folder):
         config = load_config(["data.seq_len=65"]).replace(model=read_model_config(folder))
         return (with_overrides(config, *arguments[1:]) if arguments[1:] else config).model
-    saved = folder / "config.yaml"
-    return with_vocabulary(load_config([str(saved), *arguments[1:]] if saved.is_file() else arguments)).model
+    return with_vocabulary(validate(Config, read_command(arguments).tree)).model
 
 
 def _from_sizes(sizes: dict[str, Any], weight_bits: float, bytes_per_width: float) -> tuple[list[Any], list[str]]:

@@ -47,7 +47,7 @@ class RecoveryConfig(Section):
     patience: Size = 5
     """Skipped steps in a row after which the run rolls back, or takes them for a lasting shift in the data."""
     max_rollbacks: Count = 5
-    """Rollbacks in the whole run. After these, values that are not finite stop it, and spikes are trained on."""
+    """Rollbacks for non-finite values, after which the run stops; and as many for spikes, which never stop it."""
     compare_every: Count = 100
     """Steps between comparisons of replicated weights across ranks, which also precede each save; 0 turns all off."""
     hang_minutes: Amount = 5

@@ -36,6 +36,7 @@ class Progress:
     skipped_steps: int = 0
     streak: int = 0  # of skipped steps, up to now
     rollbacks: int = 0
+    spike_rollbacks: int = 0  # those of them for which all values were finite
     best_loss: float | None = None  # of validation
     best_step: int = 0
     anchors: Sequence[int] = ()
@@ -110,11 +111,15 @@ class History:
         found = best(self.writer.retention.own()) if self.world.rank == 0 and self.config.checkpoint.keep_best else []
         return f". The best checkpoint is kept: {found[-1].path}" if found else ""
 
-    def roll_back(self, now: Progress, cause: str) -> Progress:
-        """Spends one of the run's rollbacks. `now` is as of the last skipped step."""
+    def roll_back(self, now: Progress, cause: str, for_spikes: bool = False) -> Progress:
+        """Spends one of the run's rollbacks. `now` is as of the last skipped step.
+
+        Those for spikes are counted apart, so that they never use up the ones without which the run would end.
+        """
         self.watchdog.expect("rolling back", LONG)
         self.writer.wait()
-        if now.rollbacks >= self.config.recovery.max_rollbacks:
+        used = now.spike_rollbacks if for_spikes else now.rollbacks - now.spike_rollbacks
+        if used >= self.config.recovery.max_rollbacks:
             message = (
                 f"{cause} at step {now.step}, and recovery.max_rollbacks="
                 f"{self.config.recovery.max_rollbacks} are used up; {self.journal.path} has the causes. Try a lower "
@@ -123,8 +128,8 @@ class History:
             self.journal.record("gave_up", now.step, reason=message)
             self.world.gather(None)
             raise UserError(message)
-        now = replace(now, rollbacks=now.rollbacks + 1)
-        return self.return_to_anchor(now, f"{cause} (rollback {now.rollbacks} of {self.config.recovery.max_rollbacks})")
+        now = replace(now, rollbacks=now.rollbacks + 1, spike_rollbacks=now.spike_rollbacks + for_spikes)
+        return self.return_to_anchor(now, f"{cause} (rollback {used + 1} of {self.config.recovery.max_rollbacks})")
 
     def return_to_anchor(self, now: Progress, cause: str) -> Progress:
         """Passes over every sample read since. Later checkpoints are set aside, and stay as long as any other."""

@@ -59,9 +59,11 @@ class Loop:
             # If this step may use up the patience, no other is queued behind it.
             if logs or saves or self.save_wanted or self.stop or self.progress.streak + 1 >= recovery.patience:
                 self._read_reports(leave=0)
-            if self.progress.streak >= recovery.patience and not self._accept_spikes():
-                self._roll_back(f"{self.progress.streak} steps in a row were skipped")
-                continue
+            if self.progress.streak >= recovery.patience:
+                assert self.verdict is not None
+                if not (self.verdict.finite and self._accept_spikes(self.verdict.grad_norm)):
+                    self._roll_back(f"{self.progress.streak} steps in a row were skipped", self.verdict.finite)
+                    continue
             row = self._log(outcome, underflow, validates) if logs else {}
             if step == train.steps and self.progress.anchors and not math.isfinite(row.get("val_loss", 0)):
                 self._roll_back("the last validation loss is not finite")  # no later step would find that out
@@ -114,19 +116,16 @@ class Loop:
             message = f"step {report.step} is skipped: {problem}"
             self.journal.record("skipped", report.step, message, layer=layer, samples=samples)
 
-    def _accept_spikes(self) -> bool:
-        """After a row of skipped steps, decides whether to train on such steps from now on instead of rolling back.
+    def _accept_spikes(self, norm: float) -> bool:
+        """After a row of spikes, decides whether to train on such steps from now on instead of rolling back.
 
         Spikes never end a run: without the guard they would have been clipped and applied, and it might have recovered.
         """
-        progress, verdict = self.progress, self.verdict
-        assert verdict is not None
-        if not verdict.finite:
-            return False
+        progress = self.progress
         spikes = f"{progress.streak} steps in a row spiked"
-        if self._old_data_is_calm():
+        if self._old_data_is_calm(norm):
             message = f"{spikes}, and earlier data does not: the data has shifted, and the run goes on with it"
-        elif progress.rollbacks >= self.config.recovery.max_rollbacks:
+        elif progress.spike_rollbacks >= self.config.recovery.max_rollbacks:
             message = (
                 f"warning: {spikes}, and recovery.max_rollbacks={self.config.recovery.max_rollbacks} are used up, so "
                 "the run goes on through them. If its loss does not recover, try a lower optimizer.lr"
@@ -134,11 +133,11 @@ class Loop:
         else:
             return False
         self.journal.record("shift", progress.step, f"step {progress.step}: {message}")
-        self.trainer.guard.accept(verdict.grad_norm)
+        self.trainer.guard.accept(norm)
         progress.streak = 0
         return True
 
-    def _old_data_is_calm(self) -> bool:
+    def _old_data_is_calm(self, spike: float) -> bool:
         """Ruined weights spike on any data. After a shift in the data, they are still calm on what came before it."""
         trainer, corpus, before = self.trainer, self.history.corpus, self.progress.step - self.progress.streak
         for step in range(max(before - PROBE_DISTANCE, 1), before + 1):
@@ -147,7 +146,7 @@ class Loop:
                 self.watchdog.expect(f"probing the samples of step {step}")
                 share = trainer.share(samples)
                 norm = trainer.probe(self.batches.take(share, share)).grad_norm
-                return bool(norm.isfinite() & ~trainer.guard.is_spike(norm))
+                return bool((norm < spike / 2) & ~trainer.guard.is_spike(norm))
         return False
 
     def _note_validation(self, loss: float | None) -> bool:
@@ -168,8 +167,8 @@ class Loop:
             self.journal.record("worse", progress.step, message + self.history.where_best_is())
         return False
 
-    def _roll_back(self, cause: str) -> None:
-        self.progress = self.history.roll_back(self.progress, cause)
+    def _roll_back(self, cause: str, for_spikes: bool = False) -> None:
+        self.progress = self.history.roll_back(self.progress, cause, for_spikes)
         self.batches.forget()
         self.log.rewind(self.progress.step)
         self.save_wanted = True  # or a restart would have to find all this out again

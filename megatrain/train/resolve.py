@@ -6,7 +6,7 @@ preset, and a branch takes that of its source, so that only the keys which the u
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatrain.checkpoint import folder
@@ -74,9 +74,9 @@ def read_command(arguments: Sequence[str]) -> Request:
     if names_config(arguments) and ((path := expand_home(arguments[0])) / folder.CONFIG).is_file():
         arguments = [str(path / folder.CONFIG), *arguments[1:]]
         saved_in = None if folder.is_checkpoint(path) else path
-    request = read_request(arguments, lambda file: read_model_config(file.parent).model_dump(mode="json"))
+    request = read_request(arguments, lambda file: read_model_config(file).model_dump(mode="json"))
     if request.file and (run_dir := ownership.run_of(request.file) or saved_in):
-        request.own["run"] = merge(_section(request.own, "run"), {"dir": str(run_dir)})
+        return replace(request, own=merge(request.own, {"run": {"dir": str(run_dir)}}))
     return request
 
 
@@ -88,7 +88,7 @@ def resolve(request: Request, say: Say, ranks: int | None = None, weights: bool 
     run = validate(Config, {"run": request.tree["run"]}).run
     run_dir = expand_home(run.dir)
     earlier = None if anew else changes.find_earlier(run_dir)
-    branch_point = _section(request.given, "train").get("resume_from")
+    branch_point = flatten(request.given).get("train.resume_from")
     source, preset = None, request.preset or (None if request.file else "tiny")
     if earlier:
         config, preset = _continue(request, run, earlier.last_start, run_dir, ranks, say)
@@ -192,10 +192,6 @@ def _given_keys(request: Request) -> set[str]:
         "model.rope_scaling.type": "model.rope_parameters.rope_type",
     }
     return {spellings.get(key, key.replace(".rope_scaling.", ".rope_parameters.")) for key in flatten(request.given)}
-
-
-def _section(tree: Tree, name: str) -> Tree:
-    return section if isinstance(section := tree.get(name), dict) else {}
 
 
 def _nested(dotted: Tree) -> Tree:

@@ -49,10 +49,13 @@ def set_up(arguments: Sequence[str], ranks: int, say: Callable[[str], None]) -> 
     return Setup(resolved, corpus)
 
 
-def open_data(resolved: Resolved, say: Callable[[str], None], tokenizer: Tokenizer | None = None) -> Corpus:
+def open_data(
+    resolved: Resolved, say: Callable[[str], None], tokenizer: Tokenizer | None = None, verify: bool = True
+) -> Corpus:
     """The run's corpus, set to go on after what the run, or its source, has read.
 
-    `tokenizer` is used if the run has neither a checkpoint nor a source to take one from.
+    `tokenizer` is used if the run has neither a checkpoint nor a source to take one from. Without `verify`, large
+    shards are read unverified, which suits a look at a few samples.
     """
     config, checkpoint, source = resolved.config, resolved.checkpoint, resolved.source
     latest = checkpoint or (source.checkpoint if source else None)
@@ -60,11 +63,13 @@ def open_data(resolved: Resolved, say: Callable[[str], None], tokenizer: Tokeniz
     source_run = run_folder_of(source.path) if source and source.checkpoint else None
     if checkpoint is None:
         corpus = open_corpus(
-            config, origin.tokenizer_of(source, config) if source else tokenizer, trained_on, source_run
+            config, origin.tokenizer_of(source, config) if source else tokenizer, trained_on, source_run, verify
         )
         corpus.go_on(_handed_on(source, config, say) if source else Reading(), step=1, sample=0)
         return corpus
-    corpus = open_corpus(*_with_own_tokenizer(config, checkpoint.config, checkpoint.path), trained_on, source_run)
+    corpus = open_corpus(
+        *_with_own_tokenizer(config, checkpoint.config, checkpoint.path), trained_on, source_run, verify
+    )
     if not resolved.is_branching:
         changes.review_data(checkpoint, corpus, resolved.run_dir)
     elif not any(key.startswith("data.") for key in changes.between(checkpoint.config, config)):

@@ -168,6 +168,15 @@ def test_eval_scores_every_token_once(random_model, capsys):
     assert f"depth 2: loss {got['mtp_loss'][1]:.4f}" in command(capsys, "eval", run, "--data", got["data"])[1]
 
 
+def test_a_limit_on_sequences_is_shared_by_all_the_data(run, tmp_path, capsys):
+    (first := tmp_path / "a.txt").write_text("abc " * 200)
+    (second := tmp_path / "b.txt").write_text("the quick brown fox " * 50)
+    alone = [result(capsys, "eval", run, "--data", file, "--max-sequences", 2)["loss"] for file in (first, second)]
+    both = ["eval", run, "--data", first, "--data", second, "--max-sequences"]
+    assert result(capsys, *both, 4)["loss"] == pytest.approx(sum(alone) / 2, rel=1e-5) != alone[0]
+    assert "try 2 or more" in refusal(capsys, *both, 1)
+
+
 def evaluate_on_ranks(run, stages):
     with join() as world:
         sequences = list(given_sequences([str(run.parent / "documents.jsonl")], letters(), 12, "text", None))

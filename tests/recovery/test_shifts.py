@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.chaos import result
 from megatrain.train.trainer import Trainer
-from tests.recovery.runs import bad_samples, before, events, mixture, resume, rows, signal_at, train
+from tests.recovery.runs import bad_samples, before, events, mixture, resume, rows, signal_at, train, train_on
 
 LONGER = "train.steps=24 checkpoint.every=4 recovery.patience=3"
 
@@ -32,7 +32,7 @@ def test_a_planned_shift_is_trained_on_as_without_the_guard(run, tmp_path):
 
 @pytest.fixture(scope="module")
 def shifted(tmp_path_factory):
-    train(folder := tmp_path_factory.mktemp("shifted"), LONGER, SHIFT)
+    train(folder := tmp_path_factory.mktemp("shifted"), f"{LONGER} checkpoint.milestone_every=12", SHIFT)
     return folder
 
 
@@ -45,6 +45,15 @@ def test_a_shift_does_not_depend_on_logging_or_resumes(shifted, run):
     train(run, f"{LONGER} train.log_every=100", SHIFT, signal_at(14), code=75)
     resume(run, faults=[SHIFT])
     assert result(run)[1:] == result(shifted)[1:]
+
+
+@pytest.mark.parametrize("layout", ["parallel.pp=2", "parallel.zero_stage=3"])
+def test_a_branch_on_two_ranks_meets_the_shift_as_one_rank_does(shifted, run, layout):
+    source = f"train.resume_from={shifted}/checkpoints/step-00000012"
+    train_on(2, run, f"{LONGER} {source} {layout} train.steps=18 optimizer.decay_end=24", SHIFT)
+    assert steps_of(run, "skipped") == [14, 15, 16] and steps_of(run, "shift") == [16]
+    # The first five losses come before any update on the shifted data, of which only rank 0's share is steep.
+    assert [row["loss"] for row in rows(run)[:5]] == pytest.approx([r["loss"] for r in rows(shifted)[12:17]], rel=1e-5)
 
 
 def test_spikes_are_still_skipped_after_a_shift(run):
@@ -80,3 +89,8 @@ def test_ruined_weights_are_rolled_back_though_all_is_finite(run):
 def test_spikes_do_not_end_a_run_whose_rollbacks_are_used_up(run):
     text = train(run, f"{LONGER} recovery.max_rollbacks=1", ruin_at(15, times=2))
     assert "are used up, so the run goes on" in text and rows(run)[-1]["step"] == 24
+
+
+def test_rollbacks_for_spikes_leave_those_for_values_that_are_not_finite(run):
+    train(run, f"{LONGER} recovery.max_rollbacks=1", ruin_at(15, times=1), bad_samples({88, 92, 96}))
+    assert steps_of(run, "rollback") == [17, 20] and rows(run)[-1]["step"] == 24
