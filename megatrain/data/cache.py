@@ -6,6 +6,8 @@
 | `inputs-KEY.json` | Which prepared folder those inputs have. Inputs that were only touched or moved share one |
 | `hub-*.json` | The revision at which a dataset on the hub is read |
 | `tokenizer-*/` | A tokenizer that was trained or downloaded |
+| `preparing/` | Work in progress |
+| `last-failure.json` | Why the last attempt failed, for the ranks that waited for it |
 """
 
 import os
@@ -15,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from megatrain.data.copies import find_copies, without
 from megatrain.data.inputs import Inputs, Part, parts_key
@@ -47,24 +50,23 @@ class RunCache:
         self._folders = [self.folder, *([source_run / "data"] if source_run else [])]
         self._failure_before = self._last_failure()
 
-    def _last_failure(self) -> dict[str, str] | None:
+    def _last_failure(self) -> dict[str, Any] | None:
         with suppress(UserError):
             return read_json(self.folder / FAILURE)
         return None
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Lets one rank in at a time. If one fails, those that waited for it fail alike, and do not each try again."""
+    def _alone(self, entry: str) -> Iterator[None]:
+        """Lets one rank at a time make an entry. If one fails, those that waited fail alike and do not try again."""
         with writing_to(self.folder), folder_lock(self.folder):
-            if (failure := self._last_failure()) and failure != self._failure_before:
+            if (failure := self._last_failure()) and failure != self._failure_before and failure["entry"] == entry:
                 raise (TemporaryError if failure["temporary"] else UserError)(failure["message"])
             try:
                 yield
             except (UserError, TemporaryError) as error:
-                record = {"message": str(error), "temporary": isinstance(error, TemporaryError), "id": uuid.uuid4().hex}
+                failure = {"entry": entry, "message": str(error), "temporary": isinstance(error, TemporaryError)}
                 with suppress(OSError):
-                    write_json(self.folder / FAILURE, record)
-                self._failure_before = self._last_failure()
+                    write_json(self.folder / FAILURE, failure | {"id": uuid.uuid4().hex})
                 raise
             if (work := self.folder / PREPARING).is_dir() and os.listdir(work) == [WORK_MARKER]:
                 remove_work(work)
@@ -72,16 +74,20 @@ class RunCache:
     def _once(self, name: str, is_whole: Callable[[Path], object], make: Callable[[Path], None]) -> Path:
         """The entry of this name. The first rank to need it takes it from the source run, or else makes it."""
         if not is_whole(path := self.folder / name):
-            with self._alone():
+            with self._alone(name):
+                if not is_whole(path) and is_whole(inherited := self._folders[-1] / name):
+                    self._take_over(inherited)
                 if not is_whole(path):
-                    inherited = self._folders[-1] / name
-                    self._take_over(inherited) if is_whole(inherited) else make(path)
+                    make(path)
         return path
 
     def _take_over(self, entry: Path) -> None:
         work = make_work_folder(self.folder / PREPARING) / entry.name
         remove_work(work)
-        shutil.copytree(entry, work, copy_function=_link_or_copy) if entry.is_dir() else shutil.copyfile(entry, work)
+        if entry.is_dir():
+            shutil.copytree(entry, work, copy_function=_link_or_copy)
+        else:
+            shutil.copyfile(entry, work)
         work.replace(self.folder / entry.name)
 
     def dataset(self, name: str, earlier_rules: bool) -> Dataset:
@@ -135,11 +141,10 @@ class RunCache:
         """The prepared folder of these inputs, which is made if need be."""
         key = digest(inputs.key, tokenizer.checksum)
         if not self._look_up(key):
-            with self._alone(), show_progress() as progress:
+            with self._alone(key), show_progress() as progress:
                 if not self._look_up(key):
-                    name, contents = self._with_same_contents(inputs, tokenizer, progress) or self._prepare(
-                        inputs, tokenizer, key, progress
-                    )
+                    known = self._with_same_contents(inputs, tokenizer, progress)
+                    name, contents = known or self._prepare(inputs, tokenizer, key, progress)
                     record = {"folder": name, "input_bytes": inputs.size, "contents_hash": contents}
                     write_json(self.folder / f"inputs-{key}.json", record)
         folder = self.find(inputs, tokenizer)
