@@ -1,16 +1,33 @@
 """The host memory into which a checkpoint is copied, so that training can go on while it is written."""
 
+import mmap
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from megatrain.model.pieces import Piece
 
+ALIGNMENT = 64  # bytes
+
 
 def host_buffers(pieces: Sequence[Piece]) -> list[Piece]:
-    """An empty twin of each piece in host memory, pinned if the piece is on a GPU."""
+    """An empty twin of each piece, in one block of host memory that is pinned if the pieces are on a GPU."""
+    *starts, size = accumulate((piece.data.nbytes + -piece.data.nbytes % ALIGNMENT for piece in pieces), initial=0)
+    block = _pinned(size) if size and pieces[0].data.is_cuda else torch.empty(size, dtype=torch.uint8)
     return [
-        replace(piece, data=torch.empty(piece.data.shape, dtype=piece.data.dtype, pin_memory=piece.data.is_cuda))
-        for piece in pieces
+        replace(piece, data=block[start : start + piece.data.nbytes].view(piece.data.dtype).view(piece.data.shape))
+        for piece, start in zip(pieces, starts, strict=True)
     ]
+
+
+def _pinned(size: int) -> Tensor:
+    """Just this many bytes. torch's own pinned allocator would round them up to a power of two."""
+    array, runtime = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8), torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(array.ctypes.data, size, 1))  # 1: for every CUDA context
+    weakref.finalize(array, runtime.cudaHostUnregister, array.ctypes.data).atexit = False  # type: ignore[misc]
+    return torch.from_numpy(array)

@@ -32,6 +32,7 @@ def _as_text(report: dict[str, Any]) -> str:
     lines = [f"{report['ranks']} × {device['type']} ({device['name']}), {device['memory_bytes'] / 1e9:.0f} GB", ""]
     lines += [f"{name:<20}{version}" for name, version in report["versions"].items()]
     lines += ["", *(f"{name:<26}{f'FAILED: {why}' if why else 'passed'}" for name, why in report["backends"].items())]
+    lines += [f"{name:<26}left out: {why}" for name, why in report["left_out"].items()]
     for recipe, rows in report["kernels"].items():
         title = f"{recipe} on {rows[0]['backend']}"
         lines += ["", f"{title:<42}{'error':>10}{'rate':>10}{'slowest rank':>22}"[: None if several else 62]]

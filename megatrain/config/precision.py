@@ -16,7 +16,8 @@ class PrecisionConfig(Section):
     fp4_indexer: bool | None = None
     """Round the indexer's queries and keys to MXFP4. By default it follows the experts."""
     backend: Annotated[Literal["auto", "torch", "triton", "transformer_engine"], AnyCase] = "auto"
-    """What runs the layers. `auto` takes the fastest that passes a self-check; one that is named must pass it."""
+    """What runs the layers. `auto` prefers Transformer Engine, then Triton, then torch, and takes the first that
+    passes a self-check; it does not time them. One that is named must pass."""
     power_of_two_scales: bool = True
     """Round each FP8 scale up to a power of two."""
 

@@ -50,9 +50,9 @@ def evaluate(
         raise UserError(f"--stages {stages} does not divide the job's {world.size} ranks; start {stages} with torchrun")
     (copy, stage), depths = divmod(world.rank, stages), saved.model.num_nextn_predict_layers
     span = split_units(saved.model, stages)[stage]
-    model = load_frozen(saved, world.device, recipe or saved.precision.recipe, span)
+    masks = saved.trained_on.get("mask_documents", False)
+    model = load_frozen(saved, world.device, recipe or saved.precision.recipe, span, masks)
     tally, counts = Tally(saved.model, world.device), torch.zeros(depths + 2, dtype=torch.int64, device=world.device)
-    masks = saved.trained_on.get("mask_documents")
     mine = islice(sequences, copy, None, world.size // stages)
     for padded in _batches(mine, max(1, TOKENS_PER_PASS[world.device.type] // seq_len), depths + 2):
         samples = torch.from_numpy(padded).to(world.device)

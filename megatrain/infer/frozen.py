@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatrain.config.precision import PrecisionConfig
+from megatrain.errors import UserError
 from megatrain.infer.saved import Saved
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
@@ -17,6 +19,8 @@ from megatrain.kernels.torch_private import allocate
 from megatrain.model import Model
 from megatrain.model.pieces import Piece
 from megatrain.precision import Linear, Precision, RMSNorm
+from megatrain.precision.backends import triton_obstacle
+from megatrain.precision.choice import checked_backend
 from megatrain.precision.fused import FusedLayers
 from megatrain.quant import pack_mxfp4
 
@@ -72,12 +76,26 @@ def _plain_norm(floor: Tensor, gain: Tensor, x: Tensor) -> Tensor:
     return x.div(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor)).mul_(gain)
 
 
-def native_recipe(saved: Saved, device: torch.device) -> str:
-    """The recipe nearest to the model's own that the device has instructions for."""
+def _settings(saved: Saved, device: torch.device, recipe: str | None, masks_documents: bool) -> PrecisionConfig:
+    """With a checked back end. Without a `recipe`, the nearest to the model's own that need not be emulated."""
+    settings = saved.precision.replace(recipe=recipe or saved.precision.recipe)
+    if recipe == "fp4_qat":  # as in an export, an indexer stays in the format that it trained in
+        settings = settings.replace(fp4_indexer=saved.precision.rounds_indexer)
+    if recipe is not None or settings.backend == "triton":
+        return checked_backend(settings, saved.model, device, masks_documents)
     if device.type != "cuda":
-        return "fp32"
-    emulated = saved.precision.recipe in ("fp8", "fp4_qat") and torch.cuda.get_device_capability(device) < (8, 9)
-    return "bf16" if emulated else saved.precision.recipe
+        return settings.replace(recipe="fp32")
+    without_fp8 = "fp32" if settings.recipe == "fp32" else "bf16"
+    if triton_obstacle(device, fp8=True):
+        settings = settings.replace(recipe=without_fp8)
+    settings = checked_backend(settings, saved.model, device, masks_documents)
+    return settings if settings.backend == "triton" else settings.replace(recipe=without_fp8)
+
+
+def _finite(saved: Saved, name: str, values: Tensor) -> Tensor:
+    if not values.sum().isfinite():
+        raise UserError(f"{name} in {saved.path} is not finite, so the weights are damaged; try an earlier checkpoint")
+    return values
 
 
 def _cast(kernels: TorchKernels, weight: Tensor) -> Tiles:
@@ -92,7 +110,7 @@ def _read_weight(saved: Saved, layer: Linear, trained: Precision | None) -> Tile
     step, whole = max(1, CHUNK_VALUES // (rows * columns)), list[Tensor]()
     for start in range(0, experts, step):
         weight = saved.tensors.read(f"{layer.name}.weight", range(start * rows, min(start + step, experts) * rows))
-        weight = weight.view(-1, rows, columns).to(layer.precision.device)
+        weight = _finite(saved, layer.name, weight.view(-1, rows, columns).to(layer.precision.device))
         packed = layer.routed and layer.precision.fp4
         if trained and not packed:
             weight = values_of(_cast(trained.plain_kernels if layer.protected else trained.kernels, weight)).float()
@@ -104,18 +122,23 @@ def _read_weight(saved: Saved, layer: Linear, trained: Precision | None) -> Tile
 
 
 @torch.no_grad()
-def load_frozen(saved: Saved, device: torch.device, recipe: str | None, held: Iterable[int] | None = None) -> Model:
-    """Reads the held units, one tensor at a time.
+def load_frozen(
+    saved: Saved,
+    device: torch.device,
+    recipe: str | None,
+    held: Iterable[int] | None = None,
+    masks_documents: bool = False,
+) -> Model:
+    """Reads the held units, one tensor at a time. `masks_documents` adds masked attention to the self-check.
 
-    Without a `recipe`, the weights have the values that training's products saw, and the rest is `native_recipe`.
+    Without a `recipe`, the weights have the values that training's products saw, whichever recipe then runs.
     """
-    settings = saved.precision.replace(recipe=recipe or native_recipe(saved, device))
-    if recipe == "fp4_qat":  # as in an export, an indexer stays in the format that it trained in
-        settings = settings.replace(fp4_indexer=saved.precision.rounds_indexer)
-    trained = Precision(saved.precision, device) if recipe is None and settings != saved.precision else None
+    settings, trained = _settings(saved, device, recipe, masks_documents), None
+    if recipe is None and settings.recipe != saved.precision.recipe:
+        trained = Precision(saved.precision.replace(backend="torch"), device)
     precision, plain = _FrozenPrecision(settings, device), _PlainLayers()
     precision.fp4 = (trained or precision).fp4
-    if settings.recipe == "fp32":
+    if settings.recipe == "fp32" and settings.backend != "triton":
         precision.layers = plain
     with torch.device("meta"):
         model = Model(saved.model, precision, held).requires_grad_(False)
@@ -128,6 +151,7 @@ def load_frozen(saved: Saved, device: torch.device, recipe: str | None, held: It
         allocate(module, device, recurse=False)
         for name, tensor in chain(module.named_parameters(prefix, False), module.named_buffers(prefix, False)):
             saved.tensors.fill(Piece(name, tuple(tensor.shape), 0, 0, tensor.view(len(tensor), -1)))
+            _finite(saved, name, tensor)
         if isinstance(module, RMSNorm) and precision.layers is plain:
             root = len(module.weight) ** 0.5
             floor = torch.tensor(root * module.eps**0.5, device=device)

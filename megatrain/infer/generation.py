@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
+from torch.nn.attention import sdpa_kernel
 
 from megatrain.config import ModelConfig
 from megatrain.errors import UserError
@@ -16,6 +17,7 @@ from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import Saved
 from megatrain.infer.scheduler import Policy, Scheduler
 from megatrain.infer.stage import Stage
+from megatrain.kernels.attention import WITHOUT_CUDNN
 from megatrain.model.cache import Storage
 from megatrain.parallel.world import World
 from megatrain.plan import split_units
@@ -104,6 +106,7 @@ class Generator:
         self.lanes = 1 if world.size == 1 else world.size + 1  # one more than the stages, so that none waits for work
 
     @torch.inference_mode()
+    @sdpa_kernel(WITHOUT_CUDNN)  # which would build a new plan for every length of the keys
     def run(
         self,
         requests: list[Request],

@@ -1,26 +1,52 @@
-"""From a run folder, a checkpoint or a Hugging Face folder to a model."""
+"""`megatrain.load`: from a run folder, a checkpoint or a Hugging Face folder to a model that can be trained."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Literal, Self
 
 import torch
+from torch import Tensor
 
+from megatrain.config import ModelConfig
+from megatrain.config.precision import PrecisionConfig
+from megatrain.errors import UserError
 from megatrain.infer.saved import open_model
 from megatrain.kernels.torch_private import allocate
 from megatrain.model import Model
 from megatrain.model.pieces import whole_pieces
 from megatrain.precision import Precision
+from megatrain.precision.choice import checked_backend
 
 
-def load(path: str | Path, device: str | torch.device | None = None) -> Model:
+class LoadedModel(Model):
+    """A model whose back end follows its weights through `to`, `cuda` and `cpu`. It starts on the meta device."""
+
+    def __init__(self, config: ModelConfig, settings: PrecisionConfig) -> None:
+        with torch.device("meta") as meta:
+            super().__init__(config, Precision(settings, meta))
+        self.settings = settings
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every way of moving a module comes through here."""
+        super()._apply(fn, recurse)
+        if (device := self.head.weight.device) != self.precision.device:
+            self.precision.move_to(device, checked_backend(self.settings, self.config, device))
+        return self
+
+
+def load(
+    path: str | Path, device: str | torch.device | None = None, backend: Literal["auto", "torch", "triton"] = "auto"
+) -> Model:
     """The model of a run folder, checkpoint or Hugging Face folder, in eval mode and in its own precision.
 
-    It is on the CPU unless `device` says otherwise. Its weights are FP32, and can be trained.
+    It is on the CPU unless `device` says otherwise. Its weights are FP32, and can be trained. On a GPU, `auto` takes
+    Triton's kernels if they pass their self-check, and TF32 is turned off.
     """
-    saved, device = open_model(path), torch.device(device or "cpu")
-    precision = Precision(saved.precision, device)
-    with torch.device("meta"):
-        model = Model(saved.model, precision)
-    allocate(model, device)
+    if backend not in ("auto", "torch", "triton"):
+        raise UserError(f"backend={backend!r} must be 'auto', 'torch' or 'triton'")
+    saved = open_model(path, backend)
+    model = LoadedModel(saved.model, saved.precision)
+    allocate(model, torch.device(device or "cpu"))
     for piece in whole_pieces(model):
         saved.tensors.fill(piece)
     return model.eval()

@@ -6,6 +6,7 @@ from statistics import median
 LOSS_SHARE = 0.02  # of the time: drafting stops before it loses this much against plain decoding
 PROBE_SHARE = 0.015  # of the time, for trying depths that look worse
 LONGEST_PLAN = 200  # passes that may be counted on in advance, since a text can end early
+STALL = 10  # a pass that takes so many plain passes for each of its tokens was held up by something else
 PRIOR_DRAFTS, PRIOR_ACCEPTANCE, MEMORY = 2, 0.7, 0.98
 
 
@@ -40,6 +41,8 @@ class Pacer:
             self.drafted[k] = self.drafted[k] * MEMORY + len(accepted)
             self.accepted[k] = self.accepted[k] * MEMORY + sum(count > k for count in accepted)
         timings = self.seconds[len(accepted).bit_length()]
+        if depth and 0 in timings and seconds > STALL * (depth + 1) * median(timings[0]):
+            return  # such as a compilation on another rank, which drafting must not be blamed for
         timings.setdefault(depth, deque(maxlen=5)).append(seconds)
         if 0 not in timings:  # no depth is trusted before plain decoding has been timed on such a batch
             self.best = 0

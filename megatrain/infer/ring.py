@@ -20,6 +20,7 @@ class Ring:
 
     def __init__(self, world: World, stage: Stage, tokens: int, lanes: int) -> None:
         self.world, self.stage, self.lanes = world, stage, lanes
+        self.hosts = world.hosts.group if world.hosts else None
         self.message_size = 1 + 5 * tokens
         self.sending: deque[tuple[Any, Tensor]] = deque()
 
@@ -37,9 +38,9 @@ class Ring:
     def serve(self) -> None:
         """What every rank but 0 does, until `stop`."""
         message = torch.empty(self.message_size, dtype=torch.int32)
-        arrival: Any = dist.irecv(message, 0)
+        arrival: Any = dist.irecv(message, 0, self.hosts)
         while arrival.wait() and (rows := _unpack(message)):
-            arrival = dist.irecv(message, 0)  # the next one arrives while this one is worked on
+            arrival = dist.irecv(message, 0, self.hosts)  # the next one arrives while this one is worked on
             hidden = self._receive(rows)() if self.world.rank > 1 else None
             with self.stage.working():
                 hidden = self.stage.run(rows, hidden)
@@ -51,7 +52,7 @@ class Ring:
         message = torch.zeros(self.message_size, dtype=torch.int32)
         message.numpy()[: len(numbers)] = numbers
         for rank in range(1, self.world.size):
-            self._send(message, rank)
+            self._send(message, rank, self.hosts)
 
     def _receive(self, rows: list[Row]) -> Callable[[], Tensor]:
         model, tokens = self.stage.model, len(rows) * max(len(row.ids) for row in rows)
@@ -64,8 +65,8 @@ class Ring:
 
         return wait
 
-    def _send(self, tensor: Tensor, rank: int) -> None:
-        self.sending.append((dist.isend(tensor, rank), tensor))
+    def _send(self, tensor: Tensor, rank: int, group: dist.ProcessGroup | None = None) -> None:
+        self.sending.append((dist.isend(tensor, rank, group), tensor))
         # Older sends belong to passes that have finished, so this never blocks.
         self._drain(self.lanes * self.world.size)
 

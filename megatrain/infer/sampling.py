@@ -76,6 +76,8 @@ class Sampling:
             kept = (torch.rand_like(chance) < chance) | (rest.sum(2, keepdim=True) == 0)
             picks = self.draw(torch.cat([rest, p[:, -1:]], 1), places)
             picks[:, :-1] = proposed.where(kept, picks[:, :-1, None])[..., 0]
+        if not math.isfinite(p.sum(dtype=torch.float32)):  # or argmax would pick a NaN as if it were a token
+            raise UserError("the logits are not finite, so the model's weights are damaged; try an earlier checkpoint")
         return [
             row[: 1 + next((i for i, token in enumerate(draft) if token != row[i]), len(draft))]
             for row, draft in zip(picks.tolist(), drafts, strict=True)

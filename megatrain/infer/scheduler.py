@@ -47,6 +47,7 @@ class _Flight:
     decoding: bool = False
     seconds: float = 0.0
     catch_up: float = 0.0
+    compilations: int = 0  # before it began
     arrive: Callable[[], Tensor | None] = field(init=False)
 
 
@@ -108,6 +109,7 @@ class Scheduler:
         share = -(-len(self.running) // self.ring.lanes)
         requests, self.ready = self.ready[:share], self.ready[share:]
         flight, policy = _Flight(requests, [], [[] for _ in requests], decoding=True), self.policy
+        flight.compilations = self._compilations()
         if depth := self._depth(requests):
             start = time.perf_counter()
             catch_up(self.stage, requests, depth, policy.chunk)
@@ -155,12 +157,15 @@ class Scheduler:
         for k in range(depth):
             self.counts.drafted[k] += len(accepted)
             self.counts.accepted[k] += sum(count > k for count in accepted)
-        if self.pacer:
+        if self.pacer and flight.compilations == self._compilations():
             gain = sum(accepted) / len(accepted)
             if not self.waiting:  # then the batch lasts as long as its slowest request
                 left = [request.left for request in flight.requests]
                 gain = max(left) - max(n - count for n, count in zip(left, accepted, strict=True))
             self.pacer.record(depth, accepted, gain, flight.seconds + seconds, flight.catch_up)
+
+    def _compilations(self) -> int:
+        return self.stage.model.precision.kernels.compilations()
 
     def _extend(self, request: Request, tokens: list[int]) -> int:
         tokens = tokens[: request.left]

@@ -93,7 +93,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _register(name: str, function: Any, fake: Any) -> Any:
-    """As one operation, like a GPU's fused kernel: selective recomputation can keep its output, and a graph is small.
+    """As one operation, like a GPU's fused kernel: it saves only its inputs and output, and a graph is small.
 
     `custom_op` would spend a second importing the compiler at its first call.
     """

@@ -26,6 +26,10 @@ class TorchKernels:
     def describe(self, device: torch.device) -> str:
         return "torch back end, FP8 emulated" if self.fp8 else "torch back end"
 
+    def compilations(self) -> int:
+        """How many kernels this process has had to compile or load. A timing during which it grew says nothing."""
+        return 0
+
     def alignment(self, backward: bool) -> int:
         """What each expert's rows are padded to, so that no column tile spans two experts."""
         return TILE if self.fp8 and backward else 1

@@ -5,6 +5,7 @@
 q, k, v and g are [B, S, H, D], β is [B, S, H], and the state is [B, H, D, D]. All but fla's kernel work in FP32.
 """
 
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.util import find_spec
@@ -89,9 +90,19 @@ def _empty_state(q: Tensor) -> Tensor:
 
 @cache
 def _checked_fla(device: torch.device, size: int) -> Callable[..., Tensor] | None:
-    """fla's kernel, once its output and gradients have matched ours to BF16's precision at this head size."""
+    """fla's kernel, if it is installed and works at this head size. If it is there but fails, a warning says why."""
     if find_spec("fla") is None:
         return None
+    try:
+        return _fla_if_it_agrees(device, size)
+    except Exception as error:  # an import error, a compiler's error or a wrong result: all disqualify it
+        cause = f"{type(error).__name__}: {error}"
+        print(f"WARNING: delta attention runs in plain torch, because fla-core failed: {cause}", file=sys.stderr)
+        return None
+
+
+def _fla_if_it_agrees(device: torch.device, size: int) -> Callable[..., Tensor]:
+    """Raises unless the kernel's output and gradients match ours to BF16's precision."""
     from fla.ops.kda import chunk_kda
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
@@ -110,5 +121,5 @@ def _checked_fla(device: torch.device, size: int) -> Callable[..., Tensor] | Non
         outputs = [kernel(*inputs), chunked(*inputs, state=_empty_state(q))[0]]  # type: ignore[misc]
         got, want = ([out, *torch.autograd.grad(out, inputs, grad.bfloat16())] for out in outputs)
     if not all((a.float() - b.float()).norm() <= 0.03 * b.float().norm() for a, b in zip(got, want, strict=True)):
-        raise RuntimeError("fla-core's chunk_kda disagrees with the delta rule here; uninstall it to use plain torch")
+        raise RuntimeError("its chunk_kda disagrees with the delta rule")
     return kernel

@@ -1,9 +1,14 @@
 """Every private API of torch that the kernels and the model use."""
 
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
+MOST_GRAPHS = 256
 CPU_HAS_BF16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
@@ -25,3 +30,13 @@ def allocate(module: nn.Module, device: torch.device, recurse: bool = True) -> N
 def version(x: Tensor) -> int:
     """Grows with each edit in place."""
     return 0 if x.is_inference() else x._version
+
+
+def compile_each_shape(function: Callable[..., Any], fullgraph: bool = False) -> Callable[..., Any]:
+    """`torch.compile` with a graph for each shape, since Inductor fails on FlexAttention at a symbolic length.
+
+    Past its limit of 8 graphs for one function, torch would run any further shape uncompiled.
+    """
+    config = import_module("torch._dynamo").config
+    config.recompile_limit = max(config.recompile_limit, MOST_GRAPHS)
+    return torch.compile(function, dynamic=False, fullgraph=fullgraph)

@@ -1,17 +1,16 @@
 """Multi-head latent attention."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from megatrain.config import ModelConfig
-from megatrain.kernels import attention
+from megatrain.kernels.attention import attention, pad_heads
 from megatrain.kernels.matmul import compute_dtype
 from megatrain.model.cache import LatentCache, Storage, Window
 from megatrain.model.context import Context
+from megatrain.model.recompute import attend_recomputing_inputs
 from megatrain.model.rope import softmax_scale
 from megatrain.precision import Linear, Precision, RMSNorm
 
@@ -40,14 +39,16 @@ class LatentAttention(nn.Module):
         if context.window is not None:
             return self.o_proj(self.attend_cached(self.q_proj(q_input, q_norm), latent, k_rope, context.window))
 
-        def heads(q_input: Tensor, latent: Tensor, k_rope: Tensor) -> Tensor:
-            return self.attend(self.q_proj(q_input, q_norm), latent, k_rope, context)
+        def heads(q_input: Tensor, latent: Tensor, k_rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            return self.heads(self.q_proj(q_input, q_norm), latent, k_rope, context)
 
+        attend = partial(self.attend, context=context)
         if context.recompute == "projections":
-            return self.o_proj(checkpoint(heads, q_input, latent, k_rope, use_reentrant=False, context_fn=_KEEP_OUTPUT))
-        return self.o_proj(heads(q_input, latent, k_rope))
+            return self.o_proj(attend_recomputing_inputs(attend, heads, q_input, latent, k_rope))
+        return self.o_proj(attend(*heads(q_input, latent, k_rope)))
 
-    def attend(self, q: Tensor, latent: Tensor, k_rope: Tensor, context: Context) -> Tensor:
+    def heads(self, q: Tensor, latent: Tensor, k_rope: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values [B, H, S, ·], just as the attention kernel reads them."""
         q = q.view(*context.shape, -1, self.nope_dim + self.rope_dim)  # [B, S, H, ·]
         kv = self.kv_b_proj(latent, self.kv_a_layernorm).view(*context.shape, -1, self.nope_dim + self.v_dim)
         q_nope, q_rope = q.split([self.nope_dim, self.rope_dim], -1)
@@ -57,7 +58,11 @@ class LatentAttention(nn.Module):
         k = torch.cat([k_nope, shared_key.expand(-1, -1, q.shape[2], -1)], -1)
         # As a view, v would keep the keys' half of kv alive until backward.
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.contiguous().transpose(1, 2)
-        return attention(q, k, v, self.scale, context.documents).transpose(1, 2).reshape(-1, q.shape[1] * self.v_dim)
+        return pad_heads(q, k, v, context.mask is not None)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        out = attention(q, k, v, self.scale, context.mask)[..., : self.v_dim]
+        return out.transpose(1, 2).reshape(-1, q.shape[1] * self.v_dim)
 
     def new_state(self, storage: Storage) -> LatentCache:
         up = self.kv_b_proj.dequantized().to(self.kv_b_proj.precision.dtype)
@@ -80,10 +85,3 @@ class LatentAttention(nn.Module):
         out = nn.functional.scaled_dot_product_attention(q.reshape(folded), rows, rows, window.mask, scale=self.scale)
         out = torch.bmm(out.reshape(tokens, heads, width).transpose(0, 1).narrow(2, 0, self.kv_rank), state.up_value)
         return out.transpose(0, 1).reshape(tokens, -1)
-
-
-def _keep_attention_output(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if "attention" in str(op) else CheckpointPolicy.PREFER_RECOMPUTE
-
-
-_KEEP_OUTPUT = partial(create_selective_checkpoint_contexts, _keep_attention_output)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatrain.config import ModelConfig
 from megatrain.config.account import units
+from megatrain.kernels import document_mask
 from megatrain.model.block import Block, MtpModule
 from megatrain.model.context import Context
 from megatrain.model.embedding import Vocabulary
@@ -71,7 +72,8 @@ class Model(nn.Module):
 
     def context(self, ids: Tensor, documents: Tensor | None = None, recompute: str = "none") -> Context:
         positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        return Context((ids.shape[0], ids.shape[1]), rotation(self.config, positions), documents, recompute)
+        mask = None if documents is None else document_mask(documents)
+        return Context((ids.shape[0], ids.shape[1]), rotation(self.config, positions), documents, recompute, mask)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.split.scatter(self.embed_tokens.embed(ids.flatten()))

@@ -66,7 +66,7 @@ class SparseAttention(LatentAttention):
         q = self.q_proj(q_latent, self.q_a_layernorm)
         if context.window is not None:
             return self.o_proj(self.attend_cached(q, latent, k_rope, self.narrow(*index, context.window))), None
-        heads = self.attend(q, latent, k_rope, context) if self.warms_up else None
+        heads = self.attend(*self.heads(q, latent, k_rope, context), context) if self.warms_up else None
         trains = torch.is_grad_enabled() and index[0].requires_grad
         if heads is not None and not trains:
             return self.o_proj(heads), None

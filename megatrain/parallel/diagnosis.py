@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from megatrain.config.precision import PrecisionConfig
 from megatrain.parallel.world import World, host_memory
 from megatrain.precision import Precision
 from megatrain.precision.backends import triton_obstacle
-from megatrain.precision.selfcheck import Check, Shapes, first_problem, kernel_checks, layer_checks, torch_checks
+from megatrain.precision.choice import turn_off_tf32
+from megatrain.precision.selfcheck import Shapes, first_problem, kernel_checks, layer_checks, torch_checks
 
 PACKAGES = ("megatrain", "torch", "triton", "deepspeed", "transformer_engine")
 ON_GPU = Shapes(4096, 7168, 2048, 8, 8, ((7168, 2048),), (2048,), (1024, 192, 128))  # DeepSeek-V3's
@@ -31,9 +33,14 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
     shapes = ON_GPU if gpu else ON_CPU
     if config:
         shapes = Shapes.of(config, config.train.micro_batch_size or config.train.global_batch_size, device)
-    backends, kernels = {}, {}
+    backends, left_out, kernels = {}, {}, {}
+    if gpu:
+        turn_off_tf32()
     for recipe in ("fp32", "bf16", "fp8"):
         for name, checks in _backends(recipe, shapes, device, config.precision if config else PrecisionConfig()):
+            if obstacle := next(filter(None, world.gather(checks if isinstance(checks, str) else None)), None):
+                left_out[f"{name}, {recipe}"] = obstacle
+                continue
             problems = world.gather(first_problem(checks))
             found = [f"rank {rank}: " * (world.size > 1) + problem for rank, problem in enumerate(problems) if problem]
             backends[f"{name}, {recipe}"] = found[0] if found else None
@@ -48,6 +55,7 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
         "ranks": world.size,
         "versions": _versions(world),
         "backends": backends,
+        "left_out": left_out,
         "kernels": kernels,
         "matmul_tflops": {recipe: _product_rate(rows) for recipe, rows in kernels.items()},
         "memory_gb_per_s": 2 * copied.nbytes / seconds / 1e9,
@@ -55,20 +63,21 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
     }
 
 
-def _backends(
-    recipe: str, shapes: Shapes, device: torch.device, asked: PrecisionConfig
-) -> Iterator[tuple[str, Callable[[], Iterator[Check]]]]:
-    """Those that `auto` would try, and the one that the config names."""
+def _backends(recipe: str, shapes: Shapes, device: torch.device, asked: PrecisionConfig) -> Iterator[tuple[str, Any]]:
+    """Those that `auto` would consider, and the one that the config names: its checks, or why it cannot run here."""
     plain, triton = (asked.replace(recipe=recipe, backend=name) for name in ("torch", "triton"))
     named = asked.backend if recipe == asked.recipe else None
-    tried = device.type == "cuda" and recipe != "fp32" and not triton_obstacle(device, recipe == "fp8")
+    considered = device.type == "cuda" and recipe != "fp32"
     yield "torch", lambda: torch_checks(Precision(plain, device), shapes)
-    if tried or named == "triton":
-        yield "triton", lambda: kernel_checks(Precision(triton, device), shapes)
-    if named == "transformer_engine" or (tried and recipe == "fp8" and _version("transformer_engine")):
-        from megatrain.precision.transformer_engine import TransformerEnginePrecision
+    if considered or named == "triton":
+        obstacle = None if named == "triton" else triton_obstacle(device, recipe == "fp8")
+        yield "triton", obstacle or (lambda: kernel_checks(Precision(triton, device), shapes))
+    if named == "transformer_engine" or (considered and recipe == "fp8" and find_spec("transformer_engine")):
+        from megatrain.precision import transformer_engine
 
-        yield "transformer_engine", lambda: layer_checks(TransformerEnginePrecision(plain, device, True, True), shapes)
+        obstacle = None if named == "transformer_engine" else transformer_engine.obstacle(device)
+        build = partial(transformer_engine.TransformerEnginePrecision, plain, device, True, True)
+        yield "transformer_engine", obstacle or (lambda: layer_checks(build(), shapes))
 
 
 def _kernel_rows(precision: Precision, shapes: Shapes) -> Iterator[dict[str, Any]]:
@@ -97,9 +106,10 @@ def _product_rate(rows: list[dict[str, Any]]) -> float:
 
 
 def best_seconds(call: Callable[[], Any], device: torch.device) -> float:
-    """The best of three rounds. A GPU's round has many calls, so that it does not wait for the host between them."""
-    best, calls = math.inf, 10 if device.type == "cuda" else 1
+    """The best of three rounds. A short call to a GPU is repeated, so that the GPU does not wait for the host."""
+    best = math.inf
     for _ in range(3):
+        calls = 10 if device.type == "cuda" and best < 0.005 else 1
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         for _ in range(calls):

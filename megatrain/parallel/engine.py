@@ -9,6 +9,7 @@ from torch import nn
 
 from megatrain.config import Config
 from megatrain.config.layout import Layout
+from megatrain.kernels.torch_private import compile_each_shape
 from megatrain.model import Model
 from megatrain.model.block import MtpModule
 from megatrain.model.delta import DeltaAttention
@@ -98,7 +99,7 @@ def _compile_blocks(model: Model, mesh: Mesh) -> None:
         for layer in block.children():
             if isinstance(layer, eager):
                 layer.forward = torch.compiler.disable(layer.forward)
-        block.compute = torch.compile(block.compute, dynamic=False)  # type: ignore[method-assign]
+        block.compute = compile_each_shape(block.compute)  # type: ignore[method-assign]
         block.register_forward_pre_hook(lend_weights)
 
 

@@ -9,16 +9,18 @@ from megatrain.config.precision import PrecisionConfig
 from megatrain.errors import UserError
 from megatrain.kernels.definitions import TorchKernels
 
+TRY_AUTO = "try precision.backend=auto (--backend auto in eval and generate)"
+
 
 def choose_kernels(config: PrecisionConfig, device: torch.device, dtype: torch.dtype, fp8: bool) -> TorchKernels:
     """Unless one is named: Triton for `bf16` and `fp8` on a GPU that can run it, and otherwise torch.
 
-    Transformer Engine lies on top of either, and only in training: see `selfcheck.checked_precision`.
+    Transformer Engine lies on top of either, and only in training: see `choice.py`, which also checks each.
     """
     wanted = config.backend == "triton" or (config.backend != "torch" and device.type == "cuda" and dtype.itemsize < 4)
     obstacle = triton_obstacle(device, fp8) if wanted else None
     if obstacle and config.backend == "triton":
-        raise UserError(f"precision.backend=triton cannot run: {obstacle}; try precision.backend=torch")
+        raise UserError(f"the triton back end cannot run: {obstacle}; {TRY_AUTO}")
     if obstacle or not wanted:
         return TorchKernels(dtype, fp8, config.power_of_two_scales)
 
@@ -38,7 +40,9 @@ def triton_obstacle(device: torch.device, fp8: bool) -> str | None:
         return None
     if device.type != "cuda" or torch.version.hip:
         return "the kernels are written for NVIDIA GPUs"
-    needed, found = (8, 9) if fp8 else (8, 0), torch.cuda.get_device_capability(device)
-    if found < needed:
-        return f"it needs compute capability {needed[0]}.{needed[1]}, and this GPU has {found[0]}.{found[1]}"
+    capability, name = torch.cuda.get_device_capability(device), torch.cuda.get_device_name(device)
+    if capability < (8, 0):
+        return f"the {name} has neither FP8 nor BF16, so its fastest recipe is fp32"
+    if fp8 and capability < (8, 9):
+        return f"the {name} has no FP8, so its fastest recipe is bf16"
     return None

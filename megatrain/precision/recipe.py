@@ -24,11 +24,8 @@ class Precision:
     """Shared by all layers of a model."""
 
     def __init__(self, config: PrecisionConfig, device: torch.device) -> None:
-        self.config, self.device = config, torch.device(device)
         self.dtype = torch.float32 if config.recipe == "fp32" else torch.bfloat16
         self.fp8, self.fp4 = config.recipe in ("fp8", "fp4_qat"), config.recipe == "fp4_qat"
-        self.kernels = choose_kernels(config, self.device, self.dtype, self.fp8)
-        self.plain_kernels = replace(self.kernels, fp8=False)
         self.layers = FusedLayers()
         self.notes: list[str] = []
         """What the choice of back end has to tell the user, a line each."""
@@ -38,6 +35,14 @@ class Precision:
         self._has_gradients = self._told_of_updates = False
         self._deferred: list[Callable[[], None]] | None = None
         self._underflow: dict[str, Tensor] | None = None
+        self.move_to(torch.device(device), config)
+
+    def move_to(self, device: torch.device, config: PrecisionConfig) -> None:
+        """Takes the kernels for this device. `config` is the same recipe, with the back end to use there."""
+        self.config, self.device = config, device
+        self.kernels = choose_kernels(config, device, self.dtype, self.fp8)
+        self.plain_kernels = replace(self.kernels, fp8=False)
+        self._copies.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_copies": {}, "_deferred": None, "_underflow": None}

@@ -1,18 +1,16 @@
-"""Before step 1, each back end is compared with the plain torch definition, on this hardware and the run's shapes."""
+"""The self-check: compares a back end with the plain torch definition, on this hardware and a model's shapes."""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatrain.config import Config
-from megatrain.errors import UserError
-from megatrain.kernels import attention
+from megatrain.config import Config, ModelConfig
+from megatrain.kernels import attention, document_mask
 from megatrain.kernels.cases import Case, cases
 from megatrain.kernels.torch_private import is_traced
 from megatrain.precision.head import head_loss
@@ -38,7 +36,16 @@ class Shapes:
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
-        m, tp, d = config.model, config.parallel.tp, config.model.hidden_size
+        """Of a training run."""
+        data, parallel = config.data, config.parallel
+        shapes = cls.of_model(config.model, device, micro_batch_size, data.seq_len, parallel.tp, parallel.ep)
+        return replace(shapes, masks_documents=data.mask_documents)
+
+    @classmethod
+    def of_model(
+        cls, m: ModelConfig, device: torch.device, sequences: int, seq_len: int, tp: int = 1, ep: int = 1
+    ) -> "Shapes":
+        d = m.hidden_size
         heads, q_rank = m.num_attention_heads // tp, m.q_lora_rank or 0
         linears = [
             (d, q_rank + m.kv_lora_rank + m.qk_rope_head_dim),
@@ -50,15 +57,14 @@ class Shapes:
         widths = m.intermediate_size // tp * bool(m.first_k_dense_replace), m.n_shared_experts * m.moe_intermediate_size
         most_tokens = MOST_TOKENS if device.type == "cuda" else MOST_TOKENS_INTERPRETED
         return cls(
-            min(micro_batch_size * config.data.seq_len, most_tokens),
+            min(sequences * seq_len, most_tokens),
             d,
             m.moe_intermediate_size,
-            min(m.n_routed_experts // config.parallel.ep, MOST_EXPERTS),
+            min(m.n_routed_experts // ep, MOST_EXPERTS),
             m.num_experts_per_tok,
             tuple(dict.fromkeys(linears)),
             tuple(filter(None, dict.fromkeys(widths))),
-            (min(config.data.seq_len, LONGEST_SEQUENCE), m.qk_head_dim, m.v_head_dim),
-            config.data.mask_documents,
+            (min(seq_len, LONGEST_SEQUENCE), m.qk_head_dim, m.v_head_dim),
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
@@ -76,66 +82,9 @@ class Check(NamedTuple):
         return self.error <= self.tolerance
 
 
-def accelerates(device: torch.device) -> bool:
-    """Whether `auto` looks beyond the definition."""
-    return device.type == "cuda"
-
-
-def checked_precision(
-    config: Config, micro_batch_size: int, device: torch.device, gather: Callable[[Any], list[Any]]
-) -> Precision:
-    """The best back end that passes on every rank. `gather` gives each rank the list of all ranks' values."""
-    settings, named = config.precision, config.precision.backend
-    if (not accelerates(device) and named in ("auto", "torch")) or is_traced(torch.empty(0, device=device)):
-        return Precision(settings, device)
-    shapes, notes = Shapes.of(config, micro_batch_size, device), []
-
-    def passes(backend: str, checks: Callable[[], Iterator[Check]], needed: bool) -> bool:
-        problems = gather(first_problem(checks))
-        if not (ranks := [rank for rank, problem in enumerate(problems) if problem]):
-            return True
-        where = f" on {len(ranks)} of {len(problems)} ranks, first on rank {ranks[0]}" * (len(problems) > 1)
-        message = f"{backend} failed its self-check{where}: {problems[ranks[0]]}"
-        if needed:
-            raise UserError(f"{message}; try {'precision.backend=auto' if backend == named else 'megatrain doctor'}")
-        notes.append(f"WARNING: passing over a faster back end, because {message}")
-        return False
-
-    kernels = settings.replace(backend="torch")
-    passes("torch", lambda: torch_checks(Precision(kernels, device), shapes), needed=True)
-    if named == "triton" or (named != "torch" and accelerates(device) and settings.recipe != "fp32"):
-        triton = settings.replace(backend="triton")
-        if passes("triton", lambda: kernel_checks(Precision(triton, device), shapes), named == "triton"):
-            kernels = triton
-    build: Callable[[], Precision] = partial(Precision, kernels, device)
-    # Under torch.compile each of its layers would break the graph, so there it runs only when named.
-    wanted = named == "auto" and settings.recipe == "fp8" and not config.train.compile
-    if named == "transformer_engine" or (wanted and any(gather(find_spec("transformer_engine") is not None))):
-        from megatrain.precision.transformer_engine import TransformerEnginePrecision
-
-        te = partial(TransformerEnginePrecision, kernels, device, named != "auto", config.parallel.zero_stage < 3)
-        left_out = _left_out_by_transformer_engine(shapes, named != "auto")
-        if len(left_out) == len(shapes.linears) + len(shapes.mlp_widths) + (named != "auto"):
-            if named != "auto":
-                raise UserError(
-                    "precision.backend=transformer_engine takes only weights whose sizes are multiples of 128, and "
-                    f"this model has none ({', '.join(left_out)}); try precision.backend=auto"
-                )
-        elif passes("transformer_engine", lambda: layer_checks(te(), shapes), named != "auto"):
-            build = te
-            notes += [f"our kernels run {', '.join(left_out)}: not in multiples of 128"] if left_out else []
-    torch.cuda.empty_cache()
-    precision = build()
-    precision.notes += notes
-    return precision
-
-
-def _left_out_by_transformer_engine(shapes: Shapes, experts: bool) -> list[str]:
-    from megatrain.precision.transformer_engine import fits
-
-    layers = [("linear", *sizes) for sizes in shapes.linears] + [("MLP", shapes.hidden, w) for w in shapes.mlp_widths]
-    layers += [("experts", shapes.hidden, shapes.expert_width)] * experts
-    return [f"{name} {a} → {b}" for name, a, b in layers if not fits(a, b)]
+def has_values(device: torch.device) -> bool:
+    """Not on the meta device, nor in a dry run on fake tensors."""
+    return not is_traced(torch.empty(0, device=device))
 
 
 def first_problem(checks: Callable[[], Iterator[Check]]) -> str | None:
@@ -216,7 +165,8 @@ def torch_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
     def textbook(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return (q @ k.mT / math.sqrt(qk_size)).masked_fill(unseen, -math.inf).softmax(-1) @ v
 
-    fused = partial(attention, scale=1 / math.sqrt(qk_size), documents=documents if shapes.masks_documents else None)
+    mask = document_mask(documents) if shapes.masks_documents else None
+    fused = partial(attention, scale=1 / math.sqrt(qk_size), mask=mask)
     grad = random(*inputs[2].shape).to(precision.dtype)
     found, expected = _with_gradients(fused, inputs, grad), _with_gradients(textbook, map(Tensor.double, inputs), grad)
     yield Check("attention", _distance(found, expected), _tolerance_of_dtype(precision.dtype))
@@ -242,8 +192,8 @@ def _head_check(precision: Precision, shapes: Shapes) -> Check:
 
 
 def _tolerance_of_dtype(dtype: torch.dtype) -> float:
-    """NVIDIA's containers make FP32 products keep only the 10 bits of TF32."""
-    return 3e-3 if dtype == torch.float32 else 3e-2
+    """That of FP32 is tight enough to notice TF32."""
+    return 1e-4 if dtype == torch.float32 else 3e-2
 
 
 def _random(device: torch.device) -> Callable[..., Tensor]:
@@ -262,3 +212,9 @@ def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
     """The largest relative one, or NaN. The floor spares results that are zero but for rounding."""
     pairs = ((a.float(), b.float()) for a, b in zip(found, expected, strict=True))
     return float(torch.stack([(a - b).norm() / b.norm().clamp_min(1.0) for a, b in pairs]).max())
+
+
+def checked_precision(*arguments: Any) -> Precision:
+    from megatrain.precision import choice
+
+    return choice.checked_precision(*arguments)

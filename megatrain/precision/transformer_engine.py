@@ -5,6 +5,7 @@ buffer of the FP32 gradient for the length of its product, so sharding and check
 """
 
 from collections import deque
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -27,6 +28,17 @@ def fits(*sizes: int) -> bool:
     return not any(size % TILE for size in sizes)
 
 
+def obstacle(device: torch.device) -> str | None:
+    """Why it has no blockwise FP8 on this healthy machine. A missing or broken package is left to the self-check."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0):
+        return f"its blockwise FP8 needs Hopper or newer, and this is an {torch.cuda.get_device_name(device)}"
+    with suppress(Exception):
+        te = import_module("transformer_engine.pytorch")
+        available, reason = te.is_fp8_block_scaling_available(return_reason=True)
+        return None if available else reason
+    return None
+
+
 class TransformerEnginePrecision(Precision):
     """Dense layers, and with `experts` those too. Unless it `keeps_weights`, no FP8 weight outlives its product."""
 
@@ -35,9 +47,6 @@ class TransformerEnginePrecision(Precision):
         if find_spec("transformer_engine") is None:
             raise ImportError("it is not installed: pip install --no-build-isolation 'megatrain[transformer-engine]'")
         self.te = import_module("transformer_engine.pytorch")
-        available, reason = self.te.is_fp8_block_scaling_available(return_reason=True)
-        if not available:
-            raise RuntimeError(reason)
         recipes = import_module("transformer_engine.common.recipe")
         self.recipe = recipes.Float8BlockScaling(use_f32_scales=not config.power_of_two_scales)
         self.layers, self.keeps_weights = _Layers(experts), keeps_weights

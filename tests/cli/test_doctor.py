@@ -24,7 +24,8 @@ def test_json_is_one_object_that_plan_can_read(tmp_path):
     report = json.loads(out)
     assert code == 0 and report["ok"] and report["collectives_gb_per_s"] == {}
     assert {f"torch, {recipe}" for recipe in report["matmul_tflops"]} <= set(report["backends"])
-    assert set(report["matmul_tflops"]) == {"fp32", "bf16", "fp8"} and min(report["matmul_tflops"].values()) > 0
+    assert set(report["matmul_tflops"]) == {"fp32", "bf16", "fp8"}
+    assert all(rate > 0 for rate in report["matmul_tflops"].values())
     (tmp_path / "doctor.json").write_text(out)
     with pytest.raises(SystemExit, match="0"):
         main(["plan", "tiny", "--gpus", "1", "--doctor", str(tmp_path / "doctor.json")])

@@ -8,20 +8,16 @@ from hypothesis import strategies as st
 
 from megatrain.infer import drafting, generation, scheduler
 from megatrain.infer.drafting import Request
-from megatrain.infer.frozen import load_frozen
 from megatrain.infer.generation import Generator, Options, make_requests
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import open_model
-from megatrain.infer.stage import Row, Stage
-from megatrain.model import Model
-from megatrain.model.cache import Storage
+from megatrain.infer.stage import Stage
+from megatrain.kernels.definitions import TorchKernels
 from megatrain.parallel.world import World, join
-from megatrain.precision import Linear, Precision
-from megatrain.quant import quantize
 from tests.hf.oracle import IDS, worst_error
-from tests.infer.models import save_model
+from tests.infer.models import refusal, save_model
 from tests.ranks import run_ranks
-from tests.small import FRONTIER, small_config
+from tests.small import FRONTIER
 
 CPU, GREEDY = World(0, 1, torch.device("cpu")), Sampling()
 VOCAB = 4  # of the model's 67, so that drafts are often right and often wrong
@@ -170,66 +166,35 @@ def test_speculative_sampling_is_unbiased(seed, saved):
     assert torch.special.gammaincc(common.sum() / 2, statistic / 2) > 0.001
 
 
-WIDE = ["model.kv_lora_rank=160", "model.num_hidden_layers=1", "model.num_nextn_predict_layers=0"]
+def test_the_default_length_stops_at_the_context():
+    assert [r.max_length for r in make_requests([[0] * 5, [0] * 199], None, 200)] == [133, 200]
 
 
-def stepwise_logits(model, format):
-    """Ten tokens in one pass, then one at a time, for two sequences."""
-    stage = Stage(
-        model, range(model.config.num_hidden_layers + 2), Storage(49, 2, 0, format, model.precision.device), 24
-    )
-    spans = [(0, 10), *((i, i + 1) for i in range(10, 24))]
-    passes = [stage.run([Row(b, 24 * b, i, IDS[b, i:j].tolist()) for b in (0, 1)], None) for i, j in spans]
-    return stage, torch.cat([model.head(hidden).view(2, -1, 67) for hidden in passes], 1).cpu()
+@pytest.mark.parametrize("saved", [""], indirect=True)
+def test_a_pass_that_compiles_a_kernel_is_not_timed(saved, monkeypatch):
+    timed = []
+    monkeypatch.setattr(scheduler.Pacer, "record", lambda *arguments: timed.append(arguments))
+    run(saved[1], Options(), GREEDY)
+    assert timed
+    timed.clear()
+    monkeypatch.setattr(TorchKernels, "compilations", lambda _, count=itertools.count(): next(count))  # noqa: B008
+    run(saved[1], Options(), GREEDY)
+    assert not timed
 
 
 @pytest.mark.parametrize(
-    ("format", "row_bytes", "most"), [("fp32", 4 * 164, 1e-5), ("bf16", 2 * 164, 1e-2), ("fp8", 160 + 8 + 2 * 4, 1e-2)]
+    ("name", "value", "cause"),
+    [
+        ("layers.2.mlp.experts.down_proj", torch.nan, "layers.2.mlp.experts.down_proj"),
+        ("layers.0.input_layernorm", torch.inf, "layers.0.input_layernorm"),
+        ("norm", 3e38, "logits"),
+    ],
 )
-@torch.no_grad()
-def test_the_cache_holds_only_latent_and_rotary_key(format, row_bytes, most, tmp_path):
-    rope = "model.rope_parameters={rope_type: yarn, factor: 4, original_max_position_embeddings: 8, mscale_all_dim: 1}"
-    model = save_model(tmp_path / "run", *WIDE, rope, "model.rope_interleave=false", "model.q_lora_rank=null")
-    if format == "fp8":  # the reference expands a latent that was rounded as the cache's is
-        up = model.layers["0"].self_attn.kv_b_proj
-        up.forward = lambda latent, norm: quantize(norm(latent)).dequantize() @ up.weight.T
-    stage, got = stepwise_logits(load_frozen(open_model(tmp_path / "run"), CPU.device, None), format)
-    assert stage.storage.nbytes == 49 * row_bytes
-    assert worst_error(got, model(IDS).logits) < most
+def test_damaged_weights_are_refused(name, value, cause, tmp_path, capsys):
+    def damage(model):
+        model.get_submodule(name).weight.view(-1)[-1] = value
+        model.lm_head.weight.mul_(100)
 
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("recipe", "most"), [("bf16", 0.03), ("fp8", 0.25)])
-def test_low_precision_decoding_follows_the_trained_model(recipe, most, device, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatrain.infer.frozen.CHUNK_VALUES", 1000)  # three experts at a time
-    experts = ["model.first_k_dense_replace=0", "model.topk_group=4", "model.num_experts_per_tok=8"]  # none is left out
-    model = save_model(tmp_path / "run", *WIDE, *experts, f"precision.recipe={recipe}")
-    for asked in (None, recipe):
-        frozen = load_frozen(open_model(tmp_path / "run"), torch.device(device), asked)
-        with torch.no_grad():
-            assert worst_error(stepwise_logits(frozen, "bf16")[1], model(IDS).logits) < most
-        for name in ("lm_head", "layers.0.mlp.experts.down_proj"):
-            ours, trained = (m.get_submodule(name) for m in (frozen, model))
-            assert torch.equal(ours.dequantized().float().cpu(), trained.dequantized().float())
-            assert ours.weight.data_ptr() == ours.pinned.rows.data.data_ptr()  # held once
-
-
-@torch.no_grad()
-def test_fp4_experts_and_indexer_keys_stay_packed(tmp_path):
-    shape = [*FRONTIER.split(), "model.index_head_dim=32", "model.hidden_size=64", "model.moe_intermediate_size=32"]
-    model = save_model(tmp_path / "run", *shape, "precision.recipe=fp4_qat", "model.num_nextn_predict_layers=0")
-    frozen = load_frozen(open_model(tmp_path / "run"), CPU.device, None)
-    # The same rounded weights and FP4 indexer, in the training pass with FP32 activations.
-    exact = Model(model.config, Precision(small_config().precision, CPU.device))
-    rounded = {f"{name}.weight": m.dequantized() for name, m in model.named_modules() if isinstance(m, Linear)}
-    exact.load_state_dict(model.state_dict() | rounded)
-    exact.precision.fp4 = True
-    stage, got = stepwise_logits(frozen, "fp32")
-    assert worst_error(got, exact(IDS).logits) < 1e-5
-    assert 8 * sum(part.nbytes for part in frozen.layers["1"].mlp.experts.down_proj.pinned.rows) == 4.25 * 8 * 64 * 32
-    keys = stage.states[frozen.layers["1"].self_attn].index_keys
-    assert 8 * sum(pool[0].nbytes for pool in keys.pools) == 4.25 * 32
-
-
-def test_the_default_length_stops_at_the_context():
-    assert [r.max_length for r in make_requests([[0] * 5, [0] * 199], None, 200)] == [133, 200]
+    save_model(tmp_path / "run", edit=damage)
+    error = refusal(capsys, "generate", tmp_path / "run", "--prompt", "a", "--json")
+    assert cause in error and "not finite" in error

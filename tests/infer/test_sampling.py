@@ -61,3 +61,13 @@ def test_the_best_depth_is_found_and_found_again():
     costs, best = (1, 1.1, 1.2, 3), 1.2 / (1 + 0.9 + 0.81)
     assert simulate(costs, lambda _: 0.9, 3000, 0) < 1.08 * best * 3000
     assert simulate(costs, lambda done: 0.9 * (done > 1000), 4000, 0) < 1000 + 1.25 * best * 3000
+
+
+def test_one_stalled_pass_does_not_end_drafting():
+    """Here a draft is always kept and costs a tenth of a pass, but the first one waits for another rank to compile."""
+    pacer, depths = Pacer(1, 200), []
+    for _ in range(100):
+        depths.append(depth := pacer.choose())
+        stalls = depth and sum(depths) == 1
+        pacer.record(depth, [depth], depth, 500.0 if stalls else 1 + depth / 10, 0.0)
+    assert sum(depths[50:]) > 45

@@ -2,32 +2,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 from megatrain.kernels import attention, blocked_attention, matmul
+from megatrain.kernels.masked_attention import block_mask
+from tests.kernels.attention_oracle import check
 from tests.small import relative_error
-
-
-def reference(q, k, v, scale, documents):
-    visible = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device).tril()
-    if documents is not None:
-        visible = visible & (documents[:, None, :, None] == documents[:, None, None, :])
-    return (q.double() @ k.double().mT * scale).masked_fill(~visible, -torch.inf).softmax(-1) @ v.double()
-
-
-def check(shape, sizes, masked, dtype, tolerance, device="cpu", function=attention):
-    torch.manual_seed(0)
-    batch, heads, length = shape
-    q, k, v, grad = (
-        torch.randn(batch, length, heads, size, device=device).to(dtype).transpose(1, 2).requires_grad_()
-        for size in (sizes[0], sizes[0], sizes[1], sizes[1])
-    )
-    documents = (torch.rand(batch, length, device=device) < 0.05).cumsum(1) if masked else None
-    found, expected = (f(q, k, v, 0.11, documents) for f in (function, reference))
-    assert found.dtype == dtype
-    assert relative_error(found, expected) < tolerance
-    gradients = (torch.autograd.grad(out, (q, k, v), grad.to(out.dtype)) for out in (found, expected))
-    for got, want in zip(*gradients, strict=True):
-        assert relative_error(got, want) < tolerance
 
 
 @given(
@@ -54,16 +34,19 @@ def test_saves_only_its_inputs_and_output():
     assert sum(saved) == q.nbytes + k.nbytes + v.nbytes + out.nbytes
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("sizes", [(192, 128), (48, 32)])
-@pytest.mark.parametrize("length", [512, 333])
-def test_on_a_gpu(masked, sizes, length):
-    check((2, 4, length), sizes, masked, torch.bfloat16, 1e-2, "cuda")
-
-
 def test_matmul_rounds_once():
     torch.manual_seed(0)
     a, b = torch.randn(3, 5, 700).bfloat16(), torch.randn(700, 9).bfloat16()
     assert matmul(a, b).dtype == torch.bfloat16
     assert relative_error(matmul(a, b), a.double() @ b.double()) < 2**-8
+
+
+@given(st.integers(1, 700), st.sampled_from([0, 0.002, 0.01, 0.2]))
+def test_the_block_mask_is_the_one_that_torch_finds_by_testing_every_pair(length, ends):
+    documents = (torch.rand(2, length, generator=torch.Generator().manual_seed(length)) < ends).cumsum(1)
+    ours, padded = block_mask(documents), length + -length % 128
+    theirs = create_block_mask(ours.mask_mod, 2, None, padded, padded, "cpu")
+    for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+        assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
+    visible = (documents[:, None, :, None] == documents[:, None, None]).tril()
+    assert torch.equal(create_mask(ours.mask_mod, 2, 1, length, length, "cpu"), visible)

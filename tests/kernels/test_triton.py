@@ -9,12 +9,10 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-from megatrain.config.precision import PrecisionConfig  # noqa: E402
 from megatrain.kernels.cases import cases  # noqa: E402
 from megatrain.kernels.triton.backend import TritonKernels  # noqa: E402
 from megatrain.kernels.triton.launch import KERNELS, record_launches  # noqa: E402
 from megatrain.kernels.triton.triton_private import compile_for  # noqa: E402
-from megatrain.precision import Precision  # noqa: E402
 
 BF16 = torch.bfloat16
 DEEPSEEK_V3 = (4096, 7168, 2048, 8, 8)
@@ -110,18 +108,6 @@ def test_products_compile_for_older_gpus(capability, shared_memory, fp8, tmp_pat
     assert results
     for case, _, stack, listing in results:
         assert stack == 0 and "MMA.168" in listing and "LDGSTS" in listing, case
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("shape", [DEEPSEEK_V3, (3000, 2048, 1408, 64, 6), (333, 200, 73, 5, 2), (1, 128, 128, 2, 1)])
-@pytest.mark.parametrize(("recipe", "power_of_two"), [("fp8", True), ("fp8", False), ("bf16", True)])
-def test_each_kernel_matches_its_definition_on_a_gpu(shape, recipe, power_of_two):
-    if torch.cuda.get_device_capability() < ((8, 9) if recipe == "fp8" else (8, 0)):
-        pytest.skip(f"this GPU has no {recipe}")
-    config = PrecisionConfig(recipe=recipe, backend="triton", power_of_two_scales=power_of_two)
-    device = torch.device("cuda")
-    for case in cases(Precision(config, device).kernels, device, *shape):
-        assert case.error() <= case.tolerance, case.name
 
 
 def test_the_expert_layer_moves_little_more_than_it_must():

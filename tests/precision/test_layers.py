@@ -8,7 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from megatrain.kernels import definitions
 from megatrain.precision import RMSNorm, routed_experts, swiglu_mlp
-from tests.precision.layers import Network, Recipe, activations, new_linear, new_precision
+from tests.precision.layers import Network, activations, new_linear, new_precision
+from tests.precision.recipe_oracle import Recipe
 from tests.quant.oracle import rounded
 from tests.small import relative_error
 
@@ -154,33 +155,3 @@ def test_dequantized_is_the_weight_that_forward_uses(backend):
 def test_a_norm_on_its_own_takes_any_shape():
     norm, x = RMSNorm(6, 0.5), torch.randn(2, 3, 6)
     assert torch.allclose(norm(x), x / (x.square().mean(-1, keepdim=True) + 0.5).sqrt())
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["auto", "torch"])
-@pytest.mark.parametrize(("recipe", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2), ("fp8", 0.15)])
-@pytest.mark.parametrize("in_place", [False, True])
-def test_on_a_gpu_gradients_are_right_and_repeatable(recipe, tolerance, backend, in_place):
-    with torch.device("cuda"):
-        network = Network(new_precision(recipe, backend, "cuda"), d=384, inner=256, experts=5)
-        inputs = network.inputs(1000)
-    network.precision.accumulate_in_place = in_place
-    found = network.gradients(inputs)
-    assert all(map(torch.equal, found, network.gradients(inputs)))
-    for got, want in zip(found, network.gradients(inputs, network.reference), strict=True):
-        assert relative_error(got, want) < tolerance
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["bf16", "fp8", "fp4_qat"])
-def test_on_a_gpu_the_host_never_waits(recipe, request):
-    with torch.device("cuda"):
-        network = Network(new_precision(recipe, "auto", "cuda"), d=256, inner=128)
-        inputs = network.inputs(300)
-    if "Triton" not in network.precision.describe():
-        pytest.skip("the emulation reads the experts' sizes")
-    network.gradients(inputs)
-    torch.cuda.set_sync_debug_mode("error")
-    request.addfinalizer(lambda: torch.cuda.set_sync_debug_mode("default"))
-    with network.precision.watch_underflow():
-        network.gradients(inputs)

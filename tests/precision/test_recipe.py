@@ -137,7 +137,7 @@ def test_a_copy_of_the_model_is_independent():
     assert torch.equal(twin(*inputs), before)
     with torch.no_grad():
         twin.first.weight.neg_()
-    assert torch.equal(network(*inputs), before) and not torch.equal(twin(*inputs), before)
+    assert torch.equal(network(*inputs), before) and relative_error(twin(*inputs), before) > 0
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

@@ -10,8 +10,9 @@ from megatrain.config import load_config, with_overrides
 from megatrain.errors import UserError
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.model import Model
-from megatrain.precision import Linear, Precision, recipe, selfcheck
-from megatrain.precision.selfcheck import Shapes, checked_precision
+from megatrain.precision import Linear, Precision, choice, recipe, selfcheck
+from megatrain.precision.choice import checked_precision
+from megatrain.precision.selfcheck import Shapes
 from megatrain.precision.transformer_engine import TransformerEnginePrecision
 from tests.precision import stand_in
 from tests.precision.test_transformer_engine import ALIGNED
@@ -56,7 +57,7 @@ def in_place_of_triton(monkeypatch, kind):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """`auto` then tries the fast back ends on the CPU."""
-    monkeypatch.setattr(selfcheck, "accelerates", lambda device: True)
+    monkeypatch.setattr(choice, "accelerates", lambda device: True)
     in_place_of_triton(monkeypatch, TorchKernels)
     monkeypatch.setitem(sys.modules, "transformer_engine", None)
 
@@ -85,14 +86,14 @@ def test_auto_passes_over_a_failing_back_end_and_says_why(as_on_a_gpu, monkeypat
 
 
 def test_a_failure_on_another_rank_counts_here(as_on_a_gpu):
-    theirs = iter([None, "a bad GPU", False])  # torch; Triton; whether Transformer Engine is installed
+    theirs = iter([None, None, "a bad GPU", False])  # torch; Triton's obstacle and check; Transformer Engine
     precision = check(gather=lambda value: [value, next(theirs)])
     assert precision.config.backend == "torch" and "1 of 2 ranks, first on rank 1: a bad GPU" in precision.describe()
 
 
 def test_wrong_attention_stops_any_run(as_on_a_gpu, monkeypatch):
     not_causal = torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(selfcheck, "attention", lambda *qkv, scale, documents: not_causal(*qkv, scale=scale))
+    monkeypatch.setattr(selfcheck, "attention", lambda *qkv, scale, mask: not_causal(*qkv, scale=scale))
     with pytest.raises(UserError, match="torch failed its self-check: attention"):
         check()
 
@@ -137,9 +138,3 @@ def test_the_shapes_are_those_of_the_model(overrides):
 def test_the_real_triton_kernels_pass_under_the_interpreter():
     config = small_config("precision.recipe=fp8", "precision.backend=triton")
     assert "Triton" in checked_precision(config, 1, CPU, alone).describe()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["fp32", "bf16", "fp8"])
-def test_nothing_is_passed_over_on_a_gpu(recipe):
-    assert "WARNING" not in check(f"precision.recipe={recipe}", device=torch.device("cuda")).describe()

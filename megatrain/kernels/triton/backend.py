@@ -8,7 +8,10 @@ from torch import Tensor
 
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.operands import FP8, TILE, Groups, Operand, Tiles, tiles_in
-from megatrain.kernels.triton.launch import launch
+from megatrain.kernels.triton.launch import binaries, launch
+from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
+
+_POWER_OF_TWO, _THROUGH_FP16 = POWER_OF_TWO.value, THROUGH_FP16.value
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class TritonKernels(TorchKernels):
             return "Triton back end"
         return "Triton back end under the interpreter" + (", FP8 emulated" if self.fp8 else "")
 
+    def compilations(self) -> int:
+        return len(binaries)
+
     def alignment(self, backward: bool) -> int:
         return TILE
 
@@ -38,7 +44,7 @@ class TritonKernels(TorchKernels):
         reads = {"X": x.data, "X_SCALES": _scales(x)}
         sizes = {"M": m, "T": tokens, "N": n, "TOP_K": groups.row_of_slot.shape[1], "num_warps": 8}
         if columns and self.fp8:
-            launch("gather", _blocks(m, n), reads | _sorted(groups), writes, **sizes, POWER_OF_TWO=self.power_of_two)
+            launch("gather", _blocks(m, n), reads | _sorted(groups), writes, **sizes, ROUNDING=self._rounding)
         elif m > 0:
             reads |= {"ROW_OF_SLOT": groups.row_of_slot, "STARTS": groups.starts, "COUNTS": groups.counts}
             launch("scatter", _blocks(tokens + TILE * groups.counts.shape[0], n), reads, writes, **sizes)
@@ -53,7 +59,7 @@ class TritonKernels(TorchKernels):
         transposed = codes.new_empty(experts, n, m) if backward else None
         writes = {"CODES": codes, "TRANSPOSED": transposed, "SCALES": scale}
         grid, sizes = (*_blocks(m, n), experts), {"M": m, "N": n, "FP4": fp4}
-        launch("cast_weight", grid, {"W": weight}, writes, **sizes, POWER_OF_TWO=self.power_of_two, num_warps=8)
+        launch("cast_weight", grid, {"W": weight}, writes, **sizes, ROUNDING=self._rounding, num_warps=8)
         return Operand(Tiles(codes, scale), None if transposed is None else Tiles(transposed.mT, scale))
 
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> tuple[Tiles, Tensor]:
@@ -62,7 +68,7 @@ class TritonKernels(TorchKernels):
         rstd = x.new_empty(m, dtype=torch.float32)
         sizes = {"M": m, "N": n, "TILES": tiles, "num_warps": min(16, max(1, tiles // 8))}
         reads = {"X": x, "GAIN": gain}
-        launch("norm", (m,), reads, {**writes, "RSTD": rstd}, eps, **sizes, POWER_OF_TWO=self.power_of_two)
+        launch("norm", (m,), reads, {**writes, "RSTD": rstd}, eps, **sizes, ROUNDING=self._rounding)
         assert out.rows is not None
         return out.rows, rstd
 
@@ -92,7 +98,7 @@ class TritonKernels(TorchKernels):
         elif backward:  # a tile would straddle gate and up
             kept = self.cast(Tiles(h)).rows
         reads, grid = {"H": h, "WEIGHTS": weights, **_sorted(groups)}, _blocks(m, n, height)
-        launch("swiglu", grid, reads, writes, M=m, N=n, HEIGHT=height, POWER_OF_TWO=self.power_of_two, num_warps=8)
+        launch("swiglu", grid, reads, writes, M=m, N=n, HEIGHT=height, ROUNDING=self._rounding, num_warps=8)
         assert out.rows is not None
         return out.rows, kept
 
@@ -112,7 +118,7 @@ class TritonKernels(TorchKernels):
         height, split = (TILE, 3) if fused.fp8 else (32, 1)
         sizes = {"M": m, "slot_count": slots, "N": n, "HEIGHT": height, "PARTS": split, "num_warps": 8}
         grid, writes["WEIGHTS_GRAD"] = (_blocks(m, n, height)[0] * split,), parts
-        launch("swiglu_backward", grid, reads, writes, **sizes, POWER_OF_TWO=self.power_of_two)
+        launch("swiglu_backward", grid, reads, writes, **sizes, ROUNDING=self._rounding)
         if self.fp8 and not fused.fp8:
             h_grad, output = self.cast(Tiles(writes["ROWS"]), True, True), self.cast(Tiles(more["ROWS"]), False, True)
         assert output.columns is not None
@@ -176,13 +182,17 @@ class TritonKernels(TorchKernels):
         launch("softmax_gradient", grid, reads, {"GRAD": grad}, N=n, WIDTH=width, num_warps=8)
         return grad
 
+    @property
+    def _rounding(self) -> int:
+        return _POWER_OF_TWO * self.power_of_two + _THROUGH_FP16 * (self.capability < 90)
+
     def _cast(
         self, x: Tiles, rows: bool, columns: bool, gain: Tensor | None = None, rstd: Tensor | None = None
     ) -> Operand:
         m, n = x.data.shape
         out, writes = self._allocate(x.data, m, n, rows, columns)
         reads = {"X": x.data, "X_SCALES": _scales(x), "GAIN": gain, "RSTD": rstd}
-        launch("cast", _blocks(m, n), reads, writes, M=m, N=n, POWER_OF_TWO=self.power_of_two, num_warps=8)
+        launch("cast", _blocks(m, n), reads, writes, M=m, N=n, ROUNDING=self._rounding, num_warps=8)
         return out
 
     def _allocate(self, like: Tensor, m: int, n: int, rows: bool, columns: bool) -> tuple[Operand, dict[str, Any]]:

@@ -20,6 +20,8 @@ KERNELS = {
         *(products.product, products.packed_product, products.weight_gradient),
     )
 }
+binaries: set[object] = set()
+"""Each compiled kernel that has run on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Launch:
         kernel, device = KERNELS[self.name], next(iter(self.writes.values())).device
         if device.type == "cuda":
             with torch.cuda.device(device):
-                kernel[self.grid](**self.arguments())
+                binaries.add(kernel[self.grid](**self.arguments()))
         else:
             from megatrain.kernels.triton.triton_private import interpret
 

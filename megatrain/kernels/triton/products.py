@@ -68,7 +68,7 @@ def _store_product(total, OUT, m, n, M, N: tl.constexpr, TMA: tl.constexpr):
         tl.store(pointers, total.to(OUT.dtype.element_ty), inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["M"])
 def product(
     A, A_SCALES, B, B_SCALES, EXPERT_OF_TILE, END, OUT, M, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     TRANSPOSED: tl.constexpr, STEP: tl.constexpr, WIDE: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
@@ -157,7 +157,7 @@ def weight_gradient(
         _store_gradient(lower, OUT, m + 1, n, M, N, ACCUMULATE)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["M"])
 def packed_product(
     A, A_SCALES, B, B_SCALES, EXPERT_OF_TILE, END, OUT, M, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     WIDTH: tl.constexpr,

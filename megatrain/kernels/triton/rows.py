@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["M"])
 def norm_backward(
     GRAD, X, GAIN, RSTD, X_GRAD, GAIN_GRAD, M, N: tl.constexpr, WIDTH: tl.constexpr, HEIGHT: tl.constexpr
 ):

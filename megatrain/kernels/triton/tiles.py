@@ -3,6 +3,8 @@
 A pointer that is None switches its part off. Tensors are contiguous. Row tiles are codes [M, N] with scales
 [N/128, M]; column tiles are codes [N, M rounded up] with scales [M/128, N]. So a product finds its codes contiguous
 along the sum, and the scales of one step side by side. Without scales, plain values are written.
+
+Counts of rows vary from pass to pass, so no kernel is specialised on them: each new kind would be a compilation.
 """
 
 # Triton reads annotations as part of its own language, so only constants have them.
@@ -13,6 +15,9 @@ import triton
 import triton.language as tl
 
 from megatrain.quant import formats, mxfp4
+
+POWER_OF_TWO, THROUGH_FP16 = tl.constexpr(1), tl.constexpr(2)
+"""The flags of a kernel's ROUNDING: scales are powers of two; this GPU makes FP8 by way of FP16."""
 
 _ROUND_UP = tl.constexpr(formats.ROUND_UP["e4m3"])
 _EXPONENT = tl.constexpr(formats.EXPONENT_BITS)
@@ -29,15 +34,20 @@ def _size_bits(x):
 
 
 @triton.jit
-def _encode(x, amax_bits, POWER_OF_TWO: tl.constexpr):
+def _encode(x, amax_bits, ROUNDING: tl.constexpr):
     bits = tl.maximum(amax_bits, _SMALLEST_AMAX)
-    if POWER_OF_TWO:
+    if POWER_OF_TWO & ROUNDING:
         bits = (bits + _ROUND_UP) & _EXPONENT
         scale = bits.to(tl.float32, bitcast=True)
         x = x * (0x7F000000 - bits).to(tl.float32, bitcast=True)
     else:
         scale = tl.div_rn(bits.to(tl.float32, bitcast=True), 448.0)
         x = tl.div_rn(x, scale)
+    if THROUGH_FP16 & ROUNDING:
+        # Triton truncates to FP16 and then rounds, so a value just above a tie would round as the tie does. Setting
+        # FP16's last bit whenever a lower one is set (a sticky bit) keeps it above.
+        bits = x.to(tl.int32, bitcast=True)
+        x = (bits | ((bits & 0x1FFF) != 0).to(tl.int32) << 13).to(tl.float32, bitcast=True)
     return x.to(tl.float8e4nv), tl.where(amax_bits < _EXPONENT, scale, float("nan"))
 
 
@@ -68,10 +78,10 @@ def _load(X, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
 
 
 @triton.jit
-def _store_rows(x, OUT, SCALES, row, column, M, N: tl.constexpr, POWER_OF_TWO: tl.constexpr):
+def _store_rows(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl.constexpr):
     if OUT is not None:
         if SCALES is not None:
-            x, scale = _encode(x, tl.max(_size_bits(x), 1, keep_dims=True), POWER_OF_TWO)
+            x, scale = _encode(x, tl.max(_size_bits(x), 1, keep_dims=True), ROUNDING)
             scales, present = _row_scales(SCALES, row, column, M, x.shape[0])
             tl.store(scales, scale, present)
         pointers, inside = _block(OUT, row, column, M, N, x.shape[0])
@@ -79,9 +89,9 @@ def _store_rows(x, OUT, SCALES, row, column, M, N: tl.constexpr, POWER_OF_TWO: t
 
 
 @triton.jit
-def _store_columns(x, OUT, SCALES, row, column, M, N: tl.constexpr, POWER_OF_TWO: tl.constexpr):
+def _store_columns(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl.constexpr):
     if OUT is not None:
-        codes, scale = _encode(x, tl.max(_size_bits(x), 0, keep_dims=True), POWER_OF_TWO)
+        codes, scale = _encode(x, tl.max(_size_bits(x), 0, keep_dims=True), ROUNDING)
         down, across = tl.arange(0, 128)[:, None], tl.arange(0, 128)[None, :]
         height, inside = (M + 127) // 128 * 128, column + across < N
         tl.store(SCALES + tl.cast(row // 128, tl.int64) * N + column + across, scale, inside)
@@ -102,10 +112,8 @@ def _is_spare(row, END):
         return row >= tl.load(END)
 
 
-@triton.jit
-def cast(
-    X, X_SCALES, GAIN, RSTD, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M, N: tl.constexpr, POWER_OF_TWO: tl.constexpr
-):
+@triton.jit(do_not_specialize=["M"])
+def cast(X, X_SCALES, GAIN, RSTD, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M, N: tl.constexpr, ROUNDING: tl.constexpr):
     """Tiles X [M, N], after finishing its norm if GAIN is given."""
     row, column = _corner(tl.program_id(0), N, 128)
     x = _load(X, X_SCALES, row, column, M, N, 128)
@@ -113,14 +121,14 @@ def cast(
         rows, columns = row + tl.arange(0, 128)[:, None], column + tl.arange(0, 128)[None, :]
         x = x * tl.load(RSTD + rows, rows < M, 0.0) * tl.load(GAIN + columns, columns < N, 0.0)
         x = x.to(X.dtype.element_ty).to(tl.float32)
-    _store_rows(x, ROWS, ROW_SCALES, row, column, M, N, POWER_OF_TWO)
-    _store_columns(x, COLUMNS, COLUMN_SCALES, row, column, M, N, POWER_OF_TWO)
+    _store_rows(x, ROWS, ROW_SCALES, row, column, M, N, ROUNDING)
+    _store_columns(x, COLUMNS, COLUMN_SCALES, row, column, M, N, ROUNDING)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["M", "T"])
 def gather(
     X, X_SCALES, SLOTS, END, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M, T,
-    N: tl.constexpr, TOP_K: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+    N: tl.constexpr, TOP_K: tl.constexpr, ROUNDING: tl.constexpr,
 ):  # fmt: skip
     """Sorts the row tiles X [T, N] by expert. Row tiles move as they are; column tiles are made from their values."""
     row, column = _corner(tl.program_id(0), N, 128)
@@ -129,14 +137,14 @@ def gather(
     slots, columns = tl.load(SLOTS + row + tl.arange(0, 128)[:, None]), column + tl.arange(0, 128)[None, :]
     tokens = tl.maximum(slots, 0).to(tl.int32) // TOP_K
     x = tl.load(X + tokens.to(tl.int64) * N + columns, (slots >= 0) & (columns < N), 0.0)
-    _store_rows(x, ROWS, None, row, column, M, N, POWER_OF_TWO)
+    _store_rows(x, ROWS, None, row, column, M, N, ROUNDING)
     scale = tl.load(X_SCALES + tl.cast(column // 128, tl.int64) * T + tokens, slots >= 0, 1.0)
     if ROW_SCALES is not None:
         tl.store(_row_scales(ROW_SCALES, row, column, M, 128)[0], scale)
-    _store_columns(x.to(tl.float32) * scale, COLUMNS, COLUMN_SCALES, row, column, M, N, POWER_OF_TWO)
+    _store_columns(x.to(tl.float32) * scale, COLUMNS, COLUMN_SCALES, row, column, M, N, ROUNDING)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["M", "T"])
 def scatter(
     X, X_SCALES, ROW_OF_SLOT, STARTS, COUNTS, ROWS, ROW_SCALES, M, T, N: tl.constexpr, TOP_K: tl.constexpr
 ):  # fmt: skip
@@ -178,7 +186,7 @@ def _encode_through_fp4(w):
 
 @triton.jit
 def cast_weight(
-    W, CODES, TRANSPOSED, SCALES, M: tl.constexpr, N: tl.constexpr, FP4: tl.constexpr, POWER_OF_TWO: tl.constexpr
+    W, CODES, TRANSPOSED, SCALES, M: tl.constexpr, N: tl.constexpr, FP4: tl.constexpr, ROUNDING: tl.constexpr
 ):
     """W [E, M, N] in 128 x 128 blocks: CODES [E, M, N], TRANSPOSED [E, N, M] and SCALES [E, M/128, N/128]."""
     row, column = _corner(tl.program_id(0), N, 128)
@@ -187,15 +195,15 @@ def cast_weight(
     if FP4:
         codes, scale = _encode_through_fp4(w)
     else:
-        codes, scale = _encode(w, tl.max(tl.max(_size_bits(w), 1), 0), POWER_OF_TWO)
+        codes, scale = _encode(w, tl.max(tl.max(_size_bits(w), 1), 0), ROUNDING)
     tl.store(SCALES + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), scale)
-    _store_rows(codes, CODES + first, None, row, column, M, N, POWER_OF_TWO)
+    _store_rows(codes, CODES + first, None, row, column, M, N, ROUNDING)
     if TRANSPOSED is not None:
-        _store_rows(tl.trans(codes), TRANSPOSED + first, None, column, row, N, M, POWER_OF_TWO)
+        _store_rows(tl.trans(codes), TRANSPOSED + first, None, column, row, N, M, ROUNDING)
 
 
-@triton.jit
-def norm(X, GAIN, ROWS, ROW_SCALES, RSTD, M, eps, N: tl.constexpr, TILES: tl.constexpr, POWER_OF_TWO: tl.constexpr):
+@triton.jit(do_not_specialize=["M"])
+def norm(X, GAIN, ROWS, ROW_SCALES, RSTD, M, eps, N: tl.constexpr, TILES: tl.constexpr, ROUNDING: tl.constexpr):
     """One row of RMSNorm(X), held as [TILES, 128]."""
     row, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, TILES)[:, None]
     columns = tiles * 128 + tl.arange(0, 128)[None, :]
@@ -205,7 +213,7 @@ def norm(X, GAIN, ROWS, ROW_SCALES, RSTD, M, eps, N: tl.constexpr, TILES: tl.con
     y = (x * rstd * tl.load(GAIN + columns, columns < N, 0.0)).to(X.dtype.element_ty)
     if ROW_SCALES is not None:
         wide = y.to(tl.float32)
-        y, scale = _encode(wide, tl.max(_size_bits(wide), 1, keep_dims=True), POWER_OF_TWO)
+        y, scale = _encode(wide, tl.max(_size_bits(wide), 1, keep_dims=True), ROUNDING)
         tl.store(ROW_SCALES + tiles.to(tl.int64) * M + row, scale, tiles * 128 < N)
     tl.store(ROWS + row * N + columns, y, columns < N)
 
@@ -228,10 +236,10 @@ def _load_halves(H, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexp
     return gate, up
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["M"])
 def swiglu(
     H, WEIGHTS, SLOTS, END, ROWS, ROW_SCALES, KEPT, KEPT_SCALES, M,
-    N: tl.constexpr, HEIGHT: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+    N: tl.constexpr, HEIGHT: tl.constexpr, ROUNDING: tl.constexpr,
 ):  # fmt: skip
     """Row tiles of silu(gate) * up * routing weight, and of H itself for backward (only if 128 divides N)."""
     row, column = _corner(tl.program_id(0), N, HEIGHT)
@@ -242,16 +250,16 @@ def swiglu(
     if WEIGHTS is not None:
         slots = tl.load(SLOTS + row + tl.arange(0, HEIGHT)[:, None])
         hidden *= tl.load(WEIGHTS + slots, slots >= 0, 0.0)
-    _store_rows(hidden, ROWS, ROW_SCALES, row, column, M, N, POWER_OF_TWO)
-    _store_rows(gate, KEPT, KEPT_SCALES, row, column, M, 2 * N, POWER_OF_TWO)
-    _store_rows(up, KEPT, KEPT_SCALES, row, column + N, M, 2 * N, POWER_OF_TWO)
+    _store_rows(hidden, ROWS, ROW_SCALES, row, column, M, N, ROUNDING)
+    _store_rows(gate, KEPT, KEPT_SCALES, row, column, M, 2 * N, ROUNDING)
+    _store_rows(up, KEPT, KEPT_SCALES, row, column + N, M, 2 * N, ROUNDING)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["M", "slot_count"])
 def swiglu_backward(
     GRAD, H, H_SCALES, WEIGHTS, SLOTS, END,
     ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, HIDDEN, HIDDEN_SCALES, WEIGHTS_GRAD, M, slot_count,
-    N: tl.constexpr, HEIGHT: tl.constexpr, PARTS: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+    N: tl.constexpr, HEIGHT: tl.constexpr, PARTS: tl.constexpr, ROUNDING: tl.constexpr,
 ):  # fmt: skip
     """Both tilings of H's gradient, column tiles of the recomputed output, and WEIGHTS_GRAD [N/128, slots] to sum.
 
@@ -272,9 +280,9 @@ def swiglu_backward(
             if part == 2:
                 hidden = silu * up * weight
                 if ROW_SCALES is None:
-                    _store_rows(hidden, HIDDEN, None, row, column, M, N, POWER_OF_TWO)
+                    _store_rows(hidden, HIDDEN, None, row, column, M, N, ROUNDING)
                 else:
-                    _store_columns(hidden, HIDDEN, HIDDEN_SCALES, row, column, M, N, POWER_OF_TWO)
+                    _store_columns(hidden, HIDDEN, HIDDEN_SCALES, row, column, M, N, ROUNDING)
             else:
                 x = grad * silu if part == 1 else grad * up * (sigmoid + silu * (1 - sigmoid))
                 if part == 1 and WEIGHTS is not None:
@@ -286,5 +294,5 @@ def swiglu_backward(
                     inside = inside & (column + tl.arange(0, 128)[None, :] < N)
                     tl.store(pointers + part * N, x.to(ROWS.dtype.element_ty), inside)
                 else:
-                    _store_rows(x, ROWS, ROW_SCALES, row, column + part * N, M, 2 * N, POWER_OF_TWO)
-                    _store_columns(x, COLUMNS, COLUMN_SCALES, row, column + part * N, M, 2 * N, POWER_OF_TWO)
+                    _store_rows(x, ROWS, ROW_SCALES, row, column + part * N, M, 2 * N, ROUNDING)
+                    _store_columns(x, COLUMNS, COLUMN_SCALES, row, column + part * N, M, 2 * N, ROUNDING)

@@ -1,0 +1,52 @@
+"""`train.recompute=projections`: attention's queries, keys and values are made again in backward, and it runs once.
+
+torch's selective checkpoints cannot do this. They do not see inside a compiled kernel such as masked attention, so
+they run it twice, and they send every other operation through Python.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+
+def attend_recomputing_inputs(
+    attend: Callable[..., Tensor], project: Callable[..., Sequence[Tensor]], *latents: Tensor
+) -> Tensor:
+    """attend(*project(*latents)), keeping for backward nothing that `project` makes."""
+    if torch.compiler.is_compiling():  # the compiler recomputes a checkpoint's outputs wherever backward needs them
+        return attend(*checkpoint(project, *latents, use_reentrant=False, preserve_rng_state=False))
+    inputs = checkpoint(lambda *x: _Save.apply(*project(*x)), *latents, use_reentrant=False, preserve_rng_state=False)
+    node = inputs[0].grad_fn
+    if node is None:  # all that comes before is frozen
+        return attend(*inputs)
+    places = {id(x.untyped_storage()): place for place, x in enumerate(inputs)}
+    recomputed = cache(lambda: node.saved_tensors)  # reading these makes the checkpoint run `project` again
+
+    def pack(x: Tensor) -> Any:
+        """Of an input, or of a view of one, only the place and the layout are kept."""
+        place = places.get(id(x.untyped_storage()))
+        return x.detach() if place is None else (place, x.shape, x.stride(), x.storage_offset())
+
+    def unpack(kept: Any) -> Tensor:
+        return kept if isinstance(kept, Tensor) else recomputed()[kept[0]].as_strided(*kept[1:])
+
+    with saved_tensors_hooks(pack, unpack):
+        return attend(*inputs)
+
+
+class _Save(torch.autograd.Function):
+    """Passes tensors on, and saves them, so that the checkpoint around it can give them back."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*tensors)
+        return tuple(x.view_as(x) for x in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return grads
