@@ -1,4 +1,4 @@
-"""Runs a function on several Gloo ranks."""
+"""Runs a function on several ranks: over NCCL if there are GPUs, and otherwise over Gloo."""
 
 import multiprocessing
 import os
@@ -17,12 +17,17 @@ CONTEXT.set_forkserver_preload(
 )
 
 
-def _rank_main(rank, size, folder, function, args):
+def _rank_main(rank, size, on_gpus, folder, function, args):
     try:
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), CUDA_VISIBLE_DEVICES="")
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
-        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
+        if on_gpus:
+            torch.cuda.set_device(rank)
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        backend = "nccl" if on_gpus else "gloo"
+        dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
         torch.save(function(*args), folder / f"result-{rank}")
         dist.barrier()
     except BaseException:
@@ -35,7 +40,8 @@ def run_ranks(size, function, *args, timeout=600):
     """Each rank's result of a module-level function. The first failure ends the others and is raised."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ranks = [CONTEXT.Process(target=_rank_main, args=(rank, size, folder, function, args)) for rank in range(size)]
+        shared = size, torch.cuda.is_available(), folder, function, args
+        ranks = [CONTEXT.Process(target=_rank_main, args=(rank, *shared)) for rank in range(size)]
         try:
             for process in ranks:
                 process.start()
@@ -51,4 +57,4 @@ def run_ranks(size, function, *args, timeout=600):
             for process in ranks:
                 if process.is_alive():
                     process.kill()
-        return [torch.load(folder / f"result-{rank}", weights_only=False) for rank in range(size)]
+        return [torch.load(folder / f"result-{rank}", "cpu", weights_only=False) for rank in range(size)]

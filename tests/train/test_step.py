@@ -5,6 +5,7 @@ from megatrain.parallel.shards import Placement, Shard
 from megatrain.parallel.world import World
 from megatrain.train.optimizer import AdamW, sum_of_squares
 from megatrain.train.trainer import Trainer
+from tests.gpu.needs import skip_unless_native
 from tests.small import EOS, FRONTIER, assemble, batch, new_trainer, relative_error, small_config, snapshot
 
 RECIPES = ["fp32", "bf16", "fp8"]
@@ -143,8 +144,10 @@ def test_blocks_compile_without_a_graph_break(recipe):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware("CUDA graphs are not simulated")
 @pytest.mark.parametrize("recipe", ["bf16", "fp8"])
 def test_a_captured_step_equals_an_eager_one(recipe):
+    skip_unless_native(recipe)
     config = small_config(f"precision.recipe={recipe}", "data.mask_documents=false", "train.steps=6")
     eager, captured, graph = new_trainer(config), new_trainer(config), torch.cuda.CUDAGraph()
     samples = batch(config).cuda()
