@@ -1,184 +1,213 @@
-"""Everything that needs a GPU, in one command: the GPU tests, the kernels' speed against their targets, and the step.
+"""Checks megatrain on this machine's GPUs, then times it, and writes one JSON file that can be attached to a report.
 
-Kernels run at DeepSeek-V3's expert shape, 8 experts of 7168 x 2048 with about 4096 tokens each, routed uniformly at
-random. A time is the median of 20 calls between CUDA events, after 5 to warm up; every call moves far more than L2
-holds. FLOPs count real tokens, not padding. Bytes are the least that an operation must read and write. The whole
-layer is forward and backward with sorting, quantisation and FP32 accumulation; its weights are already quantised, as
-in all but the first micro-batch of a step.
+Correctness comes first:
+  doctor    each back end against its definition on every GPU, and the collectives between them
+  training  `small` on the embedded text, with MTP and document masking, in `fp8` and `bf16`; on all GPUs together
+  tests     the GPU tests, which include each engine and kind of parallelism if there are several GPUs
+Then speed:
+  kernels   each Triton kernel (kernel_speed.py)
+  step      a whole step, beside TorchTitan if that is installed (step.py)
 
-It ends within 8 minutes, and goes on past a part that fails or overruns. The step's target is 1.5 times TorchTitan's
-best; step.py has more shapes and settings. Exits 1 if a test or a kernel gives a wrong result.
-A missed speed target is marked, and is no failure.
-`--rehearse` runs the tables on a CPU at a toy size, to check this script.
+It needs only megatrain and pytest. It ends within 8 minutes, and goes on past a part that fails or overruns; either
+makes it exit 1. A second run is much quicker, since it compiles nothing.
 """
 
 import argparse
+import json
 import os
+import platform
 import signal
-import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from itertools import pairwise
+from importlib import metadata
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
+import psutil
 import torch
-import torch.nn.functional as F
 
-from megatrain.config.precision import PrecisionConfig
-from megatrain.kernels.cases import cases
-from megatrain.precision import Linear, Precision, routed_experts
-
-ROOT = Path(__file__).parents[1]
-Shape = tuple[int, int, int, int, int]  # tokens, model width, expert width, experts, choices for each token
-
-PRODUCT_TARGETS = {
-    "product (experts)": 1100,
-    "product, transposed (experts)": 1100,
-    "weight_gradient (experts)": 900,
-    "weight_gradient, accumulated (experts)": 900,
-}
-LAYER_TARGET, BANDWIDTH_TARGET = 800, 2.5
-TOTAL_SECONDS = 460
-PARTS = {  # each one's command, and its share of the time
-    "tests": (["-m", "pytest", "-q", "-m", "gpu"], 3),
-    "kernels": ([__file__, "--table"], 2),
-    "step": (
-        [
-            "benchmarks/step.py",
-            "--shapes",
-            "v2-lite",
-            "v3",
-            "--routing",
-            "balanced",
-            "--without",
-            "flex",
-            "transformers",
-        ],
-        4,
-    ),
-}
+ROOT = Path(__file__).resolve().parents[1]
+PACKAGES = ("megatrain", "torch", "triton", "deepspeed", "transformer_engine", "fla-core", "torchtitan")
+SMALL = "small train.steps=200 optimizer.warmup_steps=40 train.validate_every=100 train.validation_sequences=16"
+TOY = """tiny model.num_hidden_layers=1 model.first_k_dense_replace=0 model.n_routed_experts=4 data.seq_len=16
+    data.vocab_size=512 model.max_position_embeddings=16"""
+TOY_TRAINING = "train.steps=2 optimizer.warmup_steps=1 train.validation_sequences=1"
+LARGEST_GAP = 0.02  # between the recipes' last validation losses, as a share
 
 
-def seconds(call: Callable[[], Any], device: torch.device) -> float:
-    if device.type != "cuda":
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(25)]
-    for event in events:
-        call()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(before.elapsed_time(after) for before, after in pairwise(events[4:])) / 1e3
+class Failure(Exception):
+    pass
 
 
-def show(name: str, rate: float, unit: str, target: float | None = None, error: float | None = None) -> None:
-    verdict = "" if target is None else f"{target}, {'met' if rate >= target else 'MISSED'}"
-    print(f"| {name} | {rate:.4g} {unit} | {verdict} | {'' if error is None else f'{error:.1e}'} |", flush=True)
+class Part:
+    """Runs one part's commands, each in processes of its own, since a bad kernel spoils the process that ran it."""
 
+    def __init__(self, seconds: float, scratch: Path, toy: bool) -> None:
+        self.deadline, self.scratch, self.toy = time.monotonic() + seconds, scratch, toy
+        self.output = ""
+        self.results: dict[str, Any] = {}
 
-def time_kernels(precision: Precision, shape: Shape) -> list[str]:
-    """Prints a row for each kernel, and returns the names of those that are wrong."""
-    wrong, device = [], precision.device
-    kernels: Any = precision.kernels
-    for case in cases(kernels, device, *shape, ragged=False):
-        error = case.error()
-        wrong += [] if error <= case.tolerance else [case.name]
-        if not case.flops:
-            quantises = "cast" in case.name or "swiglu" in case.name or case.name in ("norm", "norm_columns")
-            rate = case.bytes / seconds(case.run, device) / 1e12
-            show(case.name, rate, "TB/s", BANDWIDTH_TARGET if quantises else None, error)
-            continue
-        rate = case.flops / seconds(case.run, device) / 1e12
-        show(case.name, rate, "TFLOP/s", PRODUCT_TARGETS.get(case.name), error)
-        if case.name in PRODUCT_TARGETS:
-            other = replace(case, kernels=replace(kernels, wide=False))
-            show("the same in single tiles", case.flops / seconds(other.run, device) / 1e12, "TFLOP/s")
-    return wrong
-
-
-def time_layer(recipe: str, device: torch.device, shape: Shape) -> float:
-    """TFLOP/s."""
-    tokens, d, inner, experts, top_k = shape
-    precision = Precision(PrecisionConfig.model_validate({"recipe": recipe, "backend": "triton"}), device)
-    precision.accumulate_in_place = True
-    with device:
-        layers = Linear(d, 2 * inner, precision, experts), Linear(inner, d, precision, experts)
-        x, grad = (torch.randn(tokens, d, dtype=precision.dtype, requires_grad=True) for _ in range(2))
-        ids, weights = torch.randint(experts, (tokens, top_k)), torch.rand(tokens, top_k, requires_grad=True)
-    for layer in layers:
-        torch.nn.init.normal_(layer.weight, std=0.02)
-
-    def both_passes() -> None:
-        x.grad = weights.grad = None
-        routed_experts(x, ids, weights, *layers).backward(grad.detach())
-
-    return 3 * 2 * tokens * top_k * 3 * d * inner / seconds(both_passes, device) / 1e12
-
-
-def time_cublaslt(device: torch.device, shape: Shape) -> float:
-    """TFLOP/s of the library's blockwise product on the dense case's shape, to compare with `product`."""
-    m, k, n = shape[0], shape[1], 2 * shape[2]
-    with device:
-        a, b = (torch.randn(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
-        a_scale, b_scale = torch.ones(k // 128, m).T, torch.ones(n // 128, k // 128).T
-    by_rows, by_blocks = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
-    return 2 * m * n * k / seconds(lambda: F.scaled_mm(a, b.T, a_scale, by_rows, b_scale, by_blocks), device) / 1e12
-
-
-def kernel_table(rehearse: bool) -> list[str]:
-    """Prints the table, and gives the kernels whose results are wrong."""
-    device, shape = (
-        torch.device("cpu" if rehearse else "cuda"),
-        (8, 128, 128, 2, 2) if rehearse else (4096, 7168, 2048, 8, 8),
-    )
-    precision = Precision(PrecisionConfig(recipe="fp8", backend="triton"), device)
-    print(f"{precision.describe() if rehearse else torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-    print("| Operation | Rate | H100 target | Error |\n|---|--:|---|--:|")
-    wrong = time_kernels(precision, shape)
-    show("whole expert layer, fp8", time_layer("fp8", device, shape), "TFLOP/s", LAYER_TARGET)
-    show("whole expert layer, bf16", time_layer("bf16", device, shape), "TFLOP/s")
-    try:
-        show("cuBLASLt's dense product", time_cublaslt(device, shape), "TFLOP/s")
-    except (RuntimeError, ValueError) as error:  # it needs Hopper and CUDA 12.9
-        print(f"\ncuBLASLt's blockwise product cannot run here: {str(error).splitlines()[0]}")
-    return wrong
-
-
-def run_part(name: str, limit: float) -> str | None:
-    """In a process of its own, since a bad kernel spoils its process. Gives what went wrong."""
-    print(f"\n## {name}\n", flush=True)
-    with subprocess.Popen([sys.executable, "-u", *PARTS[name][0]], cwd=ROOT, start_new_session=True) as process:
+    def python(self, *arguments: Any) -> str:
+        """Shows the output when the command has ended, and gives it. Raises if it fails or the time is up."""
+        command, log = [sys.executable, "-u", *map(str, arguments)], self.scratch / "output"
+        with log.open("w") as file:
+            process = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=subprocess.STDOUT, start_new_session=True)
         try:
-            return f"{name} failed" if process.wait(limit) else None
-        except subprocess.TimeoutExpired:
-            return f"{name} was cut short after {limit:.0f} s; run it alone with --parts {name}"
+            if code := process.wait(max(0, self.deadline - time.monotonic())):
+                raise Failure(f"exit code {code}")
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _end(process)
+            self.output = log.read_text(errors="replace")
+            print(self.output, end="", flush=True)
+        return self.output
+
+    def megatrain(self, *arguments: Any) -> str:
+        """With a rank on each GPU."""
+        gpus = torch.cuda.device_count()
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={gpus}"]
+        return self.python(*(launcher if gpus > 1 else []), "-m", "megatrain", *arguments)
+
+    def benchmark(self, script: str, *arguments: str) -> None:
+        """Keeps what it had measured, even if it then fails."""
+        file = self.scratch / f"{script}.json"
+        try:
+            self.python(f"benchmarks/{script}", "--json", file, *arguments)
+        finally:
+            with suppress(OSError, ValueError):
+                self.results["measured"] = json.loads(file.read_text())
+
+
+def _end(process: subprocess.Popen) -> None:
+    """Kills a command and all that it started. torchrun's ranks are in sessions of their own."""
+    with suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def doctor(part: Part) -> None:
+    try:
+        part.megatrain("doctor", "--json", *(f"{TOY} train.global_batch_size=1".split() if part.toy else []))
+    finally:
+        for line in part.output.splitlines():
+            if line.startswith('{"ok"'):
+                part.results |= json.loads(line)
+
+
+def training(part: Part) -> None:
+    """Each recipe must learn with no back end passed over, and both must end at nearly the same loss."""
+    gpus, gpu = torch.cuda.device_count(), torch.cuda.get_device_properties(0)
+    sequences = 1 if part.toy else 8 if gpu.total_memory > 30e9 else 4
+    keys = (f"{TOY} {TOY_TRAINING}" if part.toy else SMALL).split()
+    keys += [f"train.micro_batch_size={sequences}", f"train.global_batch_size={sequences * gpus}"]
+    keys += ["data.mask_documents=true", "checkpoint.every=0", "checkpoint.keep=1", f"parallel.ep={2 - gpus % 2}"]
+    losses = []
+    for recipe in ["fp8", "bf16"] if (gpu.major, gpu.minor) >= (8, 9) else ["bf16"]:
+        with tempfile.TemporaryDirectory(dir=part.scratch) as run:  # a checkpoint of `small` has 9 GB
+            try:
+                output = part.megatrain("train", *keys, f"precision.recipe={recipe}", f"run.dir={run}")
+            finally:
+                rows = part.results[recipe] = _metrics(Path(run))
+        if "WARNING" in output or "no sample" in output:
+            raise Failure(f"{recipe} gave a warning")
+        if rows[-1]["skipped_steps"] or not rows[-1]["val_loss"] < rows[0]["val_loss"]:
+            raise Failure(f"{recipe} skipped a step, or did not learn")
+        losses.append(rows[-1]["val_loss"])
+    if not abs(losses[0] / losses[-1] - 1) < LARGEST_GAP:
+        raise Failure(f"fp8 and bf16 end at validation losses of {losses[0]:.3f} and {losses[-1]:.3f}")
+
+
+def _metrics(run: Path) -> list[dict[str, Any]]:
+    kept = ("step", "loss", "val_loss", "grad_norm", "skipped_steps", "tokens_per_s", "mfu", "peak_memory_gb")
+    lines = (run / "metrics.jsonl").read_text().splitlines() if (run / "metrics.jsonl").exists() else []
+    return [{key: row[key] for key in kept if key in row} for row in map(json.loads, lines)]
+
+
+def tests(part: Part) -> None:
+    report, chosen = part.scratch / "tests.xml", ["-k", "test_training_goes_on or test_without_gradients"] * part.toy
+    try:
+        part.python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "gpu", f"--junitxml={report}", *chosen)
+    finally:
+        for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
+            outcomes = [f"{child.tag}: {child.get('message')}" for child in case]
+            part.results[f"{case.get('classname')}.{case.get('name')}"] = outcomes[0] if outcomes else "passed"
+
+
+def kernels(part: Part) -> None:
+    part.benchmark("kernel_speed.py", *["--toy"] * part.toy)
+
+
+def step(part: Part) -> None:
+    large = torch.cuda.get_device_properties(0).total_memory > 70e9
+    shapes = ["toy", "--steps", "1"] if part.toy else ["small", *["v2-lite", "v3"] * large]
+    without = ["flex", "transformers", *["compile"] * part.toy]
+    part.benchmark("step.py", "--routing", "balanced", "--without", *without, "--shapes", *shapes)
+
+
+# Each part, and its share of the time.
+PARTS: dict[str, tuple[Callable[[Part], None], int]] = {
+    "doctor": (doctor, 3),
+    "training": (training, 5),
+    "tests": (tests, 5),
+    "kernels": (kernels, 1),
+    "step": (step, 2),
+}
+
+
+def run_part(name: str, seconds: float, toy: bool) -> dict[str, Any]:
+    print(f"\n## {name}\n", flush=True)
+    start, status = time.monotonic(), "passed"
+    with tempfile.TemporaryDirectory() as scratch:
+        part = Part(seconds, Path(scratch), toy)
+        try:
+            PARTS[name][0](part)
+        except Failure as failure:
+            status = f"failed: {failure}"
+        except subprocess.TimeoutExpired:
+            status = f"cut short after {seconds:.0f} s; run it alone with --parts {name}"
+    found = {"status": status, "seconds": round(time.monotonic() - start, 1), "results": part.results}
+    return found if status == "passed" else found | {"output": part.output[-20_000:]}
+
+
+def describe_machine() -> dict[str, Any]:
+    versions: dict[str, str | None] = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    for name in PACKAGES:
+        versions[name] = next((found.version for found in metadata.distributions(name=name)), None)
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    described = [{"name": g.name, "capability": f"{g.major}.{g.minor}", "bytes": g.total_memory} for g in gpus]
+    return {"versions": versions, "gpus": described}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--table", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--out", type=Path, help="a new file [default: gpu-check-DATE-TIME.json]")
+    parser.add_argument("--minutes", type=float, default=7.7, help="for all parts together [default: 7.7]")
+    parser.add_argument("--toy", action="store_true", help="tiny shapes and two tests, to check this script")
     args = parser.parse_args()
-    if not (args.rehearse or torch.cuda.is_available()):
-        parser.error("no CUDA device was found; --rehearse checks this script on a CPU")
-    if args.rehearse or args.table:
-        failed = kernel_table(args.rehearse)
-    else:
-        end, failed = time.monotonic() + TOTAL_SECONDS, []
-        for index, name in enumerate(args.parts):  # time that a part does not use goes to the later ones
-            shares = [PARTS[part][1] for part in args.parts[index:]]
-            failed += filter(None, [run_part(name, (end - time.monotonic()) * shares[0] / sum(shares))])
-    sys.exit("; ".join(failed) or 0)
+    out = args.out or Path(time.strftime("gpu-check-%Y%m%d-%H%M%S.json"))
+    if not torch.cuda.is_available():
+        parser.error("no CUDA device was found")
+    if out.exists() or not out.parent.is_dir():
+        parser.error(f"--out {out} must be a new file, in a folder that exists")
+    report, parts, end = describe_machine(), {}, time.monotonic() + 60 * args.minutes
+    names = [name for name in PARTS if name in args.parts]
+    for index, name in enumerate(names):
+        # A part may borrow half of what the later ones would get: speed matters only once the results are right.
+        own, *later = (PARTS[other][1] for other in names[index:])
+        parts[name] = run_part(name, (end - time.monotonic()) * own / (own + sum(later) / 2), args.toy)
+        ok = all(part["status"] == "passed" for part in parts.values())
+        out.write_text(json.dumps({"ok": ok, **report, "toy": args.toy, "parts": parts}, indent=1) + "\n")
+    print("\n## summary\n", *(f"{name}: {part['status']}" for name, part in parts.items()), f"\nSee {out}", sep="\n")
+    sys.exit(0 if ok else 1)
 
 
 if __name__ == "__main__":

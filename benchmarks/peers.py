@@ -15,7 +15,7 @@ from megatrain.config import Config, with_overrides
 from megatrain.parallel.world import World
 from megatrain.train.trainer import Trainer
 
-Step = Callable[[Tensor], object]
+Step = Callable[[Tensor], Tensor]  # from a batch to its loss
 LR = 1e-6  # too small to change the routing that is being measured
 
 
@@ -36,7 +36,7 @@ def megatrain_step(config: Config, setting: set[str], device: torch.device, bias
     trainer = Trainer(with_overrides(config, *keys, f"optimizer.lr={LR}"), World(0, 1, device), eos_id=-1)
     set_weights(trainer.model, bias)
     trainer.schedule(100)
-    return trainer.step
+    return lambda samples: trainer.step(samples).losses[0]
 
 
 def transformers_model(config: Config, experts: str) -> nn.Module:
@@ -148,11 +148,12 @@ def torchtitan_step(config: Config, setting: set[str], device: torch.device, bia
 def _optimizer_step(model: nn.Module, loss: Callable[[Tensor], Tensor]) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), LR, (0.9, 0.95), weight_decay=0.1, fused=True)
 
-    def step(samples: Tensor) -> None:
-        loss(samples).backward()
+    def step(samples: Tensor) -> Tensor:
+        (value := loss(samples)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        return value.detach()
 
     return step
 

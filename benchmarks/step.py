@@ -7,21 +7,28 @@ gives the first experts a router bias that draws several times their share of th
 MFU counts 2 FLOPs for each multiply-add of the active weights and of causal attention, (S + 1) / 2 keys a query, times
 3 for forward and backward. Its peak is the GPU's dense BF16 rate, or this CPU's measured FP32 product rate. Memory is
 the peak allocated on a GPU, and on a CPU the peak resident size above that after the imports.
+
+A peer that is not installed is skipped and named. The script exits 1 if a step of megatrain's own fails.
 """
 
 import argparse
+import json
 import multiprocessing
 import resource
 import statistics
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from peers import STEPS
 
 from megatrain.config import Config, load_config
 from megatrain.config.account import count_parameters, training_flops
+from megatrain.precision.backends import triton_obstacle
 from megatrain.train.hardware import peak_flops_of
 
 SHAPES = {
@@ -45,6 +52,10 @@ SHAPES = {
         "small": "small model.vocab_size=32768 train.global_batch_size=8",
     },
 }
+TOY = (
+    "tiny model.num_hidden_layers=1 model.first_k_dense_replace=0 model.n_routed_experts=4 model.vocab_size=512 "
+    "data.seq_len=16 train.global_batch_size=1"
+)
 OURS = {"cpu": ["bf16", "fp8", "fp32"], "cuda": ["fp8", "bf16", "fp8 compile"]}
 PEERS = {
     "cpu": {
@@ -77,12 +88,14 @@ def measure(name: str, setting: str, config: Config, kind: str, skewed: bool, st
             config.model.vocab, (config.train.global_batch_size, config.data.seq_len + 1), device=device
         )
         start = time.perf_counter()
-        step(samples)
+        loss = step(samples)
         if kind == "cuda":
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
         if times[-1] > 15 and "compile" not in setting:  # it crawls, and warming up would not change that
             break
+    if not loss.isfinite():
+        raise RuntimeError("the loss is not finite")
     resident = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     memory = torch.cuda.max_memory_allocated() if kind == "cuda" else resident
     return samples[:, 1:].numel() / statistics.median(times[1:] or times), memory
@@ -91,29 +104,35 @@ def measure(name: str, setting: str, config: Config, kind: str, skewed: bool, st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=SHAPES, default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--shapes", nargs="+")
+    parser.add_argument("--shapes", nargs="+", choices=[*SHAPES["cpu"], *SHAPES["cuda"], "toy"])
     parser.add_argument("--routing", nargs="+", choices=["balanced", "skewed"], default=["balanced", "skewed"])
     parser.add_argument(
-        "--without", nargs="+", default=[], metavar="WORD", help="leave out peers' settings with these words"
+        "--without", nargs="+", default=[], metavar="WORD", help="leave out the settings with these words"
     )
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here, as they come")
     args = parser.parse_args()
-    kind = args.device
+    kind, without = args.device, set(args.without)
     peak = peak_flops_of(torch.device(kind))
-    runs = [("megatrain", setting) for setting in OURS[kind]]
-    runs += [
-        (name, s)
-        for name, settings in PEERS[kind].items()
-        for s in settings
-        if not {name, *s.split()} & set(args.without)
+    if kind == "cuda" and triton_obstacle(torch.device(kind), fp8=True):
+        without |= {"fp8", "float8"}
+    missing = [name for name in PEERS[kind] if name not in without and not find_spec(name)]
+    runs = [
+        (name, setting)
+        for name, settings in {"megatrain": OURS[kind], **PEERS[kind]}.items()
+        for setting in settings
+        if name not in missing and not {name, *setting.split()} & without
     ]
+    results: dict[str, list] = {"not_installed": missing, "rows": []}
+    for name in missing:
+        print(f"{name} is not installed, so it is skipped: pip install '.[benchmarks]'")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "megatrain.train.trainer"])
-    print(f"Peak {peak / 1e12:.3f} TFLOP/s. Ratios are those of megatrain {OURS[kind][0]} to the row.\n")
+    print(f"Peak {peak / 1e12:.3f} TFLOP/s. Ratios are those of {' '.join(runs[0])} to the row.\n")
     print("| Shape | Routing | Trainer | Setting | Tokens/s | MFU | Peak MB | Speed ratio | Memory ratio |")
     print("|---|---|---|---|--:|--:|--:|--:|--:|")
     for shape in args.shapes or SHAPES[kind]:
-        words = SHAPES[kind][shape].split()
+        words = (SHAPES["cpu"] | SHAPES["cuda"] | {"toy": TOY})[shape].split()
         micro = words[-1].replace("global", "micro")
         config = load_config([*words, micro, "model.num_nextn_predict_layers=0"])
         label, flops = (
@@ -123,18 +142,24 @@ def main() -> None:
         for routing in args.routing:
             ours = None
             for name, setting in runs:
-                row = f"| {label} | {routing} | {name} | {setting} |"
+                row = {"shape": label, "routing": routing, "trainer": name, "setting": setting}
+                print(f"| {' | '.join(row.values())} |", end=" ", flush=True)
                 try:
                     with ProcessPoolExecutor(1, context) as pool:
-                        rate, memory = pool.submit(
-                            measure, name, setting, config, kind, routing == "skewed", args.steps
-                        ).result()
+                        job = pool.submit(measure, name, setting, config, kind, routing == "skewed", args.steps)
+                        rate, memory = job.result()
                 except Exception as error:
-                    print(row, f"failed: {error!r:.120} |", flush=True)
-                    continue
-                ours = ours or (rate, memory)
-                figures = f"{rate:,.0f} | {rate * flops / peak:.0%} | {memory / 1e6:,.0f}"
-                print(row, f"{figures} | {ours[0] / rate:.2f} | {ours[1] / memory:.2f} |", flush=True)
+                    print(f"failed: {error!r:.120} |", flush=True)
+                    results["rows"].append(row | {"failed": repr(error)})
+                else:
+                    ours = ours or ((rate, memory) if name == "megatrain" else None)
+                    ratios = f"{ours[0] / rate:.2f} | {ours[1] / memory:.2f}" if ours else "|"
+                    print(f"{rate:,.0f} | {rate * flops / peak:.0%} | {memory / 1e6:,.0f} | {ratios} |", flush=True)
+                    results["rows"].append(row | {"tokens_per_s": rate, "mfu": rate * flops / peak, "bytes": memory})
+                if args.json:
+                    args.json.write_text(json.dumps(results))
+    if any("failed" in row and row["trainer"] == "megatrain" for row in results["rows"]):
+        sys.exit("a step of megatrain's own failed")
 
 
 if __name__ == "__main__":
