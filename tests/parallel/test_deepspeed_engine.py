@@ -41,7 +41,7 @@ def test_low_precision_matches_one_process_with_the_same_micro_batches(recipe, s
     shared = f"precision.recipe={recipe} train.micro_batch_size=1 train.global_batch_size=4 train.steps=2"
     errors = worst_errors(2, f"engine=deepspeed zero_stage={stage}", shared)
     assert errors["gradient 1"][0] <= 1e-5
-    assert errors["validation"][0] <= 1e-3  # a last bit of a master can tip a rounding; stale weights give 1e-2
+    assert errors["validation"][0] <= 1e-3  # the last bit of a master weight can tip a rounding
 
 
 def _weighted_micro_batches(*overrides):

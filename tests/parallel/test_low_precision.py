@@ -17,8 +17,9 @@ from tests.parallel.routing import fix_routing
 from tests.ranks import run_ranks
 from tests.small import assemble, new_trainer, relative_error, share, small_config, snapshot, worst_error
 
+# Tensor parallelism cuts at multiples of 128, and a token has two tiles, so that a misplaced scale shows.
 ALIGNED = """
-    model.hidden_size=128 model.num_hidden_layers=2 model.intermediate_size=256 model.moe_intermediate_size=32
+    model.hidden_size=256 model.num_hidden_layers=2 model.intermediate_size=256 model.moe_intermediate_size=32
     model.num_experts_per_tok=4 model.qk_nope_head_dim=32 model.qk_rope_head_dim=32 model.v_head_dim=32
     model.num_attention_heads=8 model.initializer_range=0.02 train.micro_batch_size=1 data.seq_len=16
 """

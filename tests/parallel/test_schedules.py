@@ -52,8 +52,9 @@ def test_no_schedule_deadlocks_under_nccls_ordering(schedule, pp):
         for trains in (True, False):
             with torch.set_grad_enabled(trains):
                 ranks = record(layout, batches)
-            sends = sum(call.kind == "send" for calls in ranks for call in calls)
-            assert sends >= (1 + trains) * batches * (pp - 1)
+            count = Counter(call.kind for calls in ranks for call in calls)
+            assert count["send"] >= (1 + trains) * batches * (pp - 1)
+            assert count["wait"] == count["send"] + count["receive"]
             assert messages_match(ranks) and not rules_that_deadlock(ranks), (batches, trains)
             replayed += 1
     assert replayed
