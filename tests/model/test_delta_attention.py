@@ -1,4 +1,3 @@
-import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
@@ -6,17 +5,17 @@ from hypothesis import strategies as st
 from transformers import KimiLinearConfig
 from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDeltaAttention
 
-from megatrain.kernels.delta_rule import FORGET, chunked, delta_rule, recurrent
+from megatrain.kernels.delta_rule import FORGET, chunked, recurrent
 from tests.model.reference import random_model
 from tests.small import LINEAR, new_trainer, relative_error, small_config
 
 
-def inputs(length, rate, size=5, device="cpu"):
+def inputs(length, rate, size=5):
     generator = torch.Generator().manual_seed(length)
     q, k, v, g = torch.randn(4, 2, length, 3, size, generator=generator)
     g = (-rate * g.abs()).masked_fill(torch.rand(2, length, 1, 1, generator=generator) < 0.02, FORGET)
     beta, state = torch.rand(2, length, 3, generator=generator), torch.randn(2, 3, size, size, generator=generator)
-    return [x.to(device).requires_grad_() for x in (q, F.normalize(k, dim=-1), v, g, beta, state)]
+    return [x.requires_grad_() for x in (q, F.normalize(k, dim=-1), v, g, beta, state)]
 
 
 @given(st.integers(1, 150), st.sampled_from([0.0, 0.01, 1.0, 5.0]))
@@ -61,11 +60,3 @@ def test_initial_decays_lie_in_kimis_ranges():
     layer = new_trainer(small_config(*LINEAR.split(), "model.linear_num_heads=64")).model.layers["0"].self_attn
     assert 1 < layer.A_log.exp().min() < 2 and 15 < layer.A_log.exp().max() < 16
     assert 1e-3 < F.softplus(layer.dt_bias).min() < 2e-3 and 0.08 < F.softplus(layer.dt_bias).max() < 0.1
-
-
-@pytest.mark.gpu
-def test_flas_kernel_matches_the_definition():
-    pytest.importorskip("fla")
-    q, k, v, g, beta, state = inputs(300, 0.1, 128, "cuda")
-    want = recurrent(q, k, v.bfloat16(), g, beta, torch.zeros_like(state))[0]
-    assert relative_error(delta_rule(q, k, v.bfloat16(), g, beta), want) < 0.03

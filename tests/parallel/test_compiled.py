@@ -1,4 +1,3 @@
-from functools import partial
 from unittest import mock
 
 import torch
@@ -9,7 +8,12 @@ from tests.small import record_training
 
 def traced(config):
     """Dynamo and AOTAutograd are what meet our autograd functions, so Inductor's minutes are left out."""
-    with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+    compile = torch.compile
+
+    def without_inductor(function, options=None, **settings):
+        return compile(function, backend="aot_eager", **settings)
+
+    with mock.patch.object(torch, "compile", without_inductor):
         return record_training(config)
 
 
