@@ -115,14 +115,14 @@ def _choose_device(launch: Launch) -> "torch.device":
 def _start_process_group(launch: Launch, device: "torch.device", time_limit: timedelta) -> None:
     import torch.distributed as dist
 
+    from megatrain.parallel.rendezvous import meet
+
     global _joined_other_ranks
     _joined_other_ranks = True
     raise_open_file_limit(launch, device.type)
-    address, port = find_master(launch)
-    os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-    store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=time_limit))
-    store = dist.PrefixStore("megatrain", store)  # torchrun keeps its own keys in the same store
-    choose_gloo_interface(launch, (address, port), store)
+    master = find_master(launch)
+    store = meet(launch, master, time_limit)
+    choose_gloo_interface(launch, master, store)
     # With `device_id`, NCCL would put all of a group's sends and receives on one stream, which stalls the pipeline.
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=time_limit)

@@ -69,9 +69,8 @@ class Watchdog:
 
     def connect(self, world: World) -> None:
         if world.size > 1:
-            # A connection of its own, and keys of its own: a launcher may keep its store over restarts.
-            store = dist.group.WORLD.get_group_store().clone()  # type: ignore[union-attr]
-            self.store = dist.PrefixStore(world.share(os.urandom(4).hex()), store)
+            # A connection of its own, because the main thread's may be waiting for a key.
+            self.store = dist.group.WORLD.get_group_store().clone()  # type: ignore[union-attr]
             self.listener = threading.Thread(target=self._listen, args=(self.store,), daemon=True)
             self.listener.start()
 

@@ -145,6 +145,30 @@ with join(timedelta(minutes=2)) as world:
     assert json.loads((tmp_path / "rank-0").read_text()) == [["fabric0", 2], ["fabric1", 2]]
 
 
+def test_ranks_that_torchrun_restarts_do_not_look_for_the_dead_ones(tmp_path):
+    """Rank 1 comes back only after rank 0 has had the chance to read what rank 1 left in torchrun's store."""
+    rank = """
+import os, pathlib, time, torch
+from datetime import timedelta
+from megatrain.parallel.world import join
+restarted, marker = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0", pathlib.Path("rank 0 is back")
+if restarted and os.environ["RANK"] == "0":
+    marker.touch()
+elif restarted:
+    while not marker.exists():
+        time.sleep(0.1)
+    time.sleep(1)
+with join(timedelta(minutes=2)) as world:
+    assert world.gather(world.sum(torch.ones(1)).item()) == [2, 2]
+    os._exit(0 if restarted else 1)
+"""
+    launcher = ["torchrun", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--nproc-per-node=2"]
+    command = [*launcher, "--max-restarts=1", "--no-python", sys.executable, "-c", rank]
+    with started(command, tmp_path, environment(tmp_path)) as job:
+        assert job.wait(600) == 0
+    assert (tmp_path / "rank 0 is back").exists()
+
+
 def test_late_threads_do_not_abort_a_rank_that_exits(tmp_path):
     """The ranks have Open MPI's variables on one node, and so no MASTER_ADDR."""
     command = [sys.executable, HERE / "late_threads.py", "train", *arguments(tmp_path / "run", "train.steps=1")]

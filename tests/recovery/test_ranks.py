@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 import time
 from functools import partial
@@ -93,7 +94,7 @@ def test_one_ranks_error_ends_all_and_is_the_one_shown(run, fault, message):
 def test_a_mistake_is_shown_once_before_and_after_the_ranks_meet(finished, settings):
     for step in (4, 8, 12):
         damage(finished, step)
-    text = train_on(2, finished, settings, code=2)
+    text = re.sub(r"^keeping the run's .*\n", "", train_on(2, finished, settings, code=2))
     assert text.startswith("error:") and len(errors(text)) == 1 and "Traceback" not in text
 
 

@@ -1,0 +1,46 @@
+"""Connects the ranks to the key-value store through which their process groups find each other."""
+
+import os
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from megatrain.parallel.launchers import Launch
+
+POLL_SECONDS = 0.02
+
+
+def meet(launch: Launch, master: tuple[str, int], time_limit: timedelta) -> dist.Store:
+    """Waits for all ranks, and returns a part of the store that is empty.
+
+    torchrun keeps its store when it restarts the ranks, and with it the addresses of ranks that are dead.
+    """
+    os.environ.update(MASTER_ADDR=master[0], MASTER_PORT=str(master[1]))
+    store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=time_limit))
+    store = dist.PrefixStore("megatrain", store)
+    prefix = _ask_for_prefix(store, launch.rank) if launch.rank else _hand_out_prefix(store, launch.size, time_limit)
+    return dist.PrefixStore(prefix, store)
+
+
+def _ask_for_prefix(store: dist.Store, rank: int) -> str:
+    """The answer comes under a random ticket, so it cannot be one that was left from an earlier start."""
+    ticket = os.urandom(8).hex()
+    store.set(f"ticket/{rank}", ticket)
+    prefix = store.get(f"answer/{ticket}").decode()
+    store.add(f"arrived/{prefix}", 1)
+    return prefix
+
+
+def _hand_out_prefix(store: dist.Store, size: int, time_limit: timedelta) -> str:
+    """Rank 0 answers every ticket that it sees, old or new, until all other ranks have taken the answer."""
+    prefix, answered = os.urandom(8).hex(), set[bytes]()
+    deadline = time.monotonic() + time_limit.total_seconds()
+    while (arrived := store.add(f"arrived/{prefix}", 0)) < size - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"only {arrived + 1} of {size} ranks have started after {time_limit}")
+        if tickets := set(store.multi_get([f"ticket/{rank}" for rank in range(1, size)])) - answered:
+            store.multi_set([f"answer/{ticket.decode()}" for ticket in tickets], [prefix] * len(tickets))
+            answered |= tickets
+        time.sleep(POLL_SECONDS)
+    return prefix
