@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,17 @@ from megatrain.removal import temporary_beside
 
 
 def expand_home(path: str | Path) -> Path:
-    """A path as the user typed it, with a leading `~` or `~user` replaced by that home folder."""
+    """A path as the user typed it, with a leading `~` or `~user` replaced by that home folder.
+
+    It need not exist. One that cannot even be looked up, as its name is too long or its folder closed, is refused.
+    """
     try:
-        return Path(path).expanduser()
+        expanded = Path(path).expanduser()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            expanded.lstat()
+        return expanded
+    except OSError as error:
+        raise UserError(f"cannot use the path {path}: {error.strerror}") from None
     except RuntimeError:
         user = Path(path).parts[0][1:]
         raise UserError(f"{path} names the home of a user {user!r}, who has none; try ~/{str(path)[1:]}") from None

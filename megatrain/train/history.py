@@ -15,7 +15,7 @@ from megatrain.config.loading import to_yaml
 from megatrain.errors import UserError
 from megatrain.files import write_atomically
 from megatrain.parallel.launchers import read_launch
-from megatrain.train.changes import none_loads
+from megatrain.train.changes import none_loads, review_branch
 from megatrain.train.journal import Journal
 from megatrain.train.origin import load_weights
 from megatrain.train.ownership import run_of, starter_of
@@ -79,7 +79,9 @@ class History:
         if self.config.train.resume_from:
             self._fill(checkpoint := folder.open_checkpoint(source))
             self.trainer.restore(checkpoint.state)
-            return replace(self._go_on_from(checkpoint), anchors=[checkpoint.step])
+            progress = replace(self._go_on_from(checkpoint), anchors=[checkpoint.step])
+            # A branch that goes another way has a best checkpoint of its own, whatever its source reached.
+            return replace(progress, best_loss=None) if review_branch(checkpoint, self.config) else progress
         # The source may not last, so the first step that is applied will be saved as the anchor.
         load_weights(self.trainer, source, self.journal.say)
         return Progress()
@@ -180,8 +182,7 @@ class History:
     def _go_on_from(self, checkpoint: Checkpoint) -> Progress:
         progress, was, now = _progress_of(checkpoint), checkpoint.config, self.config
         self.corpus.go_on(reading_of(checkpoint), progress.step + 1, progress.next_sample)
-        other_data = self.corpus.differences(checkpoint.state, was.train)
-        if other_data or was.train.validation_sequences != now.train.validation_sequences:
+        if was.train.validation_sequences != now.train.validation_sequences:
             progress.best_loss = None  # losses on other text cannot be compared
         return progress
 

@@ -153,6 +153,7 @@ def test_metrics_that_are_no_longer_rows_are_set_aside(killed):
         ("run.dir=~nobody-here/a", "try ~/nobody-here/a"),
         ("train.init_from=~nobody-here/a", "try ~/nobody-here/a"),
         ("train.resume_from=~nobody-here/a", "try ~/nobody-here/a"),
+        (f"run.dir={'x' * 300}", "name too long"),
         ("train.steps=9e18", "try fewer steps"),
     ],
 )
