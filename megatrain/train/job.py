@@ -14,7 +14,7 @@ from megatrain.config import Config
 from megatrain.config.account import count_parameters
 from megatrain.data.merging import merge_vocabulary
 from megatrain.data.verification import verify_shards
-from megatrain.errors import UserError
+from megatrain.errors import TemporaryError
 from megatrain.parallel.launchers import read_launch
 from megatrain.parallel.world import World, host_memory
 from megatrain.plan import check_memory
@@ -109,7 +109,7 @@ def _look_again(setup: Setup) -> Setup:
     """Another job may have trained in the folder between the first look at it and the moment that it was locked."""
     resolved, earlier = setup.resolved, changes.find_earlier(setup.run_dir)
     if earlier and (not resolved.earlier or (earlier.checkpoint and not resolved.earlier.checkpoint)):
-        raise UserError(f"another job has just trained in {setup.run_dir}; run the command again to resume that")
+        raise TemporaryError(f"another job has just trained in {setup.run_dir}; run the command again to resume that")
     if earlier and earlier.checkpoint:
         changes.review_data(earlier.checkpoint, setup.corpus, setup.run_dir)
     return replace(setup, resolved=replace(resolved, earlier=earlier))
@@ -132,8 +132,9 @@ def _greeting(history: History, progress: Progress, changed: changes.Changes) ->
             return f"the last start in {run_dir} left no checkpoint, so this one begins at step 1"
         return f"starting from the weights of {resolved.source.path}" if resolved.source else ""
     start = f"branched {run_dir} from {resolved.source.path}" if resolved.source else f"resumed {run_dir}"
-    jump = resolved.checkpoint and changes.rate_jump(resolved.checkpoint, resolved.config)
-    return f"{start} at step {progress.step}{changes.describe(changed)}" + (f"\nwarning: {jump}" if jump else "")
+    jump = changes.rate_jump(resolved.checkpoint, resolved.config) if resolved.checkpoint else None
+    lines = [f"{start} at step {progress.step}{changes.describe(changed)}", resolved.describe_kept()]
+    return "\n".join(filter(None, [*lines, jump and f"warning: {jump}"]))
 
 
 def _check_memory(config: Config, world: World) -> None:

@@ -29,7 +29,7 @@ def config_to_plan(arguments: Sequence[str]) -> tuple[Config, list[str]]:
         resolved = resolve(request, notes.append, weights=False, anew=True)
         resolved.review()
         notes.append(f"{resolved.run_dir} holds another run, so add a run.dir to the command")
-    config = resolved.config
+    config, notes = resolved.config, [*notes, *filter(None, [resolved.describe_kept()])]
     if tokens := _tokenizer_size(resolved):
         config = with_vocabulary(config, tokens)
     elif config.model.vocab_size and config.model.vocab < config.data.vocab_size and not resolved.source:

@@ -57,6 +57,17 @@ class Resolved:
             return self.source.checkpoint
         return self.earlier.checkpoint if self.earlier else None
 
+    def describe_kept(self) -> str:
+        """Names the values that come from the run which is continued, where this command alone would give others."""
+        if self.earlier or self.is_branching:
+            with suppress(UserError):  # the command alone need not be valid
+                configs = validate(Config, self.request.tree), self.config
+                alone, values = (flatten(config.model_dump(mode="json")) for config in configs)
+                keys = [key for key in values if values[key] != alone.get(key) and not key.startswith("model.")]
+                kept = " ".join(f"{key}={changes.spell(values[key])}" for key in keys)
+                return kept and f"keeping the run's {kept}"
+        return ""
+
     def review(self) -> changes.Changes:
         """The keys that differ from those of the run that is continued. Raises UserError if they may not."""
         if self.earlier:
@@ -93,6 +104,7 @@ def resolve(request: Request, say: Say, ranks: int | None = None, weights: bool 
     if earlier:
         config, preset = _continue(request, run, earlier.last_start, run_dir, ranks, say)
         config = _keep_checkpoints(config, request, earlier.last_start, run_dir, say)
+        _explain_newest(request, earlier, say)
     elif isinstance(branch_point, str):
         source = origin.open_branch_point(branch_point, run_dir)
         assert source.checkpoint is not None
@@ -131,10 +143,7 @@ def _continue(
     elif saved.train.init_from or (request.preset and not preset):
         # The shape is then the source's, which `origin.adopt` restores, or the preset's, which must match.
         kept = {key: value for key, value in kept.items() if not key.startswith("model.")}
-    config = _with_layout(request, kept, ranks, say)
-    if differing := _kept_differences(request, config, kept.keys() - given):
-        say(f"keeping the run's {' '.join(differing)}")
-    return config, request.preset or preset
+    return _with_layout(request, kept, ranks, say), request.preset or preset
 
 
 def _with_layout(request: Request, kept: Tree, ranks: int | None, say: Say) -> Config:
@@ -154,15 +163,6 @@ def _with_layout(request: Request, kept: Tree, ranks: int | None, say: Say) -> C
     return without(())
 
 
-def _kept_differences(request: Request, config: Config, kept: set[str]) -> list[str]:
-    """The kept keys to which this command alone would give another value, as overrides."""
-    with suppress(UserError):
-        alone, values = (flatten(c.model_dump(mode="json")) for c in (validate(Config, request.tree), config))
-        keys = [key for key in values if key in kept and not key.startswith("model.") and values[key] != alone.get(key)]
-        return [f"{key}={changes.spell(values[key])}" for key in keys]
-    return []
-
-
 def _keep_checkpoints(config: Config, request: Request, saved: Config, run_dir: Path, say: Say) -> Config:
     """A file may be older than an override of `checkpoint.keep`, so it cannot by itself have checkpoints deleted."""
     keep, was = config.checkpoint.keep, saved.checkpoint.keep
@@ -171,6 +171,13 @@ def _keep_checkpoints(config: Config, request: Request, saved: Config, run_dir: 
         say(f"checkpoint.keep stays {was}; to delete checkpoints, give checkpoint.keep={keep} on the command line")
         return config.with_keys("checkpoint", keep=was)
     return config
+
+
+def _explain_newest(request: Request, earlier: Earlier, say: Say) -> None:
+    """Naming an older checkpoint's config is easily taken to go back to that checkpoint."""
+    named = request.file.parent if request.file else None
+    if named and earlier.checkpoint and folder.is_checkpoint(named) and not named.samefile(earlier.checkpoint.path):
+        say(f"a run resumes its newest checkpoint; to go on from {named}, give it as train.resume_from")
 
 
 def _explain_random_weights(request: Request, say: Say) -> None:

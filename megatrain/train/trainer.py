@@ -16,7 +16,7 @@ from megatrain.parallel.engine import Engine, Part, WithTables, build_part
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.torch_engine import TorchEngine
 from megatrain.parallel.world import World
-from megatrain.precision.selfcheck import checked_precision
+from megatrain.precision.choice import checked_precision
 from megatrain.train.guard import Guard
 from megatrain.train.optimizer import AdamW
 

@@ -8,9 +8,11 @@ import pytest
 
 from benchmarks.chaos import DATA, result
 from megatrain.config import load_config
+from megatrain.train import job
 from megatrain.train.resolve import read_command, resolve
 from tests.recovery.runs import (
     arguments,
+    before,
     command,
     contents,
     events,
@@ -113,7 +115,8 @@ def test_the_same_command_resumes_in_a_moved_or_copied_project_and_under_a_new_n
 )
 def test_a_copied_runs_configs_mean_the_copy(calm, killed, inside):
     was = contents(calm)
-    assert command("train", killed / inside).code == 0
+    ended = command("train", killed / inside)
+    assert ended.code == 0 and ("train.resume_from" in ended.text) == inside.endswith("4")
     assert contents(calm) == was and result(killed)[:2] == result(calm)[:2]
 
 
@@ -160,3 +163,9 @@ def test_metrics_that_are_no_longer_rows_are_set_aside(killed):
 def test_an_impossible_value_is_named(run, key, message):
     ended = command("train", *arguments(run, ""), key)
     assert ended.code == 2 and message in ended.text and not run.exists()
+
+
+def test_a_start_that_another_job_overtakes_changes_nothing_and_can_be_repeated(calm, run):
+    overtake = before(job, "lock_run", lambda *_: shutil.copytree(calm, run))
+    assert "another job has just trained" in train(run, "checkpoint.keep=1 train.steps=13", overtake, code=69)
+    assert saved(run) == [4, 8, 12]

@@ -42,7 +42,7 @@ def test_every_start_adds_its_rows_to_one_run_even_without_an_account(tmp_path):
     run = tmp_path / "run"
     assert "warning" not in start(run, "train.steps=3", WANDB_MODE="offline")
     copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("wandb"))
-    assert "W&B logs offline" in start(run, "train.steps=5")
+    assert "W&B logs offline" in start(run, "train.steps=5 run.allow_changes=true")
     start(copy, "train.steps=4", WANDB_MODE="offline")
     logged = [record for file in sorted(run.glob("wandb/offline-run-*/*.wandb")) for record in records(file)]
     starts = [record.run for record in logged if record.HasField("run")]
