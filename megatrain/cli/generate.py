@@ -11,6 +11,7 @@ from typer import Option
 from megatrain.cli.options import AsJson, Backend, Model, Recipe
 from megatrain.cli.output import printable
 from megatrain.errors import UserError
+from megatrain.files import expand_home
 
 if TYPE_CHECKING:
     from megatrain.infer.generation import Report
@@ -48,7 +49,7 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue prompts, with speculative decoding. Under torchrun the layers are pipelined over the ranks."""
-    texts = [*(prompt or ()), *(_read_prompts(prompts.expanduser()) if prompts else ())]
+    texts = [*(prompt or ()), *(_read_prompts(expand_home(prompts)) if prompts else ())]
     if not texts:
         raise UserError("there is no prompt; give --prompt TEXT, or --prompts FILE with one on each line")
     if layers is not None and not re.fullmatch(r" *\d{1,9} *(, *\d{1,9} *)*", layers):

@@ -32,11 +32,11 @@ def version(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
-def compile_each_shape(function: Callable[..., Any], fullgraph: bool = False) -> Callable[..., Any]:
+def compile_each_shape(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
     """`torch.compile` with a graph for each shape, since Inductor fails on FlexAttention at a symbolic length.
 
     Past its limit of 8 graphs for one function, torch would run any further shape uncompiled.
     """
     config = import_module("torch._dynamo").config
     config.recompile_limit = max(config.recompile_limit, MOST_GRAPHS)
-    return torch.compile(function, dynamic=False, fullgraph=fullgraph)
+    return torch.compile(function, dynamic=False, **settings)

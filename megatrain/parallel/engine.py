@@ -99,7 +99,9 @@ def _compile_blocks(model: Model, mesh: Mesh) -> None:
         for layer in block.children():
             if isinstance(layer, eager):
                 layer.forward = torch.compiler.disable(layer.forward)
-        block.compute = compile_each_shape(block.compute)  # type: ignore[method-assign]
+        # Left to itself, Inductor skips the roundings to BF16 inside a fused kernel, and so changes a run's numbers.
+        compiled = compile_each_shape(block.compute, options={"emulate_precision_casts": True})
+        block.compute = compiled  # type: ignore[method-assign]
         block.register_forward_pre_hook(lend_weights)
 
 

@@ -42,7 +42,7 @@ class Precision:
         self.config, self.device = config, device
         self.kernels = choose_kernels(config, device, self.dtype, self.fp8)
         self.plain_kernels = replace(self.kernels, fp8=False)
-        self._copies.clear()
+        self._drop_copies()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_copies": {}, "_deferred": None, "_underflow": None}
@@ -86,10 +86,13 @@ class Precision:
 
     def invalidate(self) -> None:
         """Drops every working copy. Call it when the masters change."""
+        self._drop_copies()
+        self._told_of_updates = self._has_gradients
+
+    def _drop_copies(self) -> None:
         for layer in self._copies:
             layer.pinned = None
         self._copies.clear()
-        self._told_of_updates = self._has_gradients
 
     def release(self, module: nn.Module) -> None:
         """Drops the working copies under one module."""

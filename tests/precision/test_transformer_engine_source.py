@@ -100,4 +100,5 @@ def test_the_behaviour_that_the_stand_in_copies_is_still_there(file, fact):
 
 @cache
 def _text(module):
-    return ast.unparse(source(f"pytorch/module/{module}.py"))
+    """Release 2.20 keeps on `ctx` what later ones pass as `args`."""
+    return ast.unparse(source(f"pytorch/module/{module}.py")).replace("(not ctx.", "(not args.")
