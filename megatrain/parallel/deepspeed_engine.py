@@ -23,8 +23,21 @@ from megatrain.model.objective import MicroBatch
 from megatrain.parallel.engine import Part
 from megatrain.parallel.shards import Shard
 from megatrain.parallel.world import World
+from megatrain.private_api import require_private_api
 
 LARGEST_BUCKET = 1 << 27  # elements
+# What this module uses of DeepSpeed's optimizers.
+ZERO_3_API = ("get_local_fp32_grad_for_param", "empty_partition_cache", "parameter_offload.get_param_coordinator")
+ZERO_1_AND_2_API = (
+    "single_partition_of_fp32_groups",
+    "parallel_partitioned_bit16_groups",
+    "real_dp_process_group",
+    "_link_all_hp_params",
+    "update_lp_params",
+    "bit16_groups",
+    "all_grad_tensors",
+    "averaged_gradients",
+)
 
 
 class DeepSpeedEngine:
@@ -44,6 +57,7 @@ class DeepSpeedEngine:
             part.model.to_empty(device=world.device)
         unused = torch.optim.SGD(_parameter_groups(deepspeed, part))  # it only tells DeepSpeed the groups
         self.engine, self.zero, _, _ = deepspeed.initialize(model=part.objective, optimizer=unused, config=config)
+        require_private_api("deepspeed", self.zero, *(ZERO_3_API if self.stage == 3 else ZERO_1_AND_2_API))
         for table, key in hooks:  # ours follow the gather: a weight that is read before it is never released
             table[key] = table.pop(key)
         if self.stage < 3:  # the weights are FP32 already, so the master partition can be a view of them
@@ -51,6 +65,10 @@ class DeepSpeedEngine:
                 rank = dist.get_rank(self.zero.real_dp_process_group[index])
                 master.data = self.zero.parallel_partitioned_bit16_groups[index][rank].data
             self.zero._link_all_hp_params()
+            require_private_api("deepspeed", self.zero.bit16_groups[0][0], "_hp_mapping")
+        else:
+            self.coordinator = self.zero.parameter_offload.get_param_coordinator()
+            require_private_api("deepspeed", self.coordinator, "wait_for_external_allgather_dependencies")
 
     def run(self, batches: Sequence[MicroBatch]) -> None:
         if not torch.is_grad_enabled():
@@ -113,7 +131,7 @@ class DeepSpeedEngine:
         if not self.accelerator.is_synchronized_device():
             written = self.accelerator.Event()
             written.record()
-            self.zero.parameter_offload.get_param_coordinator().wait_for_external_allgather_dependencies([written])
+            self.coordinator.wait_for_external_allgather_dependencies([written])
 
     def _drop_gradients(self) -> None:
         self.has_gradients = False
@@ -161,6 +179,9 @@ def _start(world: World) -> Any:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")  # DeepSpeed's calls, each time
     import deepspeed
 
+    require_private_api(
+        "deepspeed", deepspeed, "ops.__compatible_ops__", "utils.groups._create_expert_and_data_parallel"
+    )
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run starts with minutes of compiling
     if not dist.is_initialized():
         backend = "nccl" if world.device.type == "cuda" else "gloo"

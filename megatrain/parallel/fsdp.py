@@ -6,6 +6,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from megatrain.model.moe import MoE
 from megatrain.parallel.engine import Part
+from megatrain.private_api import require_private_api
 
 
 class DataParallel:
@@ -26,6 +27,8 @@ class DataParallel:
             if dense is not None:
                 self._shard(block, dense, self.zero_stage == 3)
         self.root = self._shard(part.objective, some_mesh if dense is None else dense, False)
+        require_private_api("torch", self.root, "_get_fsdp_state")
+        require_private_api("torch", self.root._get_fsdp_state(), "_root_post_backward_final_callback")
 
     def _shard(self, module: nn.Module, mesh: DeviceMesh, reshard: bool) -> FSDPModule:
         sharded = fully_shard(module, mesh=mesh, reshard_after_forward=reshard, ignored_params=self.unshared)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from megatrain.config.layout import Layout
+from megatrain.private_api import require_private_api
 
 _CLASSES = {"interleaved": "Interleaved1F1B", "zero_bubble": "ZBVZeroBubble", "dualpipev": "DualPipeV"}
 _KINDS = {"F": "forward", "B": "backward", "I": "backward_input", "W": "backward_weight"}
@@ -30,7 +31,9 @@ def rank_order(layout: Layout, rank: int, batches: int) -> list[Action]:
 
     from torch.distributed.pipelining import schedules as pipelining  # a second of imports
 
+    require_private_api("torch", pipelining, "_Action.computation_type", "_Action.sub_actions")
     if stages == pp:
+        require_private_api("torch", pipelining, "FORWARD", "FULL_BACKWARD", "_add_send_recv")
         kinds = {"F": pipelining.FORWARD, "B": pipelining.FULL_BACKWARD}
         steps = {stage: _one_forward_one_backward(pp - 1 - stage, batches) for stage in range(pp)}
         orders: Any = {s: [pipelining._Action(s, kinds[kind], batch) for kind, batch in steps[s]] for s in steps}
@@ -41,8 +44,11 @@ def rank_order(layout: Layout, rank: int, batches: int) -> list[Action]:
             for stage in range(stages)
             if layout.pipeline_rank(stage) == rank
         ]
-        schedule = getattr(pipelining, f"Schedule{_CLASSES[layout.parallel.schedule]}")
-        order = schedule(stand_ins, batches).pipeline_order_with_comms[rank]
+        name = f"Schedule{_CLASSES[layout.parallel.schedule]}"
+        require_private_api("torch", pipelining, name)
+        schedule = getattr(pipelining, name)(stand_ins, batches)
+        require_private_api("torch", schedule, "pipeline_order_with_comms")
+        order = schedule.pipeline_order_with_comms[rank]
     parts: list[Any] = [part for action in order for part in action.sub_actions or [action]]
     named = ((part.computation_type.value, part) for part in parts)
     return [Action(_KINDS[kind], part.stage_index, part.microbatch_index) for kind, part in named if kind in _KINDS]

@@ -16,6 +16,7 @@ from megatrain.errors import UserError
 from megatrain.parallel.kernel_cache import use_local_kernel_cache
 from megatrain.parallel.launchers import Launch, find_master, read_launch
 from megatrain.parallel.network import choose_gloo_interface, raise_open_file_limit
+from megatrain.private_api import require_private_api
 
 if TYPE_CHECKING:
     import torch
@@ -136,6 +137,7 @@ def _default_time_limit(time_limit: timedelta) -> Iterator[None]:
     """
     from torch.distributed import distributed_c10d as c10d
 
+    require_private_api("torch", c10d, "default_pg_timeout", "default_pg_nccl_timeout")
     before = c10d.default_pg_timeout, c10d.default_pg_nccl_timeout
     c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = time_limit
     try:
