@@ -50,11 +50,13 @@ def read_launch() -> Launch:
     env = os.environ
     if "WORLD_SIZE" in env and "RANK" in env:
         return _read("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    # Set by srun, and not in a batch script's own shell.
+    under_srun = "SLURM_STEP_NUM_TASKS" in env
     for launcher, names in MPI_LAUNCHERS.items():
-        if {names.rank, names.size, names.local_rank} <= env.keys():
+        imitated = under_srun and launcher == "Cray PALS"  # on a Cray, srun sets those variables too
+        if {names.rank, names.size, names.local_rank} <= env.keys() and not imitated:
             return _read(launcher, names.rank, names.size, names.local_rank)
-    # Set by srun, and not in a batch script's own shell. What is typed into the shell of `srun --pty` runs only once.
-    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PTY_PORT" not in env:
+    if under_srun and "SLURM_PTY_PORT" not in env:  # what is typed into the shell of `srun --pty` runs only once
         return _read("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
     return Launch()
 

@@ -44,6 +44,7 @@ def variables(monkeypatch):
         (f"{SRUN} {OPEN_MPI}", Launch(5, 8, 1, "Open MPI")),  # mpirun starts its daemons with srun
         (f"{OPEN_MPI} RANK=43 WORLD_SIZE=64 LOCAL_RANK=3", Launch(43, 64, 3, "torchrun")),
         (f"{SRUN} PMI_RANK=1 PMI_SIZE=2", Launch(1, 2, 0, "srun")),  # --mpi=pmi2
+        (f"{SRUN} PMI_RANK=1 PMI_SIZE=2 PALS_LOCAL_RANKID=0", Launch(1, 2, 0, "srun")),
         (f"{SRUN} PMI_RANK=1 PMI_SIZE=2 SLURM_PTY_PORT=1", Launch()),
     ],
 )

@@ -6,6 +6,7 @@ import re
 import signal
 import time
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -14,9 +15,11 @@ from benchmarks.chaos import chaos, result
 from megatrain.checkpoint import writer
 from megatrain.data import Corpus
 from megatrain.model.attention import LatentAttention
-from megatrain.train import job, setup
+from megatrain.parallel.world import join
+from megatrain.train import hardware, job, setup
 from megatrain.train.ranks import OwnWork
 from megatrain.train.watchdog import Watchdog
+from tests.ranks import run_ranks
 from tests.recovery.runs import (
     at_step,
     bad_samples,
@@ -31,6 +34,7 @@ from tests.recovery.runs import (
     train,
     train_on,
 )
+from tests.small import small_config
 
 
 def on_rank(rank, action, *arguments):
@@ -133,6 +137,19 @@ def test_a_flipped_bit_names_rank_and_tensor_and_is_never_saved(run):
     text = train_on(3, run, "train.global_batch_size=3 checkpoint.every=2", at_step(3, flip_a_bit, rank=0), code=1)
     assert "by step 4: layers.1.mlp.gate.e_score_correction_bias on rank 0 (" in errors(text)[0]
     assert "and 1 more" in text and 4 not in saved(run)
+
+
+def _hardware_row():
+    counts = [{"layers.0.a": [1, 10], "layers.0.b": [2, 10]}, {"layers.0.a": [3, 20], "layers.2.a": [4, 10]}, {}]
+    with join() as world, mock.patch.object(hardware, "_peak_memory", lambda _: (2, 5, 3)[world.rank] * 10**9):
+        underflow = {name: torch.tensor(count) for name, count in counts[world.rank].items()}
+        return hardware.hardware(small_config(), world, 1.0, 1.0, underflow)
+
+
+def test_the_hardware_metrics_cover_all_ranks():
+    for row in run_ranks(3, _hardware_row):
+        assert row["peak_memory_gb"] == 5 and row["fp8_underflow"] == 10 / 50
+        assert row["fp8_underflow_by_layer"] == [6 / 40, None, 4 / 10, None, None]
 
 
 def slow_parts(patch):
