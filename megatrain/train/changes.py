@@ -89,6 +89,8 @@ def review_resume(earlier: Earlier, config: Config) -> Changes:
     """The keys that differ, if the run may go on with them."""
     run_dir, checkpoint, changes = config.run.dir, earlier.checkpoint, between(earlier.config, config)
     another = f"{run_dir} holds another run; set run.dir to a new folder"
+    if "train.resume_from" in changes and config.train.resume_from:
+        raise UserError(f"a branch needs a folder of its own, and {run_dir} holds a run; set run.dir to a new folder")
     # Without a checkpoint there is no record of the data's contents, so its keys have to do.
     fixed = FIXED if checkpoint else (*FIXED, "data.")
     _refuse(f"{another}, or undo", {key: change for key, change in changes.items() if key.startswith(fixed)})

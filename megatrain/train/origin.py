@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatrain.checkpoint.folder import Checkpoint, find_checkpoint, open_checkpoint
+from megatrain.checkpoint.folder import CHECKPOINTS, Checkpoint, find_checkpoint, list_checkpoints, open_checkpoint
 from megatrain.checkpoint.identity import run_id
 from megatrain.config import Config, ModelConfig
 from megatrain.config.loading import flatten, validate
@@ -51,7 +51,6 @@ class Source:
 
 def open_source(name: str, weights: bool = True) -> Source:
     """Opens `train.init_from`. Without `weights`, only the config of a model on the hub is fetched."""
-    expand_home(name)
     path = local_model(name, weights)
     if found := find_checkpoint(path):
         return Source.of(open_checkpoint(found))
@@ -70,7 +69,9 @@ def open_branch_point(name: str, run_dir: Path) -> Source:
         if is_hf_folder(path):
             raise UserError(f"train.resume_from={name} has weights alone; start from them with train.init_from={name}")
         wrong = "is not a checkpoint, or a run that has one" if path.exists() else "does not exist"
-        raise UserError(f"train.resume_from={name} {wrong}")
+        beside = list_checkpoints(path.parent.parent) if path.parent.name == CHECKPOINTS else []
+        held = f"; that run has {', '.join(checkpoint.name for checkpoint in beside[-20:])}" if beside else ""
+        raise UserError(f"train.resume_from={name} {wrong}{held}")
     if run_dir.resolve().is_relative_to(found.resolve()):
         raise UserError(f"run.dir={run_dir} lies inside the checkpoint {found}; choose a folder outside it")
     return Source.of(open_checkpoint(found))

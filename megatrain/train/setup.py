@@ -93,9 +93,10 @@ def with_vocabulary(config: Config, tokens: int) -> Config:
 
 def _with_own_tokenizer(config: Config, saved: Config, checkpoint: Path) -> tuple[Config, Tokenizer]:
     """A checkpoint holds its tokenizer, so `data.tokenizer` is only looked at again if it has changed."""
-    if config.data.tokenizer == saved.data.tokenizer:
-        config = config.with_keys("data", tokenizer=None)
-    return config, load_tokenizer(checkpoint)
+    own, named = load_tokenizer(checkpoint), config.data.tokenizer
+    if named and named != saved.data.tokenizer and load_tokenizer(named).fingerprint != own.fingerprint:
+        raise UserError(f"data.tokenizer={named} is not the tokenizer of {checkpoint}; leave the key out")
+    return config.with_keys("data", tokenizer=None), own
 
 
 def _handed_on(source: origin.Source, config: Config, say: Callable[[str], None]) -> Reading:

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from benchmarks.chaos import DATA, result
+from megatrain import hub
 from megatrain.config import load_config
 from tests.recovery.runs import (
     at_step,
@@ -71,7 +72,7 @@ def test_a_branch_cools_down_on_other_data_and_shared_sources_go_on(tmp_path, ru
         ("", "raise train.steps"),
         ("train.steps=20 run.dir={source}", "set run.dir to a new folder"),
         ("train.steps=20 run.dir={source}/checkpoints/step-00000012/more", "inside the checkpoint"),
-        ("train.resume_from={source}/none", "does not exist"),
+        ("train.resume_from={source}/checkpoints/step-8", "does not exist; that run has step-00000004, step-00000008"),
     ],
 )
 def test_a_branch_that_cannot_be_is_refused(calm, run, keys, message):
@@ -135,3 +136,15 @@ def test_weights_without_a_tokenizer_are_refused_until_one_is_named(calm, run, t
         file.unlink()
     assert "data.tokenizer" in train(run, f"train.init_from={bare} train.steps=1", code=2)
     train(run, f"train.init_from={bare} train.steps=1 data.tokenizer={DATA}")
+
+
+def test_a_hub_name_is_fetched_to_start_and_not_to_resume(calm, run, tmp_path, monkeypatch):
+    exported, asked = tmp_path / "exported", []
+    assert command("export", calm, "--out", exported, "--format", "fp32").code == 0
+    monkeypatch.setattr(hub, "download", lambda name, files: asked.append((name, *files)) or exported)
+    assert command("plan", "train.init_from=someone/model", "--gpus", 1).code == 0
+    assert asked == [("someone/model", *hub.CONFIG_FILES)]
+    train(run, "train.init_from=someone/model", signal_at(2), code=75)
+    assert events(run, "start")[0]["source"] == {"path": str(exported)}
+    monkeypatch.setattr(hub, "download", crash)
+    resume(run)
