@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatrain.checkpoint.folder import CHECKSUMS, JOURNAL, METRICS, Checkpoint, list_checkpoints, run_folder_of
+from megatrain.checkpoint.folder import CHECKSUMS, JOURNAL, METRICS, Checkpoint, run_folder_of
 from megatrain.checkpoint.logs import read_rows
 from megatrain.errors import UserError
 from megatrain.files import checksum, digest, read_json, write_json
@@ -67,14 +67,17 @@ def read_identity(run_dir: Path) -> Identity | None:
     return Identity((digest(first_rows),), str(run_dir.resolve())) if any(first_rows) else None
 
 
+def new_identity(run_dir: Path) -> Identity:
+    return Identity((_new_id(),), str(run_dir.resolve()))
+
+
 def settle_identity(run_dir: Path, newest: Checkpoint | None) -> Identity:
-    """The identity of the run that is starting in this folder, whose newest checkpoint is given."""
+    """The identity of the run that goes on in this folder, whose newest checkpoint is given if it has one."""
     here, known = str(run_dir.resolve()), read_identity(run_dir)
-    if newest is None:  # there is no model yet that an id could stand for
-        return Identity((_new_id(),), here)
     if not (run_dir / IDENTITY).is_file():
-        if "run_id" in newest.index:  # it was put here by hand, and belongs to a run that may go on elsewhere
-            return Identity((_new_id(),), here)
+        # A checkpoint that has an id was put here by hand, and belongs to a run that may go on elsewhere.
+        if newest is None or "run_id" in newest.index:
+            return new_identity(run_dir)
         known = Identity((run_id(newest),), os.path.realpath(os.path.expanduser(newest.config.run.dir)))
     assert known is not None
     is_copy = known.folder != here and _holds_run(Path(known.folder), known.id)
@@ -92,5 +95,5 @@ def _new_id() -> str:
 def _holds_run(run_dir: Path, wanted: str) -> bool:
     with suppress(UserError, OSError):
         identity = read_identity(run_dir)
-        return identity is not None and identity.id == wanted and bool(list_checkpoints(run_dir))
+        return identity is not None and identity.id == wanted
     return False

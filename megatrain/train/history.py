@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatrain.checkpoint import folder
 from megatrain.checkpoint.folder import METRICS, Checkpoint
-from megatrain.checkpoint.identity import Identity, settle_identity, write_identity
+from megatrain.checkpoint.identity import Identity, new_identity, settle_identity, write_identity
 from megatrain.checkpoint.retention import best
 from megatrain.checkpoint.writer import Save, Writer
 from megatrain.config.loading import to_yaml
@@ -164,9 +164,11 @@ class History:
     def _identity(self) -> Identity:
         resolved = self.setup.resolved
         request, earlier = resolved.request, resolved.earlier
-        identity = settle_identity(self.run_dir, earlier.checkpoint if earlier else None)
+        identity = settle_identity(self.run_dir, earlier.checkpoint) if earlier else new_identity(self.run_dir)
         names_a_config = request.preset or (request.file and not run_of(request.file))
-        starters = [starter_of(request, self.run_dir)] if names_a_config or not resolved.checkpoint else []
+        starters = (
+            [starter_of(request, self.run_dir)] if names_a_config or not (earlier or resolved.is_branching) else []
+        )
         return replace(
             identity,
             starters=tuple(dict.fromkeys([*identity.starters, *starters])),

@@ -12,9 +12,11 @@ from megatrain.train import job
 from megatrain.train.resolve import read_command, resolve
 from tests.recovery.runs import (
     arguments,
+    at_step,
     before,
     command,
     contents,
+    crash,
     events,
     resume,
     rows,
@@ -169,3 +171,10 @@ def test_a_start_that_another_job_overtakes_changes_nothing_and_can_be_repeated(
     overtake = before(job, "lock_run", lambda *_: shutil.copytree(calm, run))
     assert "another job has just trained" in train(run, "checkpoint.keep=1 train.steps=13", overtake, code=69)
     assert saved(run) == [4, 8, 12]
+
+
+def test_a_run_that_has_no_checkpoint_yet_remembers_its_file(run):
+    file = write_config(Path("my.yaml"), run)
+    assert command("train", file, faults=[at_step(3, crash)]).code == 1
+    resume(run, faults=[signal_at(4)], code=75)
+    assert command("train", file).code == 0
