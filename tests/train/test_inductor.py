@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import torch
-from torch._inductor import config as inductor_config
 from torch._inductor import metrics
 
 from megatrain.config import with_overrides
@@ -37,11 +36,10 @@ def test_a_dense_block_in_fp32():
 
 
 def test_a_block_of_experts_in_fp8():
-    """Left to itself, Inductor skips roundings to BF16 inside a fused kernel, and FP8 turns that into noise of 10%.
+    """Compiled blocks keep every rounding to BF16; without those, gradients are 10% from the eager ones.
 
-    With those roundings kept, only the order of FP32 sums differs: about 3e-7. The bound leaves room for such a sum to
-    tip a rounding of one token on another CPU.
+    Only the order of FP32 sums then differs: about 3e-7. The bound leaves room for such a sum to tip a rounding of one
+    token on another CPU.
     """
     config = small_config(*ONE_BLOCK.split(), "model.first_k_dense_replace=0", "precision.recipe=fp8")
-    with inductor_config.patch(emulate_precision_casts=True):
-        assert_compiled_steps_match_eager_ones(config, 2**-6)
+    assert_compiled_steps_match_eager_ones(config, 2**-6)
