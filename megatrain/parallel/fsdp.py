@@ -1,5 +1,6 @@
 """Data parallelism with FSDP2. This is the one module that uses its private API."""
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -28,7 +29,7 @@ class DataParallel:
                 self._shard(block, dense, self.zero_stage == 3)
         self.root = self._shard(part.objective, some_mesh if dense is None else dense, False)
         require_private_api("torch", self.root, "_get_fsdp_state")
-        require_private_api("torch", self.root._get_fsdp_state(), "_root_post_backward_final_callback")
+        require_private_api("torch", self.root._get_fsdp_state(), "_register_root_post_backward_final_callback")
 
     def _shard(self, module: nn.Module, mesh: DeviceMesh, reshard: bool) -> FSDPModule:
         sharded = fully_shard(module, mesh=mesh, reshard_after_forward=reshard, ignored_params=self.unshared)
@@ -52,6 +53,13 @@ class DataParallel:
         self.root.set_reshard_after_backward(True)
 
     def finish(self) -> None:
-        """Reduces the gradients that are left, if any, and returns all weights to their shards."""
+        """Reduces the gradients that are left, if any, and returns all weights to their shards.
+
+        FSDP does both in a callback at the end of a backward pass. Validation has no such pass, and a pipeline's
+        delayed weight gradients come after the last one. So this runs an empty pass, which only queues that callback.
+        The public `finalize_backward` of torch 2.16 does not serve: it may not follow a forward without a backward.
+        """
         self.reduce_next()
-        self.root._get_fsdp_state()._root_post_backward_final_callback()
+        state, nothing = self.root._get_fsdp_state(), torch.zeros((), requires_grad=True)
+        nothing.register_hook(lambda _: state._register_root_post_backward_final_callback())
+        nothing.backward()

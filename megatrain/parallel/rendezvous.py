@@ -40,7 +40,8 @@ def _hand_out_prefix(store: dist.Store, size: int, time_limit: timedelta) -> str
         if time.monotonic() > deadline:
             raise TimeoutError(f"only {arrived + 1} of {size} ranks have started after {time_limit}")
         if tickets := set(store.multi_get([f"ticket/{rank}" for rank in range(1, size)])) - answered:
-            store.multi_set([f"answer/{ticket.decode()}" for ticket in tickets], [prefix] * len(tickets))
+            keys = [f"answer/{ticket.decode()}" for ticket in tickets]
+            store.multi_set(keys, [prefix] * len(keys))  # type: ignore[attr-defined]  # torch's stubs lack it
             answered |= tickets
         time.sleep(POLL_SECONDS)
     return prefix

@@ -10,6 +10,7 @@ from megatrain.errors import UserError
 from tests.ranks import run_ranks
 from tests.small import new_trainer, share, small_config
 
+FSDP_STATE = "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState"
 COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
 
 
@@ -24,7 +25,7 @@ def _refusal_without(owner, name, layout):
 @pytest.mark.parametrize(
     ("owner", "name", "layout"),
     [
-        ("torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState", "_root_post_backward_final_callback", ""),
+        (FSDP_STATE, "_register_root_post_backward_final_callback", ""),
         ("torch.distributed.pipelining.schedules", "_add_send_recv", "pp=2"),
         (COORDINATOR, "wait_for_external_allgather_dependencies", "engine=deepspeed zero_stage=3"),
     ],
