@@ -1,11 +1,13 @@
 """Names on the Hugging Face hub, turned into local folders."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from megatrain.errors import TemporaryError, UserError
+from megatrain.files import expand_home
 
 PREFIX = "hf:"
 ANSWER_SECONDS = 10
@@ -29,14 +31,14 @@ def hub_name(given: str | Path, owner_optional: bool = False) -> str | None:
     mistyped path, and must not fetch a stranger's model. `owner_optional` admits old names such as `gpt2`.
     """
     text = str(given)
-    if Path(text).exists():
+    if expand_home(text).exists():
         return None
     if text.startswith(PREFIX):
         return text.removeprefix(PREFIX)
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) or text.endswith(_FILE_SUFFIXES):
         return None
     owner, slash, _ = text.partition("/")
-    return text if (not Path(owner).exists() if slash else owner_optional) else None
+    return text if (not os.path.exists(owner) if slash else owner_optional) else None
 
 
 def _is_outage(error: BaseException | None) -> bool:

@@ -1,5 +1,6 @@
 """From what a user types (files, folders, globs, dataset names) to an ordered list of parts to read."""
 
+import glob
 import hashlib
 import os
 import re
@@ -89,7 +90,7 @@ class Inputs:
                 notes.append(f"the separator {separator!r} divides no text, so each file is one document")
         notes += describe_left_out(self.all_left_out(manifest))
         files = [Path(part.path) for part in self.parts if part.kind != "dataset"]
-        if held_out := find_held_out(files, plain_text=True):
+        if held_out := find_held_out(files, plain_text=True, doubtful=True):
             notes.append(f"{held_out[0]} is read with the rest, though its name is that of a test or validation split")
         revisions = {part.path: part.revision for part in self.parts if part.revision}
         return notes + [f"{name} is read at revision {revision}" for name, revision in revisions.items()]
@@ -134,7 +135,7 @@ def _expand(text: str, look_up: Callable[[str, bool], Dataset], earlier_rules: b
         part = Part(dataset.name, "dataset", DATASET_SHARD_BYTES, version, revision=dataset.revision)
         return Inputs([replace(part, start=shard) for shard in range(dataset.shards)])
     if not paths:
-        near = did_you_mean(text, [str(path) for path in Path(text).parent.glob("*")][:1000])
+        near = did_you_mean(text, glob.glob(os.path.join(glob.escape(os.path.dirname(text)), "*"))[:1000])
         raise UserError(f"no file matches {text}. {near if near.startswith('Did') else ''}".strip())
     listing = Listing(text, paths, earlier_rules)
     # The shell's `corpus/*` also names what an earlier `prepare` wrote there, which is no reason to stop.

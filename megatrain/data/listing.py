@@ -99,6 +99,7 @@ class Listing:
         self.left_out: LeftOut = {}
         self.is_exact = len(paths) == 1 and paths[0] == Path(os.path.expanduser(name)) and not paths[0].is_dir()
         self._earlier_rules = earlier_rules
+        self._prepared_below: set[Path] = set()
         try:
             files = [found for path in paths for found in self._walk(path, ())]
         except OSError as error:
@@ -123,7 +124,9 @@ class Listing:
         if parents and (MARKER in names or WORK_MARKER in names or is_run):
             if not prepared:
                 self.left_out[str(path)] = OUTPUT
-            return
+            if not prepared or self._earlier_rules:
+                return
+            self._prepared_below.add(path)
         for name in names:
             if name.startswith(MARKER) or (prepared and OUTPUT_FILE.fullmatch(name)):
                 continue
@@ -186,10 +189,13 @@ class Listing:
         Text is often the source of the tokens beside it, so one name never stands for both. Indexed tokens that lie
         directly in what is named come first, then text, and then any other tokens.
         """
-        indexed = [found for found in self._found if found.role in ("prepared", "indexed")]
+        # What was left in a prepared folder, such as its inputs or a note, does not turn the folder above into text.
+        below = self._prepared_below
+        outside = [f for f in self._found if not (below and f.depth) or below.isdisjoint(f.path.parents)]
+        indexed = [found for found in outside if found.role in ("prepared", "indexed")]
         chosen = [found for found in indexed if found.depth <= (found.role == "indexed")]
-        if not chosen and not any(found.role == "text" for found in self._found):
-            chosen = indexed or [found for found in self._found if found.role == "flat"]
+        if not chosen and not any(found.role == "text" for found in outside):
+            chosen = indexed or [found for found in outside if found.role == "flat"]
             # A glob's own matches are text whatever their names, unless it matches tokens as well.
             if all(found.depth for found in chosen) and any(f.role == "unknown" and not f.depth for f in self._found):
                 chosen = []

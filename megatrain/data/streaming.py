@@ -36,7 +36,7 @@ def dataset_name(text: str) -> str | None:
         return re.sub("^hf:(//datasets/)?", "", text)
     path = Path(re.split("[:@]", text)[0])
     is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+(@[^:]+)?(:[^:]*){0,2}", text) and format_of(path) == (None, None)
-    return text if is_name and not path.parent.exists() else None
+    return text if is_name and not os.path.exists(path.parent) else None
 
 
 def is_on_hub(name: str) -> bool:

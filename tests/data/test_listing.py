@@ -66,6 +66,13 @@ def test_folders_and_globs_are_read_in_name_order_and_say_what_they_skip(tmp_pat
         ("contest.jsonl dev-forum.jsonl latest.jsonl train.jsonl", ""),
         ("dev/notes.md test-plan.md test.md training-log.md", ""),
         ("test-0.jsonl test-1.jsonl", ""),
+        ("data.md evaluation.md testing.md training.md", ""),
+        ("cooking.txt testing.txt training.txt", ""),
+        ("evaluation/a.md model/a.md training/a.md", ""),
+        ("dev.to.jsonl dev.to/0.jsonl lwn.net.jsonl test/train/0.jsonl", ""),
+        ("books.txt wiki.train.txt", "wiki.test.txt wiki.validation.txt"),
+        ("books/a.md set/training/a.md", "set/testing/a.md"),
+        ("00.jsonl train/00.jsonl", "train/val.jsonl"),
     ],
 )
 def test_test_and_validation_files_are_left_out_and_named(tmp_path, read, held_out):
@@ -74,11 +81,41 @@ def test_test_and_validation_files_are_left_out_and_named(tmp_path, read, held_o
         write(folder / name, jsonl([name]) if "json" in name else name)
     for name in (folder, folder / "**" / "*.*"):
         found = find_inputs([name])
-        assert texts_of(name) == read.split()
+        assert sorted(texts_of(name)) == sorted(read.split())
         assert left_out(found, folder) == dict.fromkeys(held_out.split(), listing.HELD_OUT)
         assert all(file in "".join(found.notes()) for file in held_out.split())
     by_name = [folder / name for name in held_out.split()]
-    assert texts_of(folder, *by_name) == f"{read} {held_out}".split() and not find_inputs([folder, *by_name]).left_out
+    assert texts_of(folder, *by_name) == texts_of(folder) + held_out.split()
+    assert not find_inputs([folder, *by_name]).left_out
+
+
+def test_code_is_not_taken_for_a_split_but_a_dataset_of_no_known_format_is(tmp_path):
+    code = ["eval.py", "model.py", "test_model.py", "train.py", "train_model.py"]
+    for name in (*(f"code/{name}" for name in code), "wiki/wiki.train.raw", "wiki/wiki.test.raw"):
+        write(tmp_path / name, os.path.basename(name))
+    assert texts_of(tmp_path / "*/*") == [*code, "wiki.train.raw"]
+    assert "eval.py is read with the rest" in find_inputs([tmp_path / "*/*"]).notes()[-1]
+
+
+def test_text_that_was_prepared_in_place_is_still_read_from_the_folder_above(tmp_path):
+    inner = write(tmp_path / "books" / "a.txt", "a book").parent
+    prepare(find_inputs([inner]), inner, small_tokenizer())
+    tokens = open_tokenized(str(tmp_path))
+    assert len(tokens.shards) == 1 and tokens.notes == [f"left out as {listing.BESIDE_TOKENS}: {inner}/a.txt"]
+    write(tmp_path / "web.txt", "a page")
+    assert open_tokenized(str(tmp_path)) is None and texts_of(tmp_path) == ["a book", "a page"]
+    assert left_out(find_inputs([tmp_path]), tmp_path) == {"books": listing.TOKENS}
+
+
+@pytest.mark.parametrize("name", ["{}", "{}/a", "a/{}/b", "./{}/b"])
+def test_a_name_too_long_for_the_file_system_is_a_clear_error(tmp_path, monkeypatch, name):
+    def no_dataset(name, earlier_rules):
+        raise UserError("no such dataset")
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").mkdir()
+    with pytest.raises(UserError, match=r"no file matches|no such dataset"):
+        find_inputs([name.format("x" * 300)], look_up=no_dataset)
 
 
 def test_a_glob_over_a_download_leaves_out_its_card_and_metadata(tmp_path):

@@ -89,3 +89,10 @@ def test_a_mistyped_path_is_not_a_hub_name(path, tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
     assert hub_name(path) is None
     assert hub_name("hf:runs/typo") == "runs/typo"
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "x" * 300 + "/model"], ids=["path", "owner"])
+def test_a_name_too_long_for_the_file_system_is_a_clear_error(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "too long" in refusal(capsys, "export", name, "--out", "out")
+    assert "too long" in refusal(capsys, "batch", f"data.tokenizer={name}", "--step", 1)
