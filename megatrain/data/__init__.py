@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from megatrain.data.copies import find_copies, without
+from megatrain.data.copies import leave_out_copies
 from megatrain.data.corpus import Corpus
 from megatrain.data.inputs import find_inputs
 from megatrain.data.opening import open_corpus
@@ -21,6 +21,9 @@ def tokenize_documents(
     split_on: str | None = None,
     quoting: str | None = None,
 ) -> Iterator[np.ndarray]:
-    """Each document of any `prepare` inputs as training would see it, separator included. Nothing is written."""
-    parts = find_inputs(inputs, text_field, split_on, quoting).parts
-    return map(tokenizer.encode_document, read_texts(without(parts, find_copies(parts))))
+    """Each document of any `prepare` inputs as training would see it, separator included. Nothing is written.
+
+    It serves to score text, so test and validation splits are read too.
+    """
+    found = leave_out_copies(find_inputs(inputs, text_field, split_on, quoting, with_held_out=True))
+    return map(tokenizer.encode_document, read_texts(found.parts))

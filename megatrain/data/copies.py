@@ -8,7 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from megatrain.data.inputs import Part
+from megatrain.data.inputs import Inputs, Part
+from megatrain.data.listing import COPY
 from megatrain.data.readers import read_texts
 
 T = TypeVar("T")
@@ -57,3 +58,9 @@ def find_copies(parts: Sequence[Part]) -> list[int]:
 def without(parts: Sequence[Part], copies: Iterable[int]) -> list[Part]:
     left_out = set(copies)
     return [part for i, part in enumerate(parts) if i not in left_out]
+
+
+def leave_out_copies(inputs: Inputs) -> Inputs:
+    """The same inputs, with each copy named among what is left out."""
+    copies = find_copies(inputs.parts)
+    return Inputs(without(inputs.parts, copies), inputs.left_out | {inputs.parts[i].path: COPY for i in copies})

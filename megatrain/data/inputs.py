@@ -127,7 +127,7 @@ def _file_part(path: Path) -> Part:
     return Part(str(path), kind or "text", path.stat().st_size, stamp(path), None if kind == "parquet" else compression)
 
 
-def _expand(text: str, look_up: Callable[[str, bool], Dataset], earlier_rules: bool) -> Inputs:
+def _expand(text: str, look_up: Callable[[str, bool], Dataset], earlier_rules: bool, with_held_out: bool) -> Inputs:
     paths = matches(text)
     if not paths and (name := dataset_name(text)):
         dataset = look_up(name, earlier_rules)
@@ -137,7 +137,7 @@ def _expand(text: str, look_up: Callable[[str, bool], Dataset], earlier_rules: b
     if not paths:
         near = did_you_mean(text, glob.glob(os.path.join(glob.escape(os.path.dirname(text)), "*"))[:1000])
         raise UserError(f"no file matches {text}. {near if near.startswith('Did') else ''}".strip())
-    listing = Listing(text, paths, earlier_rules)
+    listing = Listing(text, paths, earlier_rules, with_held_out)
     # The shell's `corpus/*` also names what an earlier `prepare` wrote there, which is no reason to stop.
     if not (files := listing.text_files()) and not {TOKENS, OUTPUT} & set(listing.left_out.values()):
         lines = "".join(f"\n  {line}" for line in describe_left_out(listing.left_out))
@@ -169,11 +169,16 @@ def find_inputs(
     *,
     look_up: Callable[[str, bool], Dataset] = find_dataset,
     earlier_rules: bool = False,
+    with_held_out: bool = False,
 ) -> Inputs:
-    """The text behind the names. With `earlier_rules`, it is found and read as release 0.2 did."""
+    """The text behind the names.
+
+    With `earlier_rules`, it is found and read as release 0.2 did. `with_held_out` is for text that is to be scored, and
+    keeps the test and validation splits.
+    """
     split_on = re.sub(r"(\\r|\r)?(\\n|\n)", "\n", split_on) if split_on else None
     options: dict[str, Any] = {"field": text_field, "split_on": split_on, "quoting": quoting}
-    found = [_expand(str(name), look_up, earlier_rules) for name in names]
+    found = [_expand(str(name), look_up, earlier_rules, with_held_out) for name in names]
     if found and not any(inputs.parts for inputs in found):
         lines = "".join(f"\n  {line}" for line in describe_left_out(found[0].left_out))
         raise UserError(f"{names[0]} holds no text to tokenize{lines}")

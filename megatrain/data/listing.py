@@ -92,13 +92,14 @@ class _Found:
 class Listing:
     """All that lies behind one name. Call either `text_files` or `token_files`, and then read `left_out`.
 
-    With `earlier_rules`, files are chosen as release 0.2 chose them, for the runs that it began.
+    With `earlier_rules`, files are chosen as release 0.2 chose them, for the runs that it began. With
+    `with_held_out`, test and validation splits are chosen too.
     """
 
-    def __init__(self, name: str, paths: Sequence[Path], earlier_rules: bool = False) -> None:
+    def __init__(self, name: str, paths: Sequence[Path], earlier_rules: bool, with_held_out: bool) -> None:
         self.left_out: LeftOut = {}
         self.is_exact = len(paths) == 1 and paths[0] == Path(os.path.expanduser(name)) and not paths[0].is_dir()
-        self._earlier_rules = earlier_rules
+        self._earlier_rules, self._with_held_out = earlier_rules, with_held_out or earlier_rules
         self._prepared_below: set[Path] = set()
         try:
             files = [found for path in paths for found in self._walk(path, ())]
@@ -124,7 +125,7 @@ class Listing:
         if parents and (MARKER in names or WORK_MARKER in names or is_run):
             if not prepared:
                 self.left_out[str(path)] = OUTPUT
-            if not prepared or self._earlier_rules:
+            if not prepared or is_run or self._earlier_rules:
                 return
             self._prepared_below.add(path)
         for name in names:
@@ -214,6 +215,6 @@ class Listing:
         return self._without_held_out(list(paths), plain_text=False)
 
     def _without_held_out(self, paths: list[Path], plain_text: bool) -> list[Path]:
-        held_out = dict.fromkeys([] if self._earlier_rules else find_held_out(paths, plain_text))
+        held_out = dict.fromkeys([] if self._with_held_out else find_held_out(paths, plain_text))
         self.left_out |= {str(path): HELD_OUT for path in held_out}
         return [path for path in paths if path not in held_out]

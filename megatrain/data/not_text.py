@@ -37,6 +37,8 @@ WRAPPED_TEXT = {
 _END = r"<\|endoftext\|>|<\|end_of_text\|>|<｜end▁of▁sentence｜>"
 # Prose and code that speak of such a token put it in quotes, or after a space in the middle of a line.
 SEPARATOR = re.compile(rf"^(?:{_END}|</s>$|<eos>$)|(?:{_END})$|(?<=\S)(?:{_END})(?=\w)", re.MULTILINE)
+# Code and its documentation also show a model's output, separators and all, and they indent it.
+INDENTED_LINE = re.compile(r"^(?:  |\t).*", re.MULTILINE)
 
 
 def check_downloaded(part: Part) -> None:
@@ -101,7 +103,7 @@ def check_plain_text(start: str, part: Part) -> None:
         if re.match(pattern, start):
             raise UserError(f"{part.path} is {name}, and not plain text; extract its text first")
     _check_not_records(start, part)
-    found = SEPARATOR.findall(start) if re.search(rf"{_END}|</s>|<eos>", start) else []
+    found = SEPARATOR.findall(INDENTED_LINE.sub("", start)) if re.search(rf"{_END}|</s>|<eos>", start) else []
     if found and (len(found) > 1 or f"\n{found[0]}\n" in start) and not re.search("<.+>", part.split_on or ""):
         raise UserError(
             f"{part.path} holds documents that {found[0]} separates, which would be trained on as text; "

@@ -80,12 +80,12 @@ def _open_shards(paths: Sequence[Path], manifests: dict[Path, Manifest], left_ou
     return shards
 
 
-def _open(name: str, earlier_rules: bool) -> Tokenized | None:
+def _open(name: str, earlier_rules: bool, with_held_out: bool = False) -> Tokenized | None:
     paths = matches(name) or matches(f"{name}.idx") or matches(f"{name}.bin")
     for folder in {path if path.is_dir() else path.parent for path in paths if path.is_dir() or path.suffix == ".bin"}:
         if (folder / UNFINISHED).exists() and (folder / MARKER).exists() and not (folder / MANIFEST).exists():
             raise UserError(f"{folder} is not completely prepared; run the same `megatrain prepare` again")
-    listing = Listing(name, paths, earlier_rules)
+    listing = Listing(name, paths, earlier_rules, with_held_out)
     if not (chosen := listing.token_files()):
         return None
     folders = sorted({path if path.is_dir() else path.parent for path in chosen})
@@ -111,13 +111,13 @@ def _open(name: str, earlier_rules: bool) -> Tokenized | None:
     return Tokenized(name, folders[0], shards, fingerprint, hashes.pop() if hashes else None, notes)
 
 
-def open_tokenized(name: str, trained_on: Collection[str] = ()) -> Tokenized | None:
+def open_tokenized(name: str, trained_on: Collection[str] = (), with_held_out: bool = False) -> Tokenized | None:
     """The tokens behind a path, prefix or glob, or None if the name is one of text.
 
     `trained_on` has the fingerprints of the sources that a run has read. If release 0.2 began that run, and chose other
-    files for this name, the run keeps those.
+    files for this name, the run keeps those. `with_held_out` keeps test and validation splits, to score them.
     """
-    source = _open(name, earlier_rules=False)
+    source = _open(name, earlier_rules=False, with_held_out=with_held_out)
     if source and trained_on and source.fingerprint not in trained_on:
         with suppress(UserError):
             if (earlier := _open(name, earlier_rules=True)) and earlier.fingerprint in trained_on:

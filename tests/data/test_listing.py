@@ -10,15 +10,17 @@ import pyarrow.parquet
 import pytest
 
 from megatrain.data import listing, open_corpus, tokenize_documents
+from megatrain.data.copies import leave_out_copies
 from megatrain.data.inputs import find_inputs
 from megatrain.data.prepare import prepare
+from megatrain.data.readers import read_texts
 from megatrain.data.source import open_tokenized
 from megatrain.errors import UserError
 from tests.data.corpora import FIXTURE, config_for, documents, jsonl, small_tokenizer, write, write_shard
 
 
 def texts_of(*names):
-    return [small_tokenizer().decode(ids) for ids in tokenize_documents(names, small_tokenizer())]
+    return list(read_texts(leave_out_copies(find_inputs(names)).parts))
 
 
 def left_out(found, root):
@@ -87,6 +89,18 @@ def test_test_and_validation_files_are_left_out_and_named(tmp_path, read, held_o
     by_name = [folder / name for name in held_out.split()]
     assert texts_of(folder, *by_name) == texts_of(folder) + held_out.split()
     assert not find_inputs([folder, *by_name]).left_out
+
+
+def test_what_is_to_be_scored_keeps_its_test_splits_and_names_its_copies(tmp_path):
+    for name, text in {"extra": "a", "test": "b", "twin": "a"}.items():
+        write(tmp_path / "text" / f"{name}.jsonl", jsonl([text]))
+    scored = tokenize_documents([tmp_path / "text"], small_tokenizer())
+    assert list(map(small_tokenizer().decode, scored)) == ["a", "b"] and texts_of(tmp_path / "text") == ["a"]
+    found = leave_out_copies(find_inputs([tmp_path / "text"], with_held_out=True))
+    assert left_out(found, tmp_path / "text") == {"twin.jsonl": listing.COPY}
+    for seed, name in enumerate(("train", "val")):
+        prepared(tmp_path / "tokens" / name, seed)
+    assert [len(open_tokenized(f"{tmp_path}/tokens", with_held_out=keep).shards) for keep in (False, True)] == [1, 2]
 
 
 def test_code_is_not_taken_for_a_split_but_a_dataset_of_no_known_format_is(tmp_path):

@@ -181,6 +181,7 @@ def test_the_user_says_what_the_quotes_of_an_unclear_table_mean(tmp_path):
         '{"title": "Front matter"}\nThe story itself.',
         "Title, text, and more\nare fields, or columns, of it.",
         "<s>old</s>\n<s>older</s>\n",
+        "def f():\n    >>> generate()\n    One, two.<|endoftext|>\n    >>> generate()\n    Three.<|endoftext|>\n",
     ],
 )
 def test_prose_and_code_that_resemble_another_format_are_read(tmp_path, text):

@@ -1,3 +1,6 @@
+import hashlib
+import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,6 +71,29 @@ def test_one_rank_asks_the_hub_and_a_resume_or_a_branch_asks_nothing(tmp_path, h
     for corpus in (*ranks, start(tmp_path), start(tmp_path / "branch", source_run=tmp_path / "run")):
         assert np.array_equal(corpus.train(range(50)), expected)
     assert not hub.requests
+
+
+@pytest.mark.parametrize("later_commit", [None, FILES | {"README.md": b"A card."}, OTHER], ids=["none", "card", "text"])
+def test_a_run_of_the_last_release_resumes_on_the_same_text_and_then_needs_no_hub(tmp_path, hub, later_commit):
+    def digest(*values):
+        return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
+
+    # It recorded no revision, and named its folder after the files' addresses.
+    version = digest([f"hf://datasets/{NAME}@{hub.first}/train-{shard}.jsonl" for shard in (0, 1)])
+    parts = [(os.path.abspath(NAME), version, shard, 256 << 20, "text", None) for shard in (0, 1)]
+    folder = tmp_path / "run" / "data" / digest(digest(parts), small_tokenizer().checksum)
+    manifest = prepare(find_inputs([f"hf:{NAME}"]), folder, small_tokenizer())
+    added = {"contents_hash", "input_bytes", "copies", "revisions", "unknown_tokens"}
+    write(folder / "manifest.json", json.dumps(manifest.model_dump(exclude=added) | {"inputs_hash": folder.name}))
+    expected = start(tmp_path / "plain", folder).train(range(50))
+    if later_commit:
+        hub.commit(later_commit)
+    name = f"hf:{NAME}@{hub.first}" if later_commit is OTHER else f"hf:{NAME}"
+    for _ in range(2):
+        hub.requests.clear()
+        assert np.array_equal(start(tmp_path, name, trained_on=[manifest.fingerprint]).train(range(50)), expected)
+    assert not hub.requests and list(folder.parent.glob("*/manifest.json")) == [folder / "manifest.json"]
+    assert bool(list(folder.parent.glob("inputs-*"))) == (later_commit not in (None, OTHER))  # tokenized to compare
 
 
 def test_a_new_commit_of_the_same_files_is_the_same_data(tmp_path, hub):
