@@ -76,7 +76,8 @@ def test_steps_that_log_and_compare_copies_exchange_only_tensors(tmp_path):
 def _check_time_limits(want, *_):
     groups = list(dist.distributed_c10d._world.pg_map)
     limits = {group._get_backend(torch.device("cpu")).options._timeout for group in groups}
-    assert len(groups) > 5 and limits == {want}, limits
+    seconds = {round(limit.total_seconds()) for limit in limits}  # torch 2.16 reports them through a 32-bit float
+    assert len(groups) > 5 and seconds == {want.total_seconds()}, limits
     assert dist.group.WORLD.get_group_store().timeout == want
 
 
