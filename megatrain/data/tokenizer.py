@@ -146,10 +146,10 @@ class Tokenizer:
         """Writes the model and its settings, as two files. It replaces only a tokenizer that was saved like this."""
         write_tokenizer(Path(folder), JSON_FILE if is_json(self._model) else PIECES_FILE, self._model, self._settings)
 
-    def save_huggingface(self, folder: str | Path) -> list[str]:
+    def save_huggingface(self, folder: str | Path, trained_length: int = 0) -> list[str]:
         """Writes what transformers' AutoTokenizer loads: a tokenizer that gives a text the ids of `encode_prompt`.
 
-        Returns a note if some tokens could not be carried over.
+        `trained_length` is the model's `data.seq_len`. Returns a note if some tokens could not be carried over.
         """
         converted: Any = self._backend.to_tokenizers()
         notes = self._check_conversion(converted, self._backend) if isinstance(self._backend, Pieces) else []
@@ -169,6 +169,9 @@ class Tokenizer:
             "add_eos_token": False,
             "tokenizer_class": "PreTrainedTokenizerFast",
         }
+        # transformers truncates at this length, which is that of the model that the tokenizer came with.
+        if isinstance(limit := settings.get("model_max_length"), int):
+            settings["model_max_length"] = max(limit, trained_length)
         write_tokenizer(Path(folder), JSON_FILE, converted.to_str().encode(), settings)
         return notes
 

@@ -44,7 +44,7 @@ def export(saved: Saved, out: Path, format: str, shard_bytes: int) -> Written:
 
 def _write(saved: Saved, folder: Path, format: str, shard_bytes: int, origin: str) -> Written:
     tokenizer = saved.tokenizer()
-    notes = tokenizer.save_huggingface(folder)
+    notes = tokenizer.save_huggingface(folder, saved.trained_on.get("seq_len", 0))
     write_json(folder / "generation_config.json", generation := tokenizer.generation_config(saved.model.vocab))
     settings = {"bos_token_id": generation["bos_token_id"], "eos_token_id": tokenizer.eos_id}
     settings["trained_on"] = saved.trained_on

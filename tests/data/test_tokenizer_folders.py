@@ -118,6 +118,14 @@ def test_a_run_resumes_with_the_separator_that_it_trained_with(tmp_path, capsys)
     assert (load_tokenizer(file).eos_id, load_tokenizer(tmp_path / "run/checkpoints/step-00000002").eos_id) == (1, 0)
 
 
+@pytest.mark.parametrize(("limit", "kept"), [(4, 16), (999, 999)])
+def test_an_export_does_not_truncate_below_the_length_that_it_was_trained_at(tmp_path, capsys, limit, kept):
+    source = byte_level(tmp_path / "source", {"model_max_length": limit}).parent
+    save_model(tmp_path / "run", "model.vocab_size=404", "data.seq_len=16", tokenizer=load_tokenizer(source))
+    result(capsys, "export", tmp_path / "run", "--out", tmp_path / "out")
+    assert len(stock(tmp_path / "out")("a " * 2000, truncation=True).input_ids) == kept
+
+
 def test_all_that_a_folder_says_reaches_the_export(tmp_path, capsys):
     added = {"400": {"content": "<turn>", "special": True}, "401": {"content": "<think>", "special": False}}
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "added_tokens_decoder": added, "pad_token": "<s>"}
