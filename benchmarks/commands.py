@@ -36,7 +36,7 @@ def cases(n: int) -> dict[str, list[str] | str]:
         "`prepare`: 1.2 MB, with a given one": f"prepare text-{n} --out out --tokenizer tokens",
         "`train`: 3 steps": f"train 1.yaml run.dir=out train.steps={3 * n}",
         "`train`: 1 step of 5.6M parameters": f"train {n}.yaml run.dir=out",
-        "`batch`: 100 sequences": f"batch 1.yaml --step 1 train.global_batch_size={100 * n}",
+        "`batch`: 100 sequences": f"batch 1.yaml run.dir=out --step 1 train.global_batch_size={100 * n}",
         "`eval`: 5,760 tokens": f"eval model-1 --max-sequences {30 * n}",
         "`eval`: 5.6M parameters": f"eval model-{n} --max-sequences 10",
         "`generate`: 100 tokens": f"generate model-1 --prompt The --ignore-eos --max-new-tokens {100 * n}",

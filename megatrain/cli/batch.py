@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 from typing import Annotated
 
 from typer import Argument, Option
@@ -17,20 +16,21 @@ def batch(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object, with the token ids too.")] = False,
 ) -> None:
     """Print the decoded batch of any step, and where each sequence comes from."""
+    from megatrain.config.loading import flatten
     from megatrain.data.tokenizer import load_tokenizer, tokenizer_file
-    from megatrain.train.resolve import read_command, resolve
+    from megatrain.train.resolve import read_command, resolve_to_look_at
     from megatrain.train.setup import open_data
 
     def say(line: str) -> None:
         print(line, file=sys.stderr)
 
-    resolved = resolve(read_command(arguments or []), say)
     # Asking what a change would read does no harm, so it needs no permission.
-    replace(resolved, config=resolved.config.with_keys("run", allow_changes=True)).review()
+    resolved = resolve_to_look_at(read_command(arguments or []), say, allow_changes=True)
     if step > (last := resolved.config.train.steps):
         raise UserError(f"--step {step} is past the run's last step, {last}; add train.steps={step}")
     run = resolved.run_dir
-    corpus = open_data(resolved, say, load_tokenizer(run) if tokenizer_file(run) else None, verify=False)
+    is_own = resolved.earlier or "run.dir" in flatten(resolved.request.given)
+    corpus = open_data(resolved, say, load_tokenizer(run) if is_own and tokenizer_file(run) else None, verify=False)
     indices = corpus.reading.samples(step)
     samples = [
         {"sample": index, **corpus.origin(index), "text": corpus.tokenizer.spell(ids), "tokens": ids}

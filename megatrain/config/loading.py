@@ -37,6 +37,8 @@ class Request:
     own: Tree
     """The keys of `file` itself."""
     overrides: Tree
+    names_folder: bool = False
+    """Whether CONFIG was a run's folder or a checkpoint, and `file` is the config that was saved in it."""
 
     @property
     def given(self) -> Tree:

@@ -118,6 +118,11 @@ def review_branch(source: Checkpoint, config: Config) -> Changes:
     changes = between(source.config, config)
     for key in ("run.dir", "train.resume_from"):
         changes.pop(key, None)
+    if "train.init_from" in changes and config.train.init_from:
+        raise UserError(
+            f"train.init_from={config.train.init_from} and train.resume_from={config.train.resume_from} are two places "
+            "to start from; leave one out, or set it to null"
+        )
     fixed = {key: change for key, change in changes.items() if key.startswith((*FIXED, "data.validation_tokens"))}
     _refuse(f"a branch of {source.path} keeps these; start from its weights with train.init_from, or undo", fixed)
     if source.step >= config.train.steps:

@@ -4,31 +4,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatrain.config import Config
-from megatrain.config.loading import flatten
 from megatrain.data import load_tokenizer
 from megatrain.data.pieces import check_vocab_size
 from megatrain.data.tokenizer import tokenizer_file
-from megatrain.errors import UserError
 from megatrain.files import expand_home
 from megatrain.plan.training import prepared_vocabulary
-from megatrain.train.resolve import Resolved, read_command, resolve
+from megatrain.train.resolve import Resolved, read_command, resolve_to_look_at
 from megatrain.train.setup import with_vocabulary
 
 
 def config_to_plan(arguments: Sequence[str]) -> tuple[Config, list[str]]:
     """The config, and what `train` would say about it."""
-    request, notes = read_command(arguments), list[str]()
-    try:
-        resolved = resolve(request, notes.append, weights=False)
-        resolved.review()
-    except UserError:
-        if "run.dir" in flatten(request.given):
-            raise
-        # No folder was asked for, so one that happens to hold another run must not stand in the way of a plan.
-        notes = []
-        resolved = resolve(request, notes.append, weights=False, anew=True)
-        resolved.review()
-        notes.append(f"{resolved.run_dir} holds another run, so add a run.dir to the command")
+    notes: list[str] = []
+    resolved = resolve_to_look_at(read_command(arguments), notes.append, weights=False)
     config, notes = resolved.config, [*notes, *filter(None, [resolved.describe_kept()])]
     if tokens := _tokenizer_size(resolved):
         config = with_vocabulary(config, tokens)

@@ -4,6 +4,7 @@ A new run takes its preset, the user's files and the overrides. A resume takes t
 preset, and a branch takes that of its source, so that only the keys which the user gave can change.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from pathlib import Path
 from megatrain.checkpoint import folder
 from megatrain.checkpoint.folder import Checkpoint
 from megatrain.checkpoint.identity import read_identity
-from megatrain.config import Config
+from megatrain.config import Config, ModelConfig
 from megatrain.config.layout import layout_problem
 from megatrain.config.loading import Request, Tree, flatten, merge, names_config, read_request, validate
 from megatrain.config.run import RunConfig
@@ -82,12 +83,12 @@ def read_command(arguments: Sequence[str]) -> Request:
     A config that a run saved means that run, wherever its folder lies now.
     """
     saved_in = None
-    if names_config(arguments) and ((path := expand_home(arguments[0])) / folder.CONFIG).is_file():
+    if names_folder := names_config(arguments) and ((path := expand_home(arguments[0])) / folder.CONFIG).is_file():
         arguments = [str(path / folder.CONFIG), *arguments[1:]]
         saved_in = None if folder.is_checkpoint(path) else path
     request = read_request(arguments, lambda file: read_model_config(file).model_dump(mode="json"))
     if request.file and (run_dir := ownership.run_of(request.file) or saved_in):
-        return replace(request, own=merge(request.own, {"run": {"dir": str(run_dir)}}))
+        return replace(request, own=merge(request.own, {"run": {"dir": str(run_dir)}}), names_folder=names_folder)
     return request
 
 
@@ -102,6 +103,7 @@ def resolve(request: Request, say: Say, ranks: int | None = None, weights: bool 
     branch_point = flatten(request.given).get("train.resume_from")
     source, preset = None, request.preset or (None if request.file else "tiny")
     if earlier:
+        request = _without_what_the_run_saved(request, run_dir)
         config, preset = _continue(request, run, earlier.last_start, run_dir, ranks, say)
         config = _keep_checkpoints(config, request, earlier.last_start, run_dir, say)
         _explain_newest(request, earlier, say)
@@ -128,6 +130,46 @@ def resolve(request: Request, say: Say, ranks: int | None = None, weights: bool 
     return Resolved(config, request, earlier, source, preset)
 
 
+def resolve_to_look_at(request: Request, say: Say, weights: bool = True, allow_changes: bool = False) -> Resolved:
+    """Resolves and reviews for `plan` and `batch`, which write nothing.
+
+    If no folder was asked for, a default one that happens to hold another run does not stand in their way.
+    """
+    notes: list[str] = []
+    asked_for_folder = "run.dir" in flatten(request.given)
+    try:
+        resolved = resolve(request, notes.append, weights=weights)
+        config = resolved.config.with_keys("run", allow_changes=True) if allow_changes else resolved.config
+        changed = replace(resolved, config=config).review()
+        is_another = not asked_for_folder and resolved.earlier is not None and "data.path" in changed
+    except UserError:
+        if asked_for_folder:
+            raise
+        is_another = True
+    if is_another:
+        notes = []
+        resolved = resolve(request, notes.append, weights=weights, anew=True)
+        resolved.review()
+        notes.append(f"{resolved.run_dir} holds another run, so add a run.dir to the command")
+    for note in notes:
+        say(note)
+    return resolved
+
+
+def _without_what_the_run_saved(request: Request, run_dir: Path) -> Request:
+    """Naming a run's folder asks for that run, and not for the layout or the time limit of its last start.
+
+    A checkpoint's config may be older than the run's, so none of it counts. The run's own may have been edited.
+    """
+    own = flatten(request.own)
+    if not (request.names_folder and request.file and Path(own["run.dir"]).resolve() == run_dir.resolve()):
+        return request
+    if folder.is_checkpoint(request.file.parent):
+        return replace(request, own={"run": {"dir": own["run.dir"]}})
+    last_start = (*LAYOUT, "run.time_limit_minutes", "train.profile")
+    return replace(request, own=_nested({key: value for key, value in own.items() if not key.startswith(last_start)}))
+
+
 def _continue(
     request: Request, run: RunConfig, saved: Config, saved_in: Path | None, ranks: int | None, say: Say
 ) -> tuple[Config, str | None]:
@@ -143,10 +185,12 @@ def _continue(
     elif saved.train.init_from or (request.preset and not preset):
         # The shape is then the source's, which `origin.adopt` restores, or the preset's, which must match.
         kept = {key: value for key, value in kept.items() if not key.startswith("model.")}
-    return _with_layout(request, kept, ranks, say), request.preset or preset
+    return _with_layout(request, kept, saved.model, ranks, say), request.preset or preset
 
 
-def _with_layout(request: Request, kept: Tree, ranks: int | None, say: Say) -> Config:
+def _with_layout(request: Request, kept: Tree, model: ModelConfig, ranks: int | None, say: Say) -> Config:
+    """The layout must suit the run's `model`, which under `train.init_from` the config does not have yet."""
+
     def without(prefixes: tuple[str, ...]) -> Config:
         tree = _nested({key: value for key, value in kept.items() if not key.startswith(prefixes)})
         # A complete saved model leaves no room for a preset's keys, nor for their other spellings.
@@ -156,17 +200,25 @@ def _with_layout(request: Request, kept: Tree, ranks: int | None, say: Say) -> C
     for dropped in ((), CUTS, LAYOUT):
         with suppress(UserError):
             config = without(dropped)
-            if ranks is None or not layout_problem(config, ranks):
+            if ranks is None or not layout_problem(config.model_copy(update={"model": model}), ranks):
                 if dropped:
                     say("the run's last layout does not suit this start, which takes the command's own")
                 return config
-    return without(())
+    try:
+        return without(())
+    except UserError as error:
+        names = set(re.findall(r"\w+", str(error)))
+        blamed = [key for key in kept.keys() - flatten(request.given).keys() if key.rpartition(".")[2] in names]
+        defaults = flatten(Config().model_dump(mode="json"))
+        undo = [f"{key}={changes.spell(defaults.get(key))}" for key in sorted(blamed) if kept[key] != defaults.get(key)]
+        hint = f". Keys that you do not give keep the run's values; to drop them, give {' '.join(undo)}" if undo else ""
+        raise UserError(f"{error}{hint}") from None
 
 
 def _keep_checkpoints(config: Config, request: Request, saved: Config, run_dir: Path, say: Say) -> Config:
     """A file may be older than an override of `checkpoint.keep`, so it cannot by itself have checkpoints deleted."""
     keep, was = config.checkpoint.keep, saved.checkpoint.keep
-    would_delete = keep < min(was, len(folder.list_checkpoints(run_dir)))
+    would_delete = keep < was and bool(folder.list_checkpoints(run_dir))  # now, or as newer ones are saved
     if would_delete and "checkpoint.keep" not in flatten(request.overrides):
         say(f"checkpoint.keep stays {was}; to delete checkpoints, give checkpoint.keep={keep} on the command line")
         return config.with_keys("checkpoint", keep=was)

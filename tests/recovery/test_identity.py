@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from benchmarks.chaos import DATA, result
 from megatrain.config import load_config
+from megatrain.config.loading import merge
 from megatrain.train import job
 from megatrain.train.resolve import read_command, resolve
 from tests.recovery.runs import (
@@ -178,3 +180,64 @@ def test_a_run_that_has_no_checkpoint_yet_remembers_its_file(run):
     assert command("train", file, faults=[at_step(3, crash)]).code == 1
     resume(run, faults=[signal_at(4)], code=75)
     assert command("train", file).code == 0
+
+
+def test_a_file_cannot_lower_keep_while_there_are_still_few_checkpoints(run):
+    file = write_config(Path("my.yaml"), run, "checkpoint.every=2 checkpoint.keep=3")
+    stopped(file, "checkpoint.keep=100")
+    early = saved(run)
+    assert len(early) <= 3 and command("train", file).code == 0
+    assert set(early) < set(saved(run))
+
+
+def edit_saved_config(run, **sections):
+    tree = yaml.safe_load((run / "config.yaml").read_text())
+    (run / "config.yaml").write_text(yaml.safe_dump(merge(tree, sections)))
+
+
+def test_naming_the_folder_resumes_on_other_ranks_and_without_the_last_time_limit(calm, run):
+    train(run, "run.time_limit_minutes=60", signal_at(4), code=75)
+    edit_saved_config(run, parallel={"pp": 2})
+    assert resolve(read_command([str(run)]), print, ranks=2).config.parallel.pp == 2
+    ended = command("train", run)
+    assert ended.code == 0 and result(run)[:2] == result(calm)[:2], ended.text
+    assert list(events(run, "start")[-1]["changes"]) == ["run.time_limit_minutes"]
+
+
+def test_naming_an_old_checkpoint_does_not_bring_back_its_settings(run):
+    train(run, "checkpoint.milestone_every=2", signal_at(2), code=75)
+    resume(run, "train.steps=14", faults=[signal_at(6)], code=75)
+    assert command("train", run / "checkpoints" / "step-00000002").code == 0
+    assert saved(run)[-1] == 14
+
+
+def test_a_run_from_other_weights_keeps_a_layout_that_suits_their_shape(run, tmp_path):
+    train(tmp_path / "source", "model.n_routed_experts=6 train.steps=1")
+    train(run, f"train.init_from={tmp_path / 'source'} train.global_batch_size=6", signal_at(2), code=75)
+    edit_saved_config(run, parallel={"ep": 3})  # which the default model's 8 experts do not allow
+    for words in ([f"run.dir={run}"], [str(run)]):
+        assert resolve(read_command(words), print, ranks=3).config.parallel.ep == 3
+
+
+def test_a_kept_value_that_contradicts_a_given_one_is_named_with_its_default(run):
+    train(run, "optimizer.schedule=wsd optimizer.decay_steps=3", signal_at(4), code=75)
+    keys = ["optimizer.schedule=cosine", "run.allow_changes=true"]
+    advice = refused(run, f"run.dir={run}", *keys).partition("to drop them, give ")[2].split()
+    assert "optimizer.decay_steps=null" in advice
+    resume(run, *keys, *advice)
+
+
+def test_batch_is_not_stopped_by_another_run_in_the_default_folder():
+    words = arguments("unused", "")[1:]
+    other = [*words, f"data.path={DATA}/shard-00001", "--step", 2, "--json"]
+    alone = command("batch", *other)
+    stopped(*words)
+    ended = command("batch", *other)
+    assert ended.code == 0 and "holds another run" in ended.text, ended.text
+    assert ended.text.splitlines()[-1] == alone.text.splitlines()[-1]
+    assert command("batch", "runs/tiny", *other).code == 2
+
+
+def test_two_places_to_start_from_are_refused(calm, run):
+    ended = command("train", f"run.dir={run}", f"train.init_from={calm}", f"train.resume_from={calm}")
+    assert ended.code == 2 and "two places to start from" in ended.text and not run.exists()

@@ -94,3 +94,29 @@ def test_spikes_do_not_end_a_run_whose_rollbacks_are_used_up(run):
 def test_rollbacks_for_spikes_leave_those_for_values_that_are_not_finite(run):
     train(run, f"{LONGER} recovery.max_rollbacks=1", ruin_at(15, times=1), bad_samples({88, 92, 96}))
     assert steps_of(run, "rollback") == [17, 20] and rows(run)[-1]["step"] == 24
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel.engine=deepspeed parallel.zero_stage=3",
+        *(
+            pytest.param(layout, marks=pytest.mark.manual)
+            for layout in (
+                "parallel.engine=deepspeed parallel.zero_stage=1",
+                "parallel.engine=deepspeed parallel.zero_stage=2",
+                "parallel.pp=2 parallel.schedule=zero_bubble model.num_hidden_layers=4",
+                "parallel.pp=2 parallel.schedule=dualpipev model.num_hidden_layers=4",
+                "parallel.ep=2 precision.recipe=fp8",
+            )
+        ),
+    ],
+)
+def test_the_probe_leaves_no_trace(run, tmp_path, layout):
+    """With more patience there is no probe, and the step after it has the same weights, batch and gradient."""
+    settings = f"train.steps=18 checkpoint.every=100 {layout}"
+    train_on(2, run, f"{settings} recovery.patience=3", SHIFT)
+    train_on(2, patient := tmp_path / "patient", f"{settings} recovery.patience=100", SHIFT)
+    assert steps_of(run, "skipped") == [14, 15, 16] and steps_of(run, "shift") == [16] and not events(run, "rollback")
+    probed, plain = ([(row["loss"], row["grad_norm"]) for row in rows(folder)] for folder in (run, patient))
+    assert probed[:17] == plain[:17] and probed[17] != plain[17]
