@@ -129,7 +129,8 @@ def _greeting(history: History, progress: Progress, changed: changes.Changes) ->
     resolved, run_dir = history.setup.resolved, history.run_dir
     if not progress.step:
         if history.world.rank == 0 and any(read_journal(run_dir)):
-            return f"the last start in {run_dir} left no checkpoint, so this one begins at step 1"
+            again = f"the last start in {run_dir} left no checkpoint, so this one begins at step 1"
+            return "\n".join(filter(None, [again + changes.describe(changed), resolved.describe_kept()]))
         return f"starting from the weights of {resolved.source.path}" if resolved.source else ""
     start = f"branched {run_dir} from {resolved.source.path}" if resolved.source else f"resumed {run_dir}"
     jump = changes.rate_jump(resolved.checkpoint, resolved.config) if resolved.checkpoint else None

@@ -125,6 +125,8 @@ def resolve(request: Request, say: Say, ranks: int | None = None, weights: bool 
             say("the source gives no data: this run reads the embedded corpus, unless you set data.path")
     elif not (earlier or source):
         _explain_random_weights(request, say)
+    if not (earlier or anew):
+        _explain_unused_start(request, config, run_dir, say)
     if config.train.samples_before(config.train.steps + 1) > MOST_SAMPLES:
         raise UserError(f"train.steps={config.train.steps} would read more than 2^62 sequences; try fewer steps")
     return Resolved(config, request, earlier, source, preset)
@@ -230,6 +232,23 @@ def _explain_newest(request: Request, earlier: Earlier, say: Say) -> None:
     named = request.file.parent if request.file else None
     if named and earlier.checkpoint and folder.is_checkpoint(named) and not named.samefile(earlier.checkpoint.path):
         say(f"a run resumes its newest checkpoint; to go on from {named}, give it as train.resume_from")
+
+
+def _explain_unused_start(request: Request, config: Config, run_dir: Path, say: Say) -> None:
+    """A start that ended before its first step may have failed over a key, so its config is not kept.
+
+    It may as well have been killed, and then the user takes this start for a resume.
+    """
+    if not (folder.is_run_folder(run_dir) and (run_dir / folder.CONFIG).is_file()):
+        return
+    with suppress(UserError):
+        changed = changes.between(folder.read_saved_config(run_dir / folder.CONFIG), config)
+        given = {*_given_keys(request), *PER_START}
+        if lost := [f"{key}={changes.spell(was)}" for key, (was, _) in changed.items() if key not in given]:
+            say(
+                f"warning: the last start in {run_dir} ended before its first step, so this is a new run and not a "
+                f"resume. It does not keep {' '.join(lost)}"
+            )
 
 
 def _explain_random_weights(request: Request, say: Say) -> None:

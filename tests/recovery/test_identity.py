@@ -241,3 +241,14 @@ def test_batch_is_not_stopped_by_another_run_in_the_default_folder():
 def test_two_places_to_start_from_are_refused(calm, run):
     ended = command("train", f"run.dir={run}", f"train.init_from={calm}", f"train.resume_from={calm}")
     assert ended.code == 2 and "two places to start from" in ended.text and not run.exists()
+
+
+def test_a_start_after_one_that_logged_no_step_names_the_values_that_it_drops(run):
+    train(run, "checkpoint.keep=100", at_step(1, crash), code=1)
+    assert "It does not keep checkpoint.keep=100\n" in train(run, "", at_step(1, crash), code=1)
+    assert "does not keep" not in train(run, "", at_step(1, crash), code=1)
+
+
+def test_a_start_after_one_that_saved_nothing_names_the_values_that_it_keeps(run):
+    train(run, "checkpoint.keep=100", at_step(3, crash), code=1)
+    assert "keeping the run's checkpoint.keep=100" in train(run)
