@@ -144,6 +144,7 @@ def chaos(folder: Path, faults: int, seed: int) -> tuple[Counter[tuple[str, str]
     """How often each fault came at each moment, and whether the two runs end the same."""
     rng, log, run_dir, counts = random.Random(seed), folder / "log", folder / "chaos", Counter[tuple[str, str]]()
     run = [*MODEL.split(), *RUN.split(), f"data.path={DATA}", f"train.steps={2 * faults + 9}"]
+    run.append("recovery.hang_minutes=5")  # or the starts after a freeze would keep its short limit
     plan = [(FAULTS[i % len(FAULTS)], MOMENTS[i % len(MOMENTS)]) for i in range(faults)]
     rng.shuffle(plan)
     run_dir.mkdir()
