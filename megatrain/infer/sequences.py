@@ -10,6 +10,7 @@ import numpy as np
 from megatrain.checkpoint.folder import CONFIG, run_folder_of
 from megatrain.config import Config
 from megatrain.data import Tokenizer, open_corpus, tokenize_documents
+from megatrain.data.copies import leave_out_copies
 from megatrain.data.inputs import Inputs, check_quoting, check_split_on, find_inputs
 from megatrain.data.source import Stream
 from megatrain.data.tokenized import open_tokenized
@@ -44,7 +45,11 @@ def validation_sequences(saved: Saved, tokenizer: Tokenizer, seq_len: int) -> It
 
 def check_inputs(inputs: Sequence[str], text_field: str, split_on: str | None, quoting: str | None) -> list[str]:
     """Refuses options that suit none of the inputs. Returns lines that say what is left out of each."""
-    found = {name: open_tokenized(name) or find_inputs([name], text_field, split_on, quoting) for name in inputs}
+    found = {
+        name: open_tokenized(name, with_held_out=True)
+        or leave_out_copies(find_inputs([name], text_field, split_on, quoting, with_held_out=True))
+        for name in inputs
+    }
     parts = [part for source in found.values() if isinstance(source, Inputs) for part in source.parts]
     check_split_on(split_on, parts, "--split-on")
     check_quoting(quoting, parts, "--quoting")
@@ -81,7 +86,7 @@ def first_of_each(streams: Sequence[Iterator[np.ndarray]], limit: int) -> Iterat
 
 
 def _prepared_tokens(name: str, tokenizer: Tokenizer) -> Iterable[np.ndarray] | None:
-    if (source := open_tokenized(name)) is None:
+    if (source := open_tokenized(name, with_held_out=True)) is None:
         return None
     mismatch = UserError(f"{name} was prepared with another tokenizer; give its text, or prepare it with the model's")
     if source.tokenizer_hash not in (None, tokenizer.fingerprint):
