@@ -34,6 +34,8 @@ def megatrain_step(config: Config, setting: set[str], device: torch.device, bias
     recipe = next(word for word in setting if word in ("fp32", "bf16", "fp8"))
     keys = [f"precision.recipe={recipe}", f"train.compile={'compile' in setting}", "train.bias_update_speed=0"]
     trainer = Trainer(with_overrides(config, *keys, f"optimizer.lr={LR}"), World(0, 1, device), eos_id=-1)
+    if "WARNING" in (description := trainer.model.precision.describe()):  # the time would be that of a fallback
+        raise RuntimeError(description)
     set_weights(trainer.model, bias)
     trainer.schedule(100)
     return lambda samples: trainer.step(samples).losses[0]

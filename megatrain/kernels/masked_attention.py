@@ -44,10 +44,9 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: BlockMask) -> Tensor:
-    run = flex_attention if torch.compiler.is_compiling() else _compiled()
+    run: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _compiled()
     options = _kernel_options(q.device.index, q.dtype.itemsize, q.shape[-1], v.shape[-1])
-    out: Any = run(q, k, v, block_mask=mask, scale=scale, kernel_options=dict(options))
-    return out
+    return run(q, k, v, block_mask=mask, scale=scale, kernel_options=dict(options))
 
 
 @cache
@@ -58,7 +57,8 @@ def _compiled() -> Callable[..., Any]:
 @torch.compiler.assume_constant_result
 def _kernel_options(device: int, itemsize: int, qk_size: int, v_size: int) -> tuple[tuple[str, Any], ...]:
     """The largest tiles that fit into this GPU's shared memory. torch's own choice does not look at that limit."""
-    limit = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    gpu: Any = torch.cuda.get_device_properties(device)
+    limit = gpu.shared_memory_per_block_optin
     if itemsize == 4:  # FP32 is multiplied in registers, and all but the leanest tiles spill
         limit = 0
     qk_bytes, v_bytes = (itemsize << (size - 1).bit_length() for size in (qk_size, v_size))  # padded to a power of two

@@ -23,11 +23,13 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> 
     dtype = a.dtype if a.dtype == b.dtype and (a.is_cuda or not widens) else torch.float32
     dtype = compute_dtype(a) if dtype == a.dtype else dtype
     a, b = a.to(dtype), b.to(dtype)
-    if dtype == out.dtype:
+    # Inductor may turn an addmm into beta * out + a @ b, and 0 times unwritten memory can be NaN.
+    if dtype == out.dtype and not torch.compiler.is_compiling():
         return out.addmm_(a, b, beta=int(accumulate))
-    if dtype == torch.float32:
-        return out.add_(a @ b) if accumulate else out.copy_(a @ b)
-    if torch.compiler.is_compiling():
+    if dtype in (out.dtype, torch.float32):
+        result = a @ b
+    elif torch.compiler.is_compiling():
         result = torch.mm(a, b, out_dtype=out.dtype)
-        return out.add_(result) if accumulate else out.copy_(result)
-    return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+    else:
+        return torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+    return out.add_(result) if accumulate else out.copy_(result)

@@ -5,6 +5,7 @@ and is not measured. A back end that the user names must pass, or the command st
 """
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -35,6 +36,7 @@ def turn_off_tf32() -> None:
     """NVIDIA's containers turn it on, and FP32 products such as the router's would then keep only 10 bits."""
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # Inductor's advice to turn it on
 
 
 def checked_precision(config: Config, micro_batch_size: int, device: torch.device, gather: Gather) -> Precision:

@@ -212,9 +212,3 @@ def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
     """The largest relative one, or NaN. The floor spares results that are zero but for rounding."""
     pairs = ((a.float(), b.float()) for a, b in zip(found, expected, strict=True))
     return float(torch.stack([(a - b).norm() / b.norm().clamp_min(1.0) for a, b in pairs]).max())
-
-
-def checked_precision(*arguments: Any) -> Precision:
-    from megatrain.precision import choice
-
-    return choice.checked_precision(*arguments)

@@ -149,7 +149,8 @@ def test_decoding_compiles_nothing_for_a_new_count_of_rows_and_never_offers_cudn
     offered, attend = [], torch.nn.functional.scaled_dot_product_attention
 
     def spy(*args, **kwargs):
-        offered.append(torch.backends.cuda.cudnn_sdp_enabled())
+        if not kwargs.get("is_causal"):  # as in the self-check
+            offered.append(torch.backends.cuda.cudnn_sdp_enabled())
         return attend(*args, **kwargs)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)

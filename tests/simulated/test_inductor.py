@@ -1,5 +1,7 @@
 """Inductor's CUDA code for masked attention and for `train.compile`, at real lengths and head sizes."""
 
+import gc
+
 import pytest
 import torch
 
@@ -70,20 +72,21 @@ def test_recomputing_projections_runs_attention_once_and_keeps_none_of_its_input
         for register in (block.register_forward_pre_hook, block.register_forward_hook):
             register(lambda *_, sizes=sizes: sizes.append(torch.cuda.memory_allocated()))
         with without_values():
+            trainer.measure(samples)  # which compiles, and leaves garbage for the collector
+            gc.collect()
             launches.clear()
             trainer.measure(samples)
             assert forward_launches() == 1
             with torch.no_grad():
                 trainer.measure(samples)  # a validation
-        kept[recompute] = sizes[1] - sizes[0]
+        kept[recompute] = sizes[3] - sizes[2]
     assert kept["none"] - kept["projections"] >= 2048 * 2 * (192 + 192 + 128) * 2
     assert not torch._dynamo.utils.counters["graph_break"]
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize(("recipe", "bound"), [("fp32", 1e-5), ("fp8", 0.15)])
+@pytest.mark.parametrize(("recipe", "bound"), [("fp32", 1e-5), ("fp8", 1e-5)])
 def test_compiled_blocks_give_the_gradients_of_eager_ones(recipe, bound, monkeypatch):
-    """Inductor keeps fused values in FP32 where eager code rounds them, so in FP8 the two differ by its noise."""
     skip_kernel_checks(monkeypatch)
     keys = [f"precision.recipe={recipe}", "train.recompute=projections", "train.global_batch_size=2"]
     keys += ["model.num_hidden_layers=1", "model.num_nextn_predict_layers=1", "model.initializer_range=0.02"]

@@ -34,8 +34,8 @@ _through_fp16 = set()
 
 @contextmanager
 def without_values():
-    """Kernels are compiled and launched but not interpreted, so real sizes are quick, and results are NaN."""
-    with patch(f"{__name__}._computes", False):
+    """Kernels are compiled and launched but not interpreted, so real sizes are quick, and results are zeros."""
+    with patch(f"{__name__}._computes", False), patch("tests.simulator.tensors.unwritten_byte", 0):
         yield
 
 

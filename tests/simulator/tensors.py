@@ -15,6 +15,7 @@ COPIES = {"copy_", "_to_copy", "_foreach_copy_"}  # which alone may mix devices
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}  # whose indices may be on the host
 READ_BY_HOST = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_unique2"}
 
+unwritten_byte = 0xFF  # NaN in every float format, as unwritten GPU memory may be
 host_may_wait = True
 """Cleared by `torch.cuda.set_sync_debug_mode("error")`."""
 generator_devices = {}
@@ -84,7 +85,7 @@ def _run(op, *args, **kwargs):
     with torch._C._AutoDispatchBelowADInplaceOrView():
         result = _cpu_kernel(op, name, args)(*args, **kwargs)
         if name.startswith("empty") and result.numel():
-            result.untyped_storage().fill_(0xFF)  # NaN in every float format, as unwritten GPU memory may be
+            result.untyped_storage().fill_(unwritten_byte)
     for x, twin in twins.values():
         if x.shape != twin.shape:
             aten.set_.source_Tensor.redispatch(CPU_KERNELS, x, relabel(twin, x.device))
