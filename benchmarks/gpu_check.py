@@ -108,7 +108,9 @@ def training(part: Part) -> None:
     sequences = 1 if part.toy else 8 if gpu.total_memory > 30e9 else 4
     keys = (f"{TOY} {TOY_TRAINING}" if part.toy else SMALL).split()
     keys += [f"train.micro_batch_size={sequences}", f"train.global_batch_size={sequences * gpus}"]
-    keys += ["data.mask_documents=true", "checkpoint.every=0", "checkpoint.keep=1", f"parallel.ep={2 - gpus % 2}"]
+    keys += ["data.mask_documents=true", f"parallel.ep={2 - gpus % 2}"]
+    keys += ["checkpoint.every=0", "checkpoint.keep=1"]
+    keys += ["checkpoint.keep_best=false", "checkpoint.keep_before_decay=false"]
     losses = []
     for recipe in ["fp8", "bf16"] if (gpu.major, gpu.minor) >= (8, 9) else ["bf16"]:
         with tempfile.TemporaryDirectory(dir=part.scratch) as run:  # a checkpoint of `small` has 9 GB

@@ -44,7 +44,7 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: BlockMask) -> Tensor:
-    run: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _compiled()
+    run: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
     options = _kernel_options(q.device.index, q.dtype.itemsize, q.shape[-1], v.shape[-1])
     return run(q, k, v, block_mask=mask, scale=scale, kernel_options=dict(options))
 

@@ -57,7 +57,7 @@ class _Product(torch.autograd.Function):
             rounded = module.cache = _round_weights(weights) if first or module.cache is None else module.cache
         ctx.save_for_backward(x, None if module.requantises else rounded, *weights)
         ctx.module, ctx.splits, ctx.first, ctx.weights = module, splits, first, weights
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             return torch.cat([a @ w.T for a, w in zip(_round(x, ROWS).split(splits), rounded, strict=True)]).to(x.dtype)
 
     @staticmethod
@@ -92,7 +92,7 @@ class _Module(nn.Module):
         self.cache, self.queue = None, deque()
 
     def _run(self, x, splits, first):
-        assert torch.is_autocast_enabled("cpu"), "Data types for parameters must match when outside of autocast"
+        assert torch.is_autocast_enabled(x.device.type), "Data types for parameters must match when outside of autocast"
         assert [Float8BlockScaling()] == RECIPES
         assert len(x) and not any(rows % 128 for rows in splits)
         return _Product.apply(x, self, splits, first, *self.parameters())

@@ -11,6 +11,7 @@ from megatrain.config.precision import PrecisionConfig
 from megatrain.precision import Linear, Precision, routed_experts
 from megatrain.precision.selfcheck import Shapes, layer_checks
 from megatrain.precision.transformer_engine import TransformerEnginePrecision
+from tests import simulator
 from tests.parallel.routing import fix_routing
 from tests.precision import stand_in
 from tests.ranks import run_ranks
@@ -28,7 +29,7 @@ ALIGNED = """
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    if request.param == "cpu":
+    if request.param == "cpu" or simulator.is_active():
         stand_in.install(monkeypatch.setitem)
     else:
         pytest.importorskip("transformer_engine.pytorch")

@@ -17,7 +17,7 @@ from tests.small import relative_error
 SMALL = """
     small model.hidden_size=128 model.num_hidden_layers=2 model.intermediate_size=128 model.moe_intermediate_size=128
     model.n_routed_experts=8 model.num_attention_heads=1 model.max_position_embeddings=144 data.seq_len=144
-    data.vocab_size=512 data.mask_documents=true train.steps=4 train.global_batch_size=1 train.micro_batch_size=1
+    data.vocab_size=512 data.mask_documents=true train.steps=6 train.global_batch_size=1 train.micro_batch_size=1
     train.validation_sequences=1 train.log_every=1 optimizer.warmup_steps=1
 """.split()  # noqa: SIM905
 

@@ -1,6 +1,7 @@
 """Inductor's CUDA code for masked attention and for `train.compile`, at real lengths and head sizes."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -15,18 +16,26 @@ from tests.simulated.runs import skip_kernel_checks
 from tests.simulated.test_other_gpus import each
 from tests.small import assemble, new_trainer, share, small_config, snapshot, worst_error
 
-# One block of `small`, with all of its sizes but the count of experts.
-BLOCK = """
+HEADS = 5  # so that few other tensors have the size of all heads together
+# One block of `small`, with all of its sizes but the counts of experts and heads.
+BLOCK = f"""
     small model.num_hidden_layers=1 model.first_k_dense_replace=0 model.num_nextn_predict_layers=0 model.vocab_size=512
-    model.n_routed_experts=8 model.num_attention_heads=2 data.mask_documents=true train.global_batch_size=1
+    model.n_routed_experts=8 model.num_attention_heads={HEADS} data.mask_documents=true train.global_batch_size=1
     train.micro_batch_size=1
-""".split()  # noqa: SIM905
+""".split()
 
 
 def forward_launches():
     from tests.simulator.kernels import launches
 
     return sum(count for name, count in launches.items() if name.startswith("triton_tem") and "backward" not in name)
+
+
+def count_heads(counts, *_):
+    """Notes how many live tensors have the bytes of BLOCK's queries or keys, and of its values or output."""
+    from tests.simulator.tensors import storages
+
+    counts.append([sum(s.nbytes() == 2048 * HEADS * size * 2 for s in storages) for size in (192, 128)])
 
 
 @each(80, 89, 90, 100, 120)
@@ -68,25 +77,25 @@ def test_recomputing_projections_runs_attention_once_and_keeps_none_of_its_input
         config = load_config([*BLOCK, f"train.recompute={recompute}", f"train.compile={compiled}"])
         trainer = Trainer(config, World(0, 1, samples.device), eos_id=1)
         trainer.initialise()
-        block, sizes = trainer.model.layers["0"], []
-        for register in (block.register_forward_pre_hook, block.register_forward_hook):
-            register(lambda *_, sizes=sizes: sizes.append(torch.cuda.memory_allocated()))
         with without_values():
-            trainer.measure(samples)  # which compiles, and leaves garbage for the collector
-            gc.collect()
-            launches.clear()
-            trainer.measure(samples)
-            assert forward_launches() == 1
+            trainer.measure(samples)  # which compiles
             with torch.no_grad():
                 trainer.measure(samples)  # a validation
-        kept[recompute] = sizes[3] - sizes[2]
-    assert kept["none"] - kept["projections"] >= 2048 * 2 * (192 + 192 + 128) * 2
+            gc.collect()
+            launches.clear()
+            trainer.model.layers["0"].register_forward_pre_hook(partial(count_heads, counts := []))
+            trainer.model.layers["0"].register_forward_hook(partial(count_heads, counts))
+            trainer.measure(samples)
+        assert forward_launches() == 1
+        kept[recompute] = [after - before for before, after in zip(*counts, strict=True)]
+    assert kept == {"none": [2, 2], "projections": [0, 1]}  # of all four, only the output
     assert not torch._dynamo.utils.counters["graph_break"]
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize(("recipe", "bound"), [("fp32", 1e-5), ("fp8", 1e-5)])
+@pytest.mark.parametrize(("recipe", "bound"), [("fp32", 1e-5), ("fp8", 2**-7)])
 def test_compiled_blocks_give_the_gradients_of_eager_ones(recipe, bound, monkeypatch):
+    """Sums in another order can tip a rounding to BF16, so FP8 is held to that, a twentieth of its own noise."""
     skip_kernel_checks(monkeypatch)
     keys = [f"precision.recipe={recipe}", "train.recompute=projections", "train.global_batch_size=2"]
     keys += ["model.num_hidden_layers=1", "model.num_nextn_predict_layers=1", "model.initializer_range=0.02"]

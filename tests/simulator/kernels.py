@@ -3,6 +3,7 @@
 That holds for the kernels that Inductor generates too.
 """
 
+import sys
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -77,6 +78,8 @@ def _as_compiled(name):
 
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(libdevice, **LIBDEVICE))
+        stack.callback(sys.settrace, sys.gettrace())
+        sys.settrace(None)  # or measuring coverage would double the interpreter's time
         if name in _through_fp16:
             stack.enter_context(patch.object(triton_private, "_narrow", truncate_first))
         yield
