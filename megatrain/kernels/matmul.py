@@ -23,11 +23,14 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> 
     dtype = a.dtype if a.dtype == b.dtype and (a.is_cuda or not widens) else torch.float32
     dtype = compute_dtype(a) if dtype == a.dtype else dtype
     a, b = a.to(dtype), b.to(dtype)
-    # Inductor may turn an addmm into beta * out + a @ b, and 0 times unwritten memory can be NaN.
-    if dtype == out.dtype and not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and dtype == out.dtype:
         return out.addmm_(a, b, beta=int(accumulate))
-    if dtype in (out.dtype, torch.float32):
+    if dtype == torch.float32:
         result = a @ b
+    elif dtype == out.dtype:
+        # Inductor may rewrite `out.addmm_` as beta * out + a @ b, which keeps a NaN of unwritten memory. And it would
+        # merge a plain product with the residual's sum, which skips a rounding that eager code makes.
+        result = torch.addmm(a.new_zeros(b.shape[1]), a, b, beta=0)
     elif torch.compiler.is_compiling():
         result = torch.mm(a, b, out_dtype=out.dtype)
     else:

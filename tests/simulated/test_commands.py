@@ -77,9 +77,9 @@ def test_train_resume_eval_generate_export_and_load(recipe, tmp_path, capsys, mo
     generate = ["--prompt", "a", "--prompt", "import os", "--max-new-tokens", 3, "--ignore-eos", "--backend", backend]
     texts = [
         json.loads(through_triton(experts, "generate", run, *generate, *more, "--json"))["token_ids"]
-        for more in (["--no-speculative"], ["--draft-depth", 1])
+        for more in (["--no-speculative"], ["--draft-depth", 1], [])
     ]
-    assert texts[0] == texts[1] and [len(ids) for ids in texts[0]] == [3, 3]
+    assert texts[0] == texts[1] == texts[2] and [len(ids) for ids in texts[0]] == [3, 3]
     succeed(capsys, "export", run, "--out", exported, "--format", {"fp4_qat": "mxfp4"}.get(recipe, recipe))
     through_triton(experts, "generate", exported, *generate, "--temperature", 0.8, "--top-p", 0.9, "--cache", "fp8")
 

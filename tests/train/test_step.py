@@ -110,6 +110,13 @@ def test_the_step_after_an_update_uses_the_new_weights(recipe):
     assert torch.equal(trained.measure(batch(config, 2)).tally.all, fresh.measure(batch(config, 2)).tally.all)
 
 
+def test_recomputing_projections_after_a_frozen_trunk_changes_no_gradient():
+    want, got = (
+        gradients(small_config("train.freeze_trunk=true", f"train.recompute={r}")) for r in ("none", "projections")
+    )
+    assert want and all(torch.equal(got[name], want[name]) for name in want)
+
+
 def test_a_frozen_trunk_keeps_its_weights_and_biases():
     trainer = new_trainer(small_config("train.freeze_trunk=true"))
     before = assemble(snapshot(trainer))
