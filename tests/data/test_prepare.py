@@ -7,6 +7,7 @@ import select
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -45,14 +46,19 @@ def run(capsys, *arguments):
     return stop.value.code, out, err
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_megatron_reads_our_shards(tmp_path, inputs):
-    from megatron.core.datasets.indexed_dataset import IndexedDataset
+@pytest.fixture
+def megatron(monkeypatch):
+    """Megatron's module for shards. Its package calls `torch.jit.script` as it is imported, which torch 2.16 lacks."""
+    monkeypatch.setattr("torch.jit.script", lambda function: function, raising=False)
+    return import_module("megatron.core.datasets.indexed_dataset")
 
+
+@pytest.mark.filterwarnings("ignore")
+def test_megatron_reads_our_shards(tmp_path, inputs, megatron):
     manifest, tokenizer = prepare(inputs, tmp_path / "out", 400), load_tokenizer(tmp_path / "out")
     found = []
     for entry in manifest.shards:
-        dataset = IndexedDataset(str(tmp_path / "out" / entry.name))
+        dataset = megatron.IndexedDataset(str(tmp_path / "out" / entry.name))
         found += [ids.tolist() for ids in dataset]
         assert dataset.document_indices.tolist() == list(range(entry.documents + 1))
         assert hashlib.sha256((tmp_path / "out" / f"{entry.name}.bin").read_bytes()).hexdigest() == entry.bin_sha256
@@ -63,10 +69,8 @@ def test_megatron_reads_our_shards(tmp_path, inputs):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32, np.int64, np.float32])
-def test_we_read_megatrons_shards(tmp_path, dtype):
-    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-
-    tokenizer, builder = small_tokenizer(), IndexedDatasetBuilder(str(tmp_path / "m.1.bin"), dtype)
+def test_we_read_megatrons_shards(tmp_path, dtype, megatron):
+    tokenizer, builder = small_tokenizer(), megatron.IndexedDatasetBuilder(str(tmp_path / "m.1.bin"), dtype)
     for ids in map(tokenizer.encode_document, TEXTS):
         builder.add_document(ids, [2, len(ids) - 2])  # two sentences
     builder.finalize(str(tmp_path / "m.1.idx"))

@@ -43,7 +43,7 @@ class Launch:
                 blocks = {"A": [128, step], "B": [step, 128] if flipped else [128, step], "OUT": [128, 128]}
             for name, block in blocks.items():
                 given[name] = TensorDescriptor.from_tensor(given[name].flatten(0, -2), block)
-        return given | self.numbers
+        return given | self.numbers | {"enable_fp_fusion": True}  # a default that Triton is about to change
 
     def run(self) -> None:
         kernel, device = KERNELS[self.name], next(iter(self.writes.values())).device

@@ -44,12 +44,16 @@ def _exact_interpreter() -> Iterator[None]:
     """
     builder = interpreter.InterpreterBuilder
     stock_cast, stock_dot, stock_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
+    stock_splat = builder.create_splat
 
     def cast(self: Any, x: Any, to: Any, *_: Any) -> Any:
         return _narrow(_widen(x), to.scalar) if to.scalar.name in _NARROW else stock_cast(self, _widen(x), to)
 
     def dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
         return stock_dot(self, _widen(a), _widen(b), *rest)
+
+    def splat(self: Any, shape: Any, x: Any) -> Any:  # it would spread a comparison's result in its operands' type
+        return stock_splat(self, shape, interpreter.TensorHandle(x.data, tl.int1) if x.data.dtype == bool else x)
 
     def patch_tensor(tensor: Any, scope: Any) -> None:  # Triton 3.6 cannot loop to a loaded bound under NumPy 2.4
         stock_tensor(tensor, scope)
@@ -60,6 +64,7 @@ def _exact_interpreter() -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(builder, cast_impl=cast, create_fp_to_fp=cast, create_dot=dot))
+        stack.enter_context(patch.object(builder, "create_splat", splat))
         stack.enter_context(patch.object(interpreter, "_patch_lang_tensor", patch_tensor))
         stack.enter_context(patch.object(jit.JITFunction, "__call__", call))
         unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)  # a third of the time
