@@ -54,7 +54,8 @@ def sort_by_expert(ids: Tensor, experts: int, assignments: int, align: int) -> G
     ordered, slots = ids.flatten().int().sort(stable=True)
     firsts = torch.searchsorted(ordered, torch.arange(experts + 1, dtype=torch.int32, device=device))
     counts = firsts.diff()
-    starts = torch.nn.functional.pad(((counts + (align - 1)) // align * align).cumsum(0), (1, 0))
+    ends = ((counts + (align - 1)) // align * align).cumsum(0)  # not starts[1:]: older Inductors cannot search a slice
+    starts = torch.nn.functional.pad(ends, (1, 0))
     if ids.is_cpu and not is_traced(ids):
         size = int(starts[-1])  # only a CPU can look without waiting
     else:
@@ -62,5 +63,5 @@ def sort_by_expert(ids: Tensor, experts: int, assignments: int, align: int) -> G
     rows = torch.where(ordered < 0, -1, torch.arange(len(slots), device=device) + (starts - firsts)[ordered])
     slot_of_row = torch.full((size + 1,), -1, device=device).scatter_(0, rows + 1, slots)[1:]
     row_of_slot = torch.empty_like(rows).scatter_(0, slots, rows).view(ids.shape)
-    expert_of_tile = torch.searchsorted(starts[1:], torch.arange(0, size, TILE, device=device), right=True)
+    expert_of_tile = torch.searchsorted(ends, torch.arange(0, size, TILE, device=device), right=True)
     return Groups(starts, counts, slot_of_row, row_of_slot, expert_of_tile)

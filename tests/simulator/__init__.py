@@ -94,6 +94,7 @@ def _build_hooks():
         if not library.exists():
             paths = [f"-I{path}" for path in include_paths()]
             paths += [flag for path in library_paths() for flag in (f"-L{path}", f"-Wl,-rpath,{path}")]
+            paths += [f"-Wl,-rpath,{sys.base_prefix}/lib"]  # conda's torch needs conda's libstdc++
             command = ["g++", "-std=c++20", "-shared", "-fPIC", source, *paths, "-lc10", "-ltorch_cpu"]
             subprocess.run([*command, "-o", library.with_suffix(".partial")], check=True)
             library.with_suffix(".partial").rename(library)
