@@ -68,7 +68,7 @@ def _host_argument(name, value):
 @contextmanager
 def _as_compiled(name):
     """Adds what the interpreter lacks for Inductor's kernels, and what this binary does otherwise than its source."""
-    narrow = triton_private._narrow
+    narrow, stock_atomic = triton_private._narrow, interpreter.InterpreterBuilder.create_atomic_rmw
 
     def truncate_first(handle, to):
         if to.name == "fp8e4nv":
@@ -76,7 +76,12 @@ def _as_compiled(name):
             handle = interpreter.TensorHandle(bits.view(np.float32), tl.float32)
         return narrow(handle, to)
 
+    def atomic(builder, operation, *operands):  # the interpreter reads a broadcast operand as if it were contiguous
+        dense = (interpreter.TensorHandle(np.ascontiguousarray(x.data), x.dtype) for x in operands[:3])
+        return stock_atomic(builder, operation, *dense, *operands[3:])
+
     with ExitStack() as stack:
+        stack.enter_context(patch.object(interpreter.InterpreterBuilder, "create_atomic_rmw", atomic))
         stack.enter_context(patch.multiple(libdevice, **LIBDEVICE))
         stack.callback(sys.settrace, sys.gettrace())
         sys.settrace(None)  # or measuring coverage would double the interpreter's time
@@ -101,6 +106,7 @@ LIBDEVICE = {
     for name, function in {
         "exp": np.exp, "exp2": np.exp2, "log1p": np.log1p, "log2": np.log2, "pow": np.power, "floor": np.floor,
         "isnan": np.isnan, "isinf": np.isinf, "signbit": np.signbit, "rsqrt": lambda x: 1 / np.sqrt(x),
+        "fma": lambda a, b, c: (np.float64(a) * b + c).astype(np.float32),
     }.items()
 }  # fmt: skip
 
