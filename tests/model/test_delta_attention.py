@@ -7,6 +7,8 @@ from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearDelta
 
 from megatrain.kernels.delta_rule import FORGET, chunked, recurrent
 from tests.model.reference import random_model
+from tests.parallel.fp64 import in_fp64
+from tests.ranks import run_ranks
 from tests.small import LINEAR, new_trainer, relative_error, small_config
 
 
@@ -31,6 +33,12 @@ def test_chunked_and_recurrent_forms_agree_with_their_gradients(length, rate):
 
 
 def test_the_layer_and_its_gradients_match_transformers():
+    """In FP64, because in FP32 the rounding of the sum over tokens in `A_log`'s gradient is itself about 1e-5."""
+    run_ranks(1, _compare_with_transformers)
+
+
+@in_fp64()
+def _compare_with_transformers():
     config = small_config(*LINEAR.split())
     block = (model := random_model(config)).layers["0"]
     ours, size = block.self_attn, config.model.linear_head_dim
@@ -49,11 +57,11 @@ def test_the_layer_and_its_gradients_match_transformers():
     theirs.load_state_dict(renamed(lambda p: p.detach()))
     x = torch.randn(2, 300, 24)  # more than one segment
     got, want = ours(x.flatten(0, 1), block.input_layernorm, model.context(x[..., 0])), theirs(block.input_layernorm(x))
-    assert relative_error(got.view_as(want), want) < 1e-5
+    assert relative_error(got.view_as(want), want) < 1e-10
     (got.sin().sum() + want.sin().sum()).backward()
     grads = renamed(lambda p: p.grad)
     for name, weight in theirs.named_parameters():
-        assert relative_error(grads[name], weight.grad) < 1e-5, name
+        assert relative_error(grads[name], weight.grad) < 1e-10, name
 
 
 def test_initial_decays_lie_in_kimis_ranges():
