@@ -35,6 +35,7 @@ def test_a_dense_block_in_fp32():
     assert_compiled_steps_match_eager_ones(small_config(*ONE_BLOCK.split()), 1e-5)
 
 
+@pytest.mark.xfail(torch.__version__ < "2.13", reason="an older Inductor's C++ still skips some roundings to BF16")
 def test_a_block_of_experts_in_fp8():
     """Compiled blocks keep every rounding to BF16; without those, gradients are 10% from the eager ones.
 
