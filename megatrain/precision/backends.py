@@ -12,6 +12,11 @@ from megatrain.kernels.definitions import TorchKernels
 TRY_AUTO = "try precision.backend=auto (--backend auto in eval and generate)"
 
 
+def cannot_run(backend: str, obstacle: str) -> UserError:
+    """The refusal of a back end that the user has named."""
+    return UserError(f"the {backend} back end cannot run: {obstacle}; {TRY_AUTO}")
+
+
 def choose_kernels(config: PrecisionConfig, device: torch.device, dtype: torch.dtype, fp8: bool) -> TorchKernels:
     """Unless one is named: Triton for `bf16` and `fp8` on a GPU that can run it, and otherwise torch.
 
@@ -20,7 +25,7 @@ def choose_kernels(config: PrecisionConfig, device: torch.device, dtype: torch.d
     wanted = config.backend == "triton" or (config.backend != "torch" and device.type == "cuda" and dtype.itemsize < 4)
     obstacle = triton_obstacle(device, fp8) if wanted else None
     if obstacle and config.backend == "triton":
-        raise UserError(f"the triton back end cannot run: {obstacle}; {TRY_AUTO}")
+        raise cannot_run("triton", obstacle)
     if obstacle or not wanted:
         return TorchKernels(dtype, fp8, config.power_of_two_scales)
 

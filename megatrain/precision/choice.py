@@ -18,7 +18,7 @@ from megatrain.config import Config, ModelConfig
 from megatrain.config.precision import PrecisionConfig
 from megatrain.errors import UserError
 from megatrain.precision import selfcheck
-from megatrain.precision.backends import TRY_AUTO, triton_obstacle
+from megatrain.precision.backends import TRY_AUTO, cannot_run, triton_obstacle
 from megatrain.precision.recipe import Precision
 from megatrain.precision.selfcheck import Check, Shapes, first_problem, kernel_checks, layer_checks, torch_checks
 
@@ -90,7 +90,7 @@ class _Choice:
             return plain
         if obstacle := self._on_any_rank(triton_obstacle(device, definition.fp8)):
             if named == "triton":
-                raise UserError(f"the triton back end cannot run: {obstacle}; {TRY_AUTO}")
+                raise cannot_run("triton", obstacle)
             self.notes.append(f"WARNING: running {self.asked.recipe} slowly, in plain torch, because {obstacle}")
             return plain
         passed = self._passes("triton", lambda: kernel_checks(Precision(triton, device), shapes), named == "triton")
@@ -107,7 +107,7 @@ class _Choice:
 
         if obstacle := self._on_any_rank(transformer_engine.obstacle(self.device)):
             if named:
-                raise UserError(f"precision.backend=transformer_engine cannot run: {obstacle}; {TRY_AUTO}")
+                raise cannot_run("transformer_engine", obstacle)
             return None
         layers = [("linear", *sizes) for sizes in shapes.linears]
         layers += [("MLP", shapes.hidden, width) for width in shapes.mlp_widths]
