@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 
 from megatrain.parallel.world import join, read_launch
-from megatrain.train.history import History
+from megatrain.train.history import CheckpointManager
 from megatrain.train.job import new_trainer
 from megatrain.train.journal import Journal
 from megatrain.train.setup import set_up
@@ -38,7 +38,7 @@ def time_saves(arguments: list[str]) -> tuple[float, float, float]:
     setup.run_dir.mkdir(exist_ok=True)
     with join() as world:
         trainer = new_trainer(setup, world)
-        history = History(
+        history = CheckpointManager(
             setup, trainer, Journal(setup.run_dir, True, print), Watchdog(read_launch(), setup.run_dir, 0)
         )
         progress, stalls, wholes = history.start(), [], []

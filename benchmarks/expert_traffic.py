@@ -26,9 +26,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatrain.config.precision import PrecisionConfig
-from megatrain.kernels.triton.launch import Launch, record_launches
+from megatrain.kernels.triton.launch import KernelLaunch, record_launches
 from megatrain.precision import Linear, Precision, routed_experts
+from megatrain.schema.precision import PrecisionConfig
 
 # Tokens, model width, expert width, experts on this GPU, choices for each token.
 SHAPES = {
@@ -48,7 +48,7 @@ class TorchTraffic(TorchDispatchMode):
         return out
 
 
-def moved_by(launch: Launch) -> float:
+def moved_by(launch: KernelLaunch) -> float:
     repeats = launch.numbers["M"] / launch.numbers["T"] if launch.name == "gather" else 1
     tensors = launch.reads | launch.writes
     return sum(x.nbytes * (repeats if name in ("X", "X_SCALES") else 1) for name, x in tensors.items())

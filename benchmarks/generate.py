@@ -31,7 +31,7 @@ import torch
 import transformers
 
 from megatrain.infer.export import export
-from megatrain.infer.generation import Generator, Options, Report, make_requests
+from megatrain.infer.generation import GenerationReport, Generator, Options, make_requests
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import Saved, open_model
 from megatrain.infer.sequences import validation_sequences
@@ -48,7 +48,9 @@ def timed(call: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def ours(generator: Generator, saved: Saved, vocab: int, temperature: float, prompts: Prompts) -> Report | None:
+def ours(
+    generator: Generator, saved: Saved, vocab: int, temperature: float, prompts: Prompts
+) -> GenerationReport | None:
     requests = make_requests(prompts, NEW, saved.model.max_position_embeddings)
     return generator.run(requests, Sampling(temperature), vocab, None)
 

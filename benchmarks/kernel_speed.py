@@ -23,11 +23,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from megatrain.config.precision import PrecisionConfig
 from megatrain.kernels.cases import cases
 from megatrain.precision import Linear, Precision, routed_experts
 from megatrain.precision.backends import triton_obstacle
 from megatrain.precision.choice import turn_off_tf32
+from megatrain.schema.precision import PrecisionConfig
 
 Row = dict[str, Any]
 Timer = Callable[[Callable[[], Any]], float]

@@ -93,13 +93,13 @@ def record_training(config):
     record = {"initial": snapshot(trainer), "grads": [], "tallies": []}
     for step in range(1, config.train.steps + 1):
         trainer.schedule(step)
-        outcome = trainer.measure(share(trainer, step))
+        outcome = trainer.forward_backward(share(trainer, step))
         record["grads"].append(snapshot(trainer, grads=True))
         record["tallies"].append(outcome)
         trainer.update(outcome, skip=torch.tensor(False, device=trainer.world.device))
         if step == 1:
             with torch.no_grad():
-                record["validation"] = trainer.measure(share(trainer, 99)).losses
+                record["validation"] = trainer.forward_backward(share(trainer, 99)).losses
     return record | {"final": snapshot(trainer)}
 
 

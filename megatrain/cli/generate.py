@@ -14,7 +14,7 @@ from megatrain.errors import UserError
 from megatrain.files import expand_home
 
 if TYPE_CHECKING:
-    from megatrain.infer.generation import Report
+    from megatrain.infer.generation import GenerationReport
 
 MAX_PROMPTS_BYTES = 256 << 20
 Format = Literal["fp32", "bf16", "fp8"]
@@ -120,7 +120,7 @@ def _write(text: str) -> None:
     print(printable(text, controls=not sys.stdout.isatty()), end="", flush=True)
 
 
-def _as_tree(report: "Report", texts: list[str]) -> dict[str, Any]:
+def _as_tree(report: "GenerationReport", texts: list[str]) -> dict[str, Any]:
     each: dict[str, list[Any]] = {
         "text": texts,
         "token_ids": [request.new_tokens for request in report.requests],
@@ -131,7 +131,7 @@ def _as_tree(report: "Report", texts: list[str]) -> dict[str, Any]:
     return results | {key: getattr(report, key) for key in totals}
 
 
-def _summary(report: "Report") -> str:
+def _summary(report: "GenerationReport") -> str:
     facts = [f"{sum(len(r.new_tokens) for r in report.requests):,} tokens", f"{report.tokens_per_s:,.0f} tokens/s"]
     for depth, (share, drafts) in enumerate(zip(report.acceptance, report.drafts, strict=True), 1):
         facts += [f"depth {depth} kept {share:.0%} of {drafts:,} drafts"] if drafts else []

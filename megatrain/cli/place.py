@@ -16,7 +16,7 @@ from megatrain.files import expand_home
 
 if TYPE_CHECKING:
     from megatrain.config import ModelConfig
-    from megatrain.plan.serving import Placement
+    from megatrain.plan.serving import Deployment
 
 MOST_LAYERS = 512
 # For a model that is given by its sizes alone. These are Kimi K3's.
@@ -160,8 +160,8 @@ def _from_sizes(sizes: dict[str, Any], weight_bits: float, bytes_per_width: floa
     ]
 
 
-def _describe(found: dict[str, "Placement"]) -> list[str]:
-    distinct: dict[str, Placement] = {}
+def _describe(found: dict[str, "Deployment"]) -> list[str]:
+    distinct: dict[str, Deployment] = {}
     for name, result in found.items():
         if result not in distinct.values():
             distinct[TITLES[name]] = result

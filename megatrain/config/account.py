@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from megatrain.config.model import ModelConfig
+from megatrain.schema.model import ModelConfig
 
 
 class Weight(NamedTuple):

@@ -6,11 +6,11 @@ from functools import cache
 from itertools import accumulate, pairwise, product
 
 from megatrain.config.account import units
-from megatrain.config.fields import divisors, nearest_divisor, nearest_multiple
-from megatrain.config.parallel import ParallelConfig
-from megatrain.config.schema import Config
-from megatrain.config.sizes import TILE
 from megatrain.errors import UserError
+from megatrain.schema.config import Config
+from megatrain.schema.fields import divisors, nearest_divisor, nearest_multiple
+from megatrain.schema.parallel import ParallelConfig
+from megatrain.spec.sizes import TILE
 
 DEFAULT_MICRO_BATCH_TOKENS = 4096
 

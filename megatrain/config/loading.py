@@ -9,10 +9,10 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from megatrain.config.schema import Config
 from megatrain.config.text import MAX_FILE_BYTES, parse_yaml, read_mapping
 from megatrain.errors import UserError, did_you_mean
 from megatrain.files import expand_home, read_json
+from megatrain.schema.config import Config
 
 S = TypeVar("S", bound=BaseModel)
 Tree = dict[str, Any]
@@ -24,7 +24,7 @@ def presets() -> dict[str, Path]:
 
 
 @dataclass(frozen=True)
-class Request:
+class ConfigRequest:
     """`[CONFIG] [section.key=value ...]`, with the layers kept apart. Each layer beats the one before it."""
 
     file: Path | None
@@ -60,7 +60,7 @@ def names_config(arguments: Sequence[str]) -> bool:
     return bool(arguments) and ("=" not in arguments[0] or "/" in arguments[0].partition("=")[0])
 
 
-def read_request(arguments: Sequence[str], read_published: Callable[[Path], Tree] | None = None) -> Request:
+def read_request(arguments: Sequence[str], read_published: Callable[[Path], Tree] | None = None) -> ConfigRequest:
     """`read_published` gives the model section for a Hugging Face config.json, which may then be CONFIG or a base."""
     named = names_config(arguments)
     top = _find(arguments[0], Path()) if named else presets()["tiny"]
@@ -68,7 +68,7 @@ def read_request(arguments: Sequence[str], read_published: Callable[[Path], Tree
     in_presets = [(path, tree) for path, tree in files if path in presets().values()]
     *bases, own = [tree for path, tree in files if path not in presets().values()] or [{}]
     name = top.absolute().parent.name if top.name == PUBLISHED else top.stem
-    return Request(
+    return ConfigRequest(
         file=None if top in presets().values() else top,
         preset=in_presets[-1][0].stem if named and in_presets else None,
         defaults=merge({"run": {"dir": f"runs/{name}"}}, *(tree for _, tree in in_presets)),

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.data.copies import find_copies, without
-from megatrain.data.inputs import Inputs, Part, parts_key
+from megatrain.data.inputs import InputPart, Inputs, parts_key
 from megatrain.data.manifest import MANIFEST, Manifest, read_manifest
 from megatrain.data.prepare import folder_lock, hash_contents, prepare, writing_to
 from megatrain.data.progress import Progress, show_progress
@@ -107,7 +107,7 @@ class RunCache:
             self._once(f"tokenizer-{digest(name)}", tokenizer_file, lambda p: load_tokenizer(name).save(p))
         )
 
-    def trained_tokenizer(self, parts: Sequence[Part], vocab_size: int) -> Tokenizer:
+    def trained_tokenizer(self, parts: Sequence[InputPart], vocab_size: int) -> Tokenizer:
         def train(folder: Path) -> None:
             with show_progress() as progress:
                 progress("training the tokenizer", 0, 0)

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from megatrain.data.inputs import Inputs, Part
+from megatrain.data.inputs import InputPart, Inputs
 from megatrain.data.listing import COPY
 from megatrain.data.readers import read_texts
 
@@ -27,7 +27,7 @@ def groups_alike(items: Iterable[T], *keys: Callable[[T], Hashable]) -> list[lis
     return groups
 
 
-def _hash_documents(part: Part, count: int | None) -> Hashable:
+def _hash_documents(part: InputPart, count: int | None) -> Hashable:
     """Files without any text are not copies of each other; they are counted as empty."""
     total = hashlib.sha256()
     for text in islice(read_texts([part]), count):
@@ -35,7 +35,7 @@ def _hash_documents(part: Part, count: int | None) -> Hashable:
     return part if total.digest() == hashlib.sha256().digest() else total.digest()
 
 
-def find_copies(parts: Sequence[Part]) -> list[int]:
+def find_copies(parts: Sequence[InputPart]) -> list[int]:
     """The indices of the parts to leave out. Only files of one size, or one name in several formats, are compared."""
     files = [i for i, part in enumerate(parts) if part.kind != "dataset" and not part.earlier_rules]
     first, whole = cache(lambda i: _hash_documents(parts[i], 1)), cache(lambda i: _hash_documents(parts[i], None))
@@ -55,7 +55,7 @@ def find_copies(parts: Sequence[Part]) -> list[int]:
     return sorted({i for group in groups for i in group[1:]})
 
 
-def without(parts: Sequence[Part], copies: Iterable[int]) -> list[Part]:
+def without(parts: Sequence[InputPart], copies: Iterable[int]) -> list[InputPart]:
     left_out = set(copies)
     return [part for i, part in enumerate(parts) if i not in left_out]
 

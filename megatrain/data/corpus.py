@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from megatrain.config import Config
-from megatrain.config.training import TrainConfig
 from megatrain.data.order import RAREST, Mixture, permute, whole_weights
 from megatrain.data.reading import Reading, source_key
 from megatrain.data.source import Stream, Tokenized, split
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.errors import UserError
 from megatrain.files import digest
+from megatrain.schema.training import TrainConfig
 
 
 class Corpus:

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from megatrain.data.not_text import LFS_POINTER
-from megatrain.data.shards import Shard, mapped
+from megatrain.data.shards import TokenShard, mapped
 from megatrain.errors import UserError
 
 # llm.c's header is 256 int32 values: one of these numbers, a version, and the count of tokens.
@@ -19,7 +19,7 @@ LONGEST_DOCUMENT = 1 << 20
 
 
 @dataclass(eq=False)
-class FlatShard(Shard):
+class FlatShard(TokenShard):
     separator: int | None = None
     """The token that ends a document. It is known only once the tokenizer is."""
 

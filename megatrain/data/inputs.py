@@ -24,7 +24,7 @@ MAX_DOCUMENT_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
-class Part:
+class InputPart:
     """A file, the lines of a JSONL file that begin in a range of bytes, or shard `start` of a dataset."""
 
     path: str
@@ -42,7 +42,7 @@ class Part:
     earlier_rules: bool = False
     """Read it as release 0.2 did, without the checks for likely misreads."""
 
-    def cut(self, size: int) -> list["Part"]:
+    def cut(self, size: int) -> list["InputPart"]:
         """Ranges of at most this size, where the format lets a reader start anywhere."""
         if self.kind != "json" or self.compression or self.size <= size:
             return [self]
@@ -69,7 +69,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Inputs:
-    parts: list[Part]
+    parts: list[InputPart]
     left_out: LeftOut = field(default_factory=dict)
 
     @property
@@ -99,32 +99,34 @@ class Inputs:
         return self.left_out | dict.fromkeys(manifest.copies if manifest else (), COPY)
 
 
-def check_quoting(quoting: str | None, parts: Iterable[Part], name: str) -> None:
+def check_quoting(quoting: str | None, parts: Iterable[InputPart], name: str) -> None:
     if quoting and not any(part.kind == "csv" for part in parts):
         raise UserError(f"{name} is about .csv and .tsv files, and no input is one; leave it out")
 
 
-def check_split_on(split_on: str | None, parts: Iterable[Part], name: str) -> None:
+def check_split_on(split_on: str | None, parts: Iterable[InputPart], name: str) -> None:
     if split_on and not any(part.kind == "text" for part in parts):
         raise UserError(f"{name} cuts text files into documents, and no input is one; leave it out")
 
 
-def parts_key(parts: Sequence[Part]) -> str:
+def parts_key(parts: Sequence[InputPart]) -> str:
     """Equal for the same files, as long as nothing has touched them. Manifests hold it, so it is part of the format."""
     return digest([(os.path.abspath(part.path), part.stamp, *part.selection) for part in parts])
 
 
-def place_of(part: Part) -> tuple[str, int, str]:
+def place_of(part: InputPart) -> tuple[str, int, str]:
     """Equal for parts that read the same thing, by whichever link they reach it."""
     return os.path.realpath(part.path), part.start, part.field
 
 
-def _file_part(path: Path) -> Part:
+def _file_part(path: Path) -> InputPart:
     if not path.is_file():
         raise UserError(f"{path} is a pipe, a device or a broken link; give a regular file")
     kind, compression = format_of(path)
     # Parquet is compressed inside, even where it is named .parquet.gzip.
-    return Part(str(path), kind or "text", path.stat().st_size, stamp(path), None if kind == "parquet" else compression)
+    return InputPart(
+        str(path), kind or "text", path.stat().st_size, stamp(path), None if kind == "parquet" else compression
+    )
 
 
 def _expand(text: str, look_up: Callable[[str, bool], Dataset], earlier_rules: bool, with_held_out: bool) -> Inputs:
@@ -132,7 +134,7 @@ def _expand(text: str, look_up: Callable[[str, bool], Dataset], earlier_rules: b
     if not paths and (name := dataset_name(text)):
         dataset = look_up(name, earlier_rules)
         version = dataset.addresses_stamp if earlier_rules else dataset.files_stamp
-        part = Part(dataset.name, "dataset", DATASET_SHARD_BYTES, version, revision=dataset.revision)
+        part = InputPart(dataset.name, "dataset", DATASET_SHARD_BYTES, version, revision=dataset.revision)
         return Inputs([replace(part, start=shard) for shard in range(dataset.shards)])
     if not paths:
         near = did_you_mean(text, glob.glob(os.path.join(glob.escape(os.path.dirname(text)), "*"))[:1000])
@@ -152,7 +154,7 @@ def _expand(text: str, look_up: Callable[[str, bool], Dataset], earlier_rules: b
 
 def join_inputs(several: Sequence[Inputs]) -> Inputs:
     """One after the other. A file that is reached twice is read once."""
-    parts: dict[object, Part] = {}
+    parts: dict[object, InputPart] = {}
     left_out = {path: reason for inputs in several for path, reason in inputs.left_out.items()}
     for part in (part for inputs in several for part in inputs.parts):
         if parts.setdefault(part if part.earlier_rules else place_of(part), part) is not part:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from megatrain.data.shards import Shard
+from megatrain.data.shards import TokenShard
 from megatrain.errors import UserError
 from megatrain.files import digest, read_json
 
@@ -60,11 +60,11 @@ class Manifest(BaseModel):
     def fingerprint(self) -> str:
         return digest([(shard.bin_sha256, shard.idx_sha256) for shard in self.shards])
 
-    def open_shards(self, folder: Path) -> list[Shard]:
+    def open_shards(self, folder: Path) -> list[TokenShard]:
         """The shards, which check their own files when they are first read."""
         dtype = np.dtype(self.dtype).newbyteorder("<")
         return [
-            Shard(f"{folder}/{entry.name}.bin", dtype, entry.tokens, (entry.bin_sha256, entry.idx_sha256))
+            TokenShard(f"{folder}/{entry.name}.bin", dtype, entry.tokens, (entry.bin_sha256, entry.idx_sha256))
             for entry in self.shards
         ]
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import orjson
 
 from megatrain.data.formats import open_unpacked
-from megatrain.data.inputs import MAX_DOCUMENT_BYTES, Part
+from megatrain.data.inputs import MAX_DOCUMENT_BYTES, InputPart
 from megatrain.errors import UserError
 
 LFS_POINTER = b"version https://git-lfs"
@@ -41,7 +41,7 @@ SEPARATOR = re.compile(rf"^(?:{_END}|</s>$|<eos>$)|(?:{_END})$|(?<=\S)(?:{_END})
 INDENTED_LINE = re.compile(r"^(?:  |\t).*", re.MULTILINE)
 
 
-def check_downloaded(part: Part) -> None:
+def check_downloaded(part: InputPart) -> None:
     """`git clone` without Git LFS leaves a few lines of text under the name of each large file."""
     if part.size < 1024 and not part.start and not part.earlier_rules:
         with open_unpacked(part.path, None) as (file, _):
@@ -49,7 +49,7 @@ def check_downloaded(part: Part) -> None:
                 raise UserError(f"{part.path} is a Git LFS pointer, and not the file itself; run `git lfs pull`")
 
 
-def refuse_binary(part: Part, problem: str) -> NoReturn:
+def refuse_binary(part: InputPart, problem: str) -> NoReturn:
     with open_unpacked(part.path, part.compression) as (_, stream):
         head = stream.read(512)
     for pattern, what in BINARY_FORMATS.items():
@@ -58,7 +58,7 @@ def refuse_binary(part: Part, problem: str) -> NoReturn:
     raise UserError(f"{problem}; if it is in another encoding, convert it, as with `iconv -f UTF-16 -t UTF-8`")
 
 
-def refuse_encoding(part: Part) -> NoReturn:
+def refuse_encoding(part: InputPart) -> NoReturn:
     """Call it once decoding has failed. It reads the file again to find the line."""
     number = 0
     with open_unpacked(part.path, part.compression) as (_, stream), suppress(UnicodeDecodeError):
@@ -75,7 +75,7 @@ def _record(line: str) -> dict[str, Any] | None:
     return None
 
 
-def _check_not_records(start: str, part: Part) -> None:
+def _check_not_records(start: str, part: InputPart) -> None:
     first, second, *_ = [*start.lstrip().split("\n", 2), ""]
     # Prose may follow one line of JSON, as front matter.
     if (record := _record(first)) and (part.field in record or not second or _record(second)):
@@ -93,7 +93,7 @@ def _check_not_records(start: str, part: Part) -> None:
             raise UserError(f"{part.path} holds a table, but its name says plain text; rename it to end in {suffix}")
 
 
-def check_plain_text(start: str, part: Part) -> None:
+def check_plain_text(start: str, part: InputPart) -> None:
     """Looks at the beginning of a file that is to be read as plain text."""
     if "\0" in start[:1024]:
         refuse_binary(part, f"{part.path} starts with NUL bytes, so it is not UTF-8 text")

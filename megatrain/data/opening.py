@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from megatrain.config import Config
-from megatrain.config.data import DataConfig, Source
 from megatrain.data.cache import RunCache
 from megatrain.data.corpus import Corpus, check_ids
 from megatrain.data.flat import FlatShard
@@ -29,6 +28,7 @@ from megatrain.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_file
 from megatrain.data.verification import recall_verified
 from megatrain.errors import UserError
 from megatrain.files import expand_home
+from megatrain.schema.data import DataConfig, DataSource
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +36,12 @@ class _Text:
     """A source that is not tokenized yet."""
 
     name: str
-    entries: Sequence[Source]
+    entries: Sequence[DataSource]
     """Its entries in `data.path`. The embedded corpus has none."""
     inputs: Inputs
 
 
-def _inputs_of(entries: Sequence[Source], data: DataConfig, cache: RunCache, earlier_rules: bool = False) -> Inputs:
+def _inputs_of(entries: Sequence[DataSource], data: DataConfig, cache: RunCache, earlier_rules: bool = False) -> Inputs:
     return join_inputs(
         [
             find_inputs(

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from megatrain.data.copies import find_copies, without
-from megatrain.data.inputs import Inputs, Part, parts_key
+from megatrain.data.inputs import InputPart, Inputs, parts_key
 from megatrain.data.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -45,9 +45,9 @@ MOVES = "moves.json"
 EARLIER_WORK = re.compile(r"\.?(tokenizer-)?[0-9a-f]{16}(\.(state|tokens|lengths|index|done|lock)(\.[0-9a-f]{32})?)?")
 
 
-def plan_shards(parts: Sequence[Part]) -> list[list[Part]]:
+def plan_shards(parts: Sequence[InputPart]) -> list[list[InputPart]]:
     limit = max(SHARD_BYTES, sum(part.size for part in parts) // USUAL_MAX_SHARDS)
-    shards: list[list[Part]] = []
+    shards: list[list[InputPart]] = []
     size = limit
     for piece in (piece for part in parts for piece in part.cut(limit)):
         if size >= limit:
@@ -75,7 +75,7 @@ def folder_lock(folder: Path) -> FileLock:
     return FileLock(folder / f"{MARKER}.lock")
 
 
-def _cached_tokenizer(parts: Sequence[Part], vocab_size: int, cache: Path, progress: Progress) -> Tokenizer:
+def _cached_tokenizer(parts: Sequence[InputPart], vocab_size: int, cache: Path, progress: Progress) -> Tokenizer:
     """Trains once for these inputs. The caller holds the lock of `cache`."""
     folder = cache / f"tokenizer-{digest(parts_key(parts), vocab_size)}"
     if not tokenizer_file(folder):

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import orjson
 
 from megatrain.data.formats import open_unpacked
-from megatrain.data.inputs import MAX_DOCUMENT_BYTES, Part
+from megatrain.data.inputs import MAX_DOCUMENT_BYTES, InputPart
 from megatrain.data.not_text import check_downloaded, check_plain_text, refuse_encoding
 from megatrain.data.streaming import dataset_records
 from megatrain.data.tables import refuse_missing_field, table_documents
@@ -47,7 +47,7 @@ def _text(value: Any) -> str | None:
     return value
 
 
-def _decoded(stream: Any, part: Part, by_line: bool = False) -> Iterator[str]:
+def _decoded(stream: Any, part: InputPart, by_line: bool = False) -> Iterator[str]:
     """The text in blocks or lines, with every kind of line end read as a newline."""
     text = io.TextIOWrapper(stream, "utf-8-sig")
     try:
@@ -67,7 +67,7 @@ def _paragraphs(texts: list[str]) -> list[str]:
     return [re.sub(r"\A\s*\n", "", text).rstrip("\n") for text in texts if text.strip()]
 
 
-def _text_documents(stream: Any, part: Part) -> Iterator[str]:
+def _text_documents(stream: Any, part: InputPart) -> Iterator[str]:
     advice = "say what separates its documents, as in --split-on '\\n\\n' (data.split_on when training)"
     pending: list[str] = []
     size = 0
@@ -87,11 +87,11 @@ def _text_documents(stream: Any, part: Part) -> Iterator[str]:
     yield from _paragraphs(["".join(pending)]) if part.split_on else ["".join(pending)]
 
 
-def _csv_documents(stream: Any, part: Part) -> Iterator[str]:
+def _csv_documents(stream: Any, part: InputPart) -> Iterator[str]:
     return table_documents(_decoded(stream, part, by_line=True), part)
 
 
-def _column_documents(file: Any, part: Part) -> Iterator[Any]:
+def _column_documents(file: Any, part: InputPart) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet
 
@@ -114,7 +114,7 @@ def _column_documents(file: Any, part: Part) -> Iterator[Any]:
         raise UserError(f"cannot read {part.path} as {part.kind}: {error}") from None
 
 
-def _field(record: Any, part: Part, where: Callable[[], str]) -> Any:
+def _field(record: Any, part: InputPart, where: Callable[[], str]) -> Any:
     if not isinstance(record, dict):
         raise UserError(f'{where()} is not a record such as {{"{part.field}": "..."}}')
     if part.field not in record:
@@ -122,12 +122,12 @@ def _field(record: Any, part: Part, where: Callable[[], str]) -> Any:
     return record[part.field]
 
 
-def _dataset_documents(part: Part) -> Iterator[Any]:
+def _dataset_documents(part: InputPart) -> Iterator[Any]:
     for record in dataset_records(part.path, part.revision, part.stamp, part.start):
         yield _field(record, part, lambda: part.path)
 
 
-def _array_documents(stream: Any, part: Part) -> Iterator[Any]:
+def _array_documents(stream: Any, part: InputPart) -> Iterator[Any]:
     """A JSON file that is one list of records."""
     try:
         if len(content := stream.read(MAX_DOCUMENT_BYTES + 1)) > MAX_DOCUMENT_BYTES:
@@ -139,7 +139,7 @@ def _array_documents(stream: Any, part: Part) -> Iterator[Any]:
         yield _field(record, part, partial("{}, record {}".format, part.path, number))
 
 
-def _line_at(part: Part, offset: int, lines_after: int) -> str:
+def _line_at(part: InputPart, offset: int, lines_after: int) -> str:
     """Counted only for an error, since a range of bytes does not know on which line it starts."""
     with open_unpacked(part.path, part.compression) as (_, stream):
         blocks = (stream.read(min(BATCH_BYTES, offset - done)) for done in range(0, offset, BATCH_BYTES))
@@ -147,7 +147,7 @@ def _line_at(part: Part, offset: int, lines_after: int) -> str:
     return f"{part.path}, line {number}"
 
 
-def _parse_lines(block: bytes, part: Part, offset: int) -> Texts:
+def _parse_lines(block: bytes, part: InputPart, offset: int) -> Texts:
     texts: Texts = []
     lines, number = block.splitlines(), 0
 
@@ -175,7 +175,7 @@ def _parse_lines(block: bytes, part: Part, offset: int) -> Texts:
     return texts
 
 
-def _line_loaders(stream: Any, part: Part) -> Iterator[Callable[[], Texts]]:
+def _line_loaders(stream: Any, part: InputPart) -> Iterator[Callable[[], Texts]]:
     offset, stop = part.start, 1 << 62 if part.compression else part.start + part.size
     if offset:
         stream.seek(offset - 1)
@@ -190,7 +190,7 @@ def _line_loaders(stream: Any, part: Part) -> Iterator[Callable[[], Texts]]:
         offset += len(block)
 
 
-def _loaders(values: Iterable[Any], part: Part) -> Iterator[Callable[[], Texts]]:
+def _loaders(values: Iterable[Any], part: InputPart) -> Iterator[Callable[[], Texts]]:
     texts: Texts = []
     size = 0
     for number, value in enumerate(values, 1):
@@ -205,7 +205,7 @@ def _loaders(values: Iterable[Any], part: Part) -> Iterator[Callable[[], Texts]]
         yield partial(list, texts)
 
 
-def read_part(part: Part) -> Iterator[Batch]:
+def read_part(part: InputPart) -> Iterator[Batch]:
     if part.kind == "dataset":
         yield from (Batch(load, 0) for load in _loaders(_dataset_documents(part), part))
         return
@@ -222,5 +222,5 @@ def read_part(part: Part) -> Iterator[Batch]:
             yield Batch(load, min(max(file.tell() - part.start, 0), part.size))
 
 
-def read_texts(parts: Sequence[Part]) -> Iterator[str]:
+def read_texts(parts: Sequence[InputPart]) -> Iterator[str]:
     return (text for part in parts for batch in read_part(part) for text in batch.load() if text)

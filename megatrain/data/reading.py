@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from megatrain.config.training import TrainConfig
 from megatrain.data.order import Mixture, Weights
+from megatrain.schema.training import TrainConfig
 
 BATCH_KEYS = {"global_batch_size", "batch_ramp"}
 

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterator, Sequence
 
-from megatrain.data.inputs import Part
+from megatrain.data.inputs import InputPart
 from megatrain.data.pieces import train_pieces
 from megatrain.data.readers import BATCH_BYTES, read_part
 from megatrain.data.tokenizer import Tokenizer
@@ -13,7 +13,7 @@ SCAN_BYTES = 512 << 20
 EXCERPT_CHARS = 1024
 
 
-def _scan(parts: Sequence[Part]) -> Iterator[str]:
+def _scan(parts: Sequence[InputPart]) -> Iterator[str]:
     """Every text, or past SCAN_BYTES an equal share of every stretch of the input."""
     total = sum(part.size for part in parts)
     share, credit = SCAN_BYTES / max(total, 1), 0.0
@@ -32,7 +32,7 @@ def _scan(parts: Sequence[Part]) -> Iterator[str]:
         credit -= spent
 
 
-def sample_texts(parts: Sequence[Part], characters: int) -> list[str]:
+def sample_texts(parts: Sequence[InputPart], characters: int) -> list[str]:
     """Excerpts drawn evenly from the texts, whatever files they came in."""
     excerpts = (text[i : i + EXCERPT_CHARS] for text in _scan(parts) for i in range(0, len(text), EXCERPT_CHARS))
     kept: list[tuple[int, str]] = []
@@ -46,7 +46,7 @@ def sample_texts(parts: Sequence[Part], characters: int) -> list[str]:
     return [excerpt for _, excerpt in sorted(kept)]
 
 
-def train_tokenizer(parts: Sequence[Part], vocab_size: int) -> Tokenizer:
+def train_tokenizer(parts: Sequence[InputPart], vocab_size: int) -> Tokenizer:
     if not (texts := sample_texts(parts, max(4 << 20, 512 * vocab_size))):
         raise UserError(f"there is no text in {parts[0].path}{' or the other inputs' * (len(parts) > 1)}")
     return Tokenizer(train_pieces(texts, vocab_size))

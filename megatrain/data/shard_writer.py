@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from megatrain.data.formats import stamp
-from megatrain.data.inputs import Part, parts_key
+from megatrain.data.inputs import InputPart, parts_key
 from megatrain.data.manifest import ShardEntry
 from megatrain.data.readers import BATCH_BYTES, Batch, read_part
 from megatrain.data.shards import index_bytes, token_dtype
@@ -32,11 +32,11 @@ class ShardState(BaseModel):
     """Its checksums are filled in last."""
 
 
-def contents_hash(parts: Sequence[Part]) -> str:
+def contents_hash(parts: Sequence[InputPart]) -> str:
     return digest([part.checksum() for part in parts])
 
 
-def _batches(parts: Sequence[Part]) -> Iterator[tuple[Batch, int]]:
+def _batches(parts: Sequence[InputPart]) -> Iterator[tuple[Batch, int]]:
     """With positions that count from the start of the shard, and the size of each one's part."""
     before = 0
     for part in parts:
@@ -62,7 +62,7 @@ def _jobs(batches: Iterable[tuple[Batch, int]]) -> Iterator[list[Batch]]:
 class ShardWriter:
     """Its files are named after the parts and the tokenizer, so the tasks of an array find them without talking."""
 
-    def __init__(self, parts: Sequence[Part], tokenizer: Tokenizer, work: Path) -> None:
+    def __init__(self, parts: Sequence[InputPart], tokenizer: Tokenizer, work: Path) -> None:
         self.parts, self.size = parts, sum(part.size for part in parts)
         self._dtype = token_dtype(tokenizer.vocab_size)
         places = [(os.path.abspath(part.path), part.selection, part.earlier_rules) for part in parts]

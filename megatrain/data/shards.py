@@ -75,7 +75,7 @@ def is_megatron_index(path: Path) -> bool:
 
 
 @dataclass(eq=False)
-class Shard:
+class TokenShard:
     """A file of tokens, with its index beside it."""
 
     path: str
@@ -87,7 +87,7 @@ class Shard:
     verified: bool = field(default=False, init=False)
 
     @classmethod
-    def open(cls, prefix: str) -> "Shard":
+    def open(cls, prefix: str) -> "TokenShard":
         dtype, lengths, offsets, _ = _index(prefix)
         tokens = int(offsets[-1]) // dtype.itemsize + int(lengths[-1]) if len(lengths) else 0
         return cls(f"{prefix}.bin", dtype, tokens)
@@ -140,7 +140,7 @@ def _most_maps() -> int:
 
 
 @lru_cache(maxsize=_most_maps())
-def mapped(shard: Shard) -> np.ndarray:
+def mapped(shard: TokenShard) -> np.ndarray:
     """The shard's tokens. Whoever reads a shard that has checksums gets it verified first."""
     shard.check_size()
     shard.check_checksums()

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from megatrain.data.shards import Shard, mapped
+from megatrain.data.shards import TokenShard, mapped
 from megatrain.data.tokenized import Tokenized, open_tokenized
 from megatrain.errors import UserError
 
@@ -20,9 +20,9 @@ Span = tuple[int, int]
 class Stream:
     """Spans of a source's tokens, joined end to end."""
 
-    def __init__(self, shards: Sequence[Shard], spans: Sequence[Span]) -> None:
+    def __init__(self, shards: Sequence[TokenShard], spans: Sequence[Span]) -> None:
         starts = [0, *accumulate(shard.tokens for shard in shards)]
-        self._runs: list[tuple[Shard, int, int]] = []
+        self._runs: list[tuple[TokenShard, int, int]] = []
         for start, stop in spans:
             while start < stop:
                 number = bisect_right(starts, start) - 1
@@ -32,7 +32,7 @@ class Stream:
         self._starts = [0, *accumulate(stop - start for _, start, stop in self._runs)]
         self.tokens = self._starts[-1]
 
-    def place(self, position: int) -> tuple[Shard, int]:
+    def place(self, position: int) -> tuple[TokenShard, int]:
         number = bisect_right(self._starts, position) - 1
         shard, start, _ = self._runs[number]
         return shard, start + position - self._starts[number]
@@ -51,7 +51,7 @@ class Stream:
 class Documents:
     """Finds documents by their place in the stream."""
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
+    def __init__(self, shards: Sequence[TokenShard]) -> None:
         self._shards = shards
         self._starts = [0, *accumulate(shard.tokens for shard in shards)]
         self.tokens = self._starts[-1]

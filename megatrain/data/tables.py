@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
-from megatrain.data.inputs import MAX_DOCUMENT_BYTES, Part
+from megatrain.data.inputs import MAX_DOCUMENT_BYTES, InputPart
 from megatrain.errors import UserError
 
 ESCAPED_QUOTE = re.compile(r'(^|\t)"[^"\t]*""[^"\t]+""')
@@ -25,7 +25,7 @@ def _header(line: str, delimiter: str, field: str) -> list[str]:
     return names if field in names else [field if name.lower() == field.lower() else name for name in names]
 
 
-def _read_header(lines: Iterator[tuple[int, str]], part: Part) -> tuple[int, str, str, list[str]]:
+def _read_header(lines: Iterator[tuple[int, str]], part: InputPart) -> tuple[int, str, str, list[str]]:
     """The header's line number and line, the delimiter, and the columns' names."""
     filled = ((number, line) for number, line in lines if line.strip(",;\t \n"))
     number, line = next(filled, (0, ""))
@@ -65,7 +65,7 @@ class _QuotingCheck:
         return self._quoted_cell and self._bare_quote
 
 
-def table_documents(text: Iterable[str], part: Part) -> Iterator[str]:
+def table_documents(text: Iterable[str], part: InputPart) -> Iterator[str]:
     """`text` is the file's lines."""
     csv.field_size_limit(MAX_DOCUMENT_BYTES)
     lines = enumerate(text, 1)

@@ -11,7 +11,7 @@ from megatrain.data.copies import groups_alike
 from megatrain.data.flat import open_flat
 from megatrain.data.listing import BESIDE_TOKENS, COPY, LeftOut, Listing, describe_left_out, matches
 from megatrain.data.manifest import MANIFEST, MARKER, UNFINISHED, Manifest, is_prepared, read_manifest
-from megatrain.data.shards import Shard
+from megatrain.data.shards import TokenShard
 from megatrain.errors import UserError
 
 EARLIER_RULES = "all of its files are read as when this run began, test splits and copies too"
@@ -23,7 +23,7 @@ class Tokenized:
 
     name: str
     folder: Path
-    shards: list[Shard]
+    shards: list[TokenShard]
     fingerprint: str
     tokenizer_hash: str | None
     """Unknown for tokens that another program wrote."""
@@ -31,7 +31,7 @@ class Tokenized:
     """What the user should know, such as the files that were left out."""
 
 
-def _probe(shards: Sequence[Shard], blocks: int = 1024) -> str:
+def _probe(shards: Sequence[TokenShard], blocks: int = 1024) -> str:
     """Other programs' shards have no checksum and may hold terabytes, so this hashes blocks spread over them."""
     total, blocks = hashlib.sha256(), max(1, blocks // len(shards))
     for path in (path for shard in shards for path in shard.files):
@@ -46,22 +46,22 @@ def _probe(shards: Sequence[Shard], blocks: int = 1024) -> str:
     return total.hexdigest()[:16]
 
 
-def same_shards(shards: Sequence[Shard]) -> list[list[Shard]]:
+def same_shards(shards: Sequence[TokenShard]) -> list[list[TokenShard]]:
     """The groups of shards that hold the same tokens."""
 
-    def start(shard: Shard) -> Hashable:
+    def start(shard: TokenShard) -> Hashable:
         return shard.checksums or _probe([shard], 1)
 
-    def spread(shard: Shard) -> Hashable:
+    def spread(shard: TokenShard) -> Hashable:
         return shard.checksums or _probe([shard])
 
     return groups_alike(shards, lambda shard: shard.tokens, start, spread)
 
 
-def _open_shards(paths: Sequence[Path], manifests: dict[Path, Manifest], left_out: LeftOut) -> list[Shard]:
+def _open_shards(paths: Sequence[Path], manifests: dict[Path, Manifest], left_out: LeftOut) -> list[TokenShard]:
     """A shard of a prepared folder gets its checksums from the manifest, even if it is named by itself."""
     listed = {folder: {s.path: s for s in manifest.open_shards(folder)} for folder, manifest in manifests.items()}
-    shards: list[Shard] = []
+    shards: list[TokenShard] = []
     for path in paths:
         if path in listed:
             shards += listed[path].values()
@@ -70,7 +70,7 @@ def _open_shards(paths: Sequence[Path], manifests: dict[Path, Manifest], left_ou
         elif shard := listed.get(path.parent, {}).get(f"{path.parent}/{path.name}"):
             shards.append(shard)
         elif path.suffix == ".bin" and path.with_suffix(".idx").exists():
-            shards.append(Shard.open(str(path.with_suffix(""))))
+            shards.append(TokenShard.open(str(path.with_suffix(""))))
         else:
             shards.append(open_flat(path))
     if len({type(shard) for shard in shards}) > 1:

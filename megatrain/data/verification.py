@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.data.formats import stamp
-from megatrain.data.shards import Shard
+from megatrain.data.shards import TokenShard
 from megatrain.data.tokenized import Tokenized
 from megatrain.errors import UserError
 from megatrain.files import digest, read_json, write_json
@@ -23,7 +23,7 @@ HOLE_BYTES = 1 << 18
 REPORT_SECONDS = 30.0
 
 
-def _key(shard: Shard) -> str:
+def _key(shard: TokenShard) -> str:
     """Changes when the shard's files, or what is expected of them, may have."""
     try:
         return digest([stamp(file) for file in shard.files], os.path.basename(shard.path), shard.checksums)
@@ -38,7 +38,7 @@ def _remembered(run_dir: Path) -> set[str]:
     return set()
 
 
-def _check_no_hole(shard: Shard) -> None:
+def _check_no_hole(shard: TokenShard) -> None:
     """A copy or download that was cut short leaves zeros where data should be. No text has so many of one token."""
     hole = bytes(HOLE_BYTES)
     with open(shard.path, "rb") as file:
@@ -47,7 +47,7 @@ def _check_no_hole(shard: Shard) -> None:
                 raise UserError(f"{shard.path} has only zeros from byte {file.tell() - HOLE_BYTES:,} on; copy it again")
 
 
-def _find_damage(shard: Shard) -> str | None:
+def _find_damage(shard: TokenShard) -> str | None:
     try:
         shard.check_size()
         if shard.checksums:

@@ -8,10 +8,10 @@ from typing import Any
 from megatrain import hub
 from megatrain.config import ModelConfig
 from megatrain.config.loading import validate
-from megatrain.config.model import RopeParameters
-from megatrain.config.sizes import TILE
 from megatrain.errors import UserError
 from megatrain.files import expand_home, read_json
+from megatrain.schema.model import RopeParameters
+from megatrain.spec.sizes import TILE
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 V2, V3, V32, KIMI = "deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_linear"

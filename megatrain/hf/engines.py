@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from megatrain.config import ModelConfig
-from megatrain.config.sizes import TILE
 from megatrain.hf.config import KIMI, V2
-from megatrain.hf.names import Part
+from megatrain.hf.names import PublishedTensor
 from megatrain.model.attention import LATENT_NORM_EPS
+from megatrain.spec.sizes import TILE
 
 KIMI_OUTPUT_NORM_EPS = 1e-5
 VLLM_CACHE_WIDTHS = (320, 512, 576)
@@ -30,7 +30,7 @@ def misread_in_fp8(name: str, config: ModelConfig, kind: str) -> bool:
     return name.endswith(("qkv_proj.weight", "latent_proj.weight") if linear else "kv_b_proj.weight")
 
 
-def engines_take_blocks(stack: Sequence[Part]) -> bool:
+def engines_take_blocks(stack: Sequence[PublishedTensor]) -> bool:
     """Whether the engines run these stacked matrices in FP8.
 
     They quantise the input in whole blocks, and each matrix has to start at a block. Experts are all one stack.

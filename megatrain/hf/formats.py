@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from megatrain.config import ModelConfig
-from megatrain.config.sizes import TILE
 from megatrain.hf.config import KIMI, OWN, V3
 from megatrain.hf.engines import engines_take_blocks, misread_in_fp8, with_engine_names
 from megatrain.hf.names import (
@@ -17,7 +16,7 @@ from megatrain.hf.names import (
     FP8,
     SCALES,
     VLLM_FP4_SCALES,
-    Part,
+    PublishedTensor,
     copies,
     model_shapes,
     parts,
@@ -25,6 +24,7 @@ from megatrain.hf.names import (
     skeleton,
 )
 from megatrain.precision import Linear
+from megatrain.spec.sizes import TILE
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, FP8: torch.float8_e4m3fn, FP4: torch.int8}
 DTYPES["F8_E8M0"] = torch.float8_e8m0fnu
@@ -37,7 +37,7 @@ FP4_FORMATS, QUANTISED_FORMATS = (MXFP4, MXFP4_VLLM), ("fp8", MXFP4, MXFP4_VLLM)
 class StoredTensor:
     """A published tensor, and its scales if it has any."""
 
-    part: Part
+    part: PublishedTensor
     source: str  # our tensor
     dtype: str
     rounded: bool = False  # to FP8's values, whatever holds them
@@ -67,7 +67,7 @@ def choose_formats(config: ModelConfig, kind: str, format: str, recipe: str) -> 
         rounded = dtype == FP8 or (name in layers and recipe in ("fp8", "fp4_qat") and not fp4)
         expert_rows = fp4 * shape[0] // config.n_routed_experts
         tensors += (StoredTensor(part, name, dtype, rounded, expert_rows, fp4_scales) for part in stack)
-    tensors += (StoredTensor(Part(name, 0, shapes[ours]), ours, plain) for name, ours in copies(config))
+    tensors += (StoredTensor(PublishedTensor(name, 0, shapes[ours]), ours, plain) for name, ours in copies(config))
     tensors += (StoredTensor(part, "", plain) for part in placeholders(config, kind))
     notes = []
     if kept_in_bf16:
@@ -81,7 +81,7 @@ def choose_formats(config: ModelConfig, kind: str, format: str, recipe: str) -> 
     return tensors, notes
 
 
-def _can_be_fp8(name: str, stack: list[Part], config: ModelConfig, kind: str) -> bool:
+def _can_be_fp8(name: str, stack: list[PublishedTensor], config: ModelConfig, kind: str) -> bool:
     """Serving engines stack the same matrices that we do, so those share a format."""
     # transformers takes a block's size to be the matrix's size over the number of scales.
     if any(size > TILE and size % TILE for part in stack for size in part.shape) or misread_in_fp8(name, config, kind):

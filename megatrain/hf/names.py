@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 
 from megatrain.config import ModelConfig
-from megatrain.config.precision import PrecisionConfig
-from megatrain.config.sizes import TILE
 from megatrain.hf.config import KIMI, V2
 from megatrain.model import Model
 from megatrain.model.pieces import whole_pieces
 from megatrain.precision import Precision
+from megatrain.schema.precision import PrecisionConfig
+from megatrain.spec.sizes import TILE
 
 FP8, FP4, FP4_BLOCK = "F8_E4M3", "I8", 32
 # What follows the name of a matrix in the name of its scales. For FP4 scales, vLLM reads only the second.
@@ -22,7 +22,7 @@ SCALES, VLLM_FP4_SCALES = "_scale_inv", "_scale"
 BIAS = "e_score_correction_bias"
 
 
-class Part(NamedTuple):
+class PublishedTensor(NamedTuple):
     name: str  # as published
     row: int  # its first row in our tensor
     shape: tuple[int, ...]
@@ -55,7 +55,7 @@ def model_shapes(model: Model) -> dict[str, tuple[int, ...]]:
 
 
 @lru_cache(4)
-def parts(name: str, shape: tuple[int, ...], config: ModelConfig, kind: str) -> list[Part]:
+def parts(name: str, shape: tuple[int, ...], config: ModelConfig, kind: str) -> list[PublishedTensor]:
     """Empty for DeepseekV2's router bias, which it does not have."""
     if name.endswith(BIAS) and kind == V2:
         return []
@@ -82,10 +82,10 @@ def parts(name: str, shape: tuple[int, ...], config: ModelConfig, kind: str) -> 
     elif layer == "gate_up_proj":
         names = ["gate_proj", "up_proj"]
     if names is None:
-        return [Part(published, 0, shape)]
+        return [PublishedTensor(published, 0, shape)]
     sizes = sizes or [shape[0] // len(names)] * len(names)
     places = zip(names, accumulate(sizes, initial=0), sizes, strict=False)
-    return [Part(f"{parent}.{each}.weight", row, (rows, *shape[1:])) for each, row, rows in places if rows]
+    return [PublishedTensor(f"{parent}.{each}.weight", row, (rows, *shape[1:])) for each, row, rows in places if rows]
 
 
 def copies(config: ModelConfig) -> Iterator[tuple[str, str]]:
@@ -101,10 +101,10 @@ def copies(config: ModelConfig) -> Iterator[tuple[str, str]]:
         yield f"model.layers.{block}.shared_head.head.weight", head
 
 
-def placeholders(config: ModelConfig, kind: str) -> Iterator[Part]:
+def placeholders(config: ModelConfig, kind: str) -> Iterator[PublishedTensor]:
     """For a model without shared experts, transformers builds one of width 0."""
     mlp = "block_sparse_moe" if kind == KIMI else "mlp"
     for block in range(config.first_k_dense_replace, 0 if config.n_shared_experts else config.n_blocks):
         prefix, d = f"model.layers.{block}.{mlp}.shared_experts", config.hidden_size
         for layer, shape in (("gate_proj", (0, d)), ("up_proj", (0, d)), ("down_proj", (d, 0))):
-            yield Part(f"{prefix}.{layer}.weight", 0, shape)
+            yield PublishedTensor(f"{prefix}.{layer}.weight", 0, shape)

@@ -8,8 +8,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatrain.config.precision import PrecisionConfig
-from megatrain.config.sizes import TILE
 from megatrain.errors import UserError
 from megatrain.files import expand_home, read_json
 from megatrain.hf.config import INDEX, KIMI, read_architecture, read_model_config, read_quantization
@@ -18,7 +16,7 @@ from megatrain.hf.names import (
     FP8,
     SCALES,
     VLLM_FP4_SCALES,
-    Part,
+    PublishedTensor,
     copies,
     model_shapes,
     parts,
@@ -28,6 +26,8 @@ from megatrain.hf.names import (
 from megatrain.model.pieces import Piece, PieceReader
 from megatrain.quant import unpack_mxfp4
 from megatrain.quant.formats import decode
+from megatrain.schema.precision import PrecisionConfig
+from megatrain.spec.sizes import TILE
 
 PLAIN = ("F32", "BF16", "F16")
 # Tables that some releases carry, such as Moonlight and Kimi-K2. Every loader computes them from the config instead.
@@ -77,7 +77,7 @@ class HfReader(PieceReader):
             piece.data.zero_()
         self._fill(piece, whole)
 
-    def _fill(self, piece: Piece, whole: list[Part]) -> None:
+    def _fill(self, piece: Piece, whole: list[PublishedTensor]) -> None:
         end, columns = piece.row + len(piece.data), slice(piece.column, piece.column + piece.data.shape[1])
         touched = [part for part in whole if part.row < end and piece.row < part.row + part.shape[0]]
         for part in touched:
@@ -88,7 +88,7 @@ class HfReader(PieceReader):
             if self._mapped > MAPPED_BYTES:
                 self._open, self._mapped = cache(_open), 0
 
-    def _values(self, part: Part, rows: slice, columns: slice) -> Tensor:
+    def _values(self, part: PublishedTensor, rows: slice, columns: slice) -> Tensor:
         path, key, dtype, shape = self._headers[part.name]
         file = self._open(path)
         if len(shape) != 2:
@@ -106,7 +106,7 @@ class HfReader(PieceReader):
     def _check_tensors(self) -> None:
         left = dict(self._headers)
 
-        def take(part: Part, quantised: tuple[str, ...] = ()) -> None:
+        def take(part: PublishedTensor, quantised: tuple[str, ...] = ()) -> None:
             found = left[part.name].dtype if part.name in left else ""
             for name, dtype, shape in part.layout(found if found in quantised else "F32"):
                 if (header := left.pop(name, None)) is None:
@@ -126,7 +126,7 @@ class HfReader(PieceReader):
                 take(part)
         for name, ours in copies(self.config):
             if name in left:  # a copy of a shared tensor; its first rows show whether it was trained apart
-                take(part := Part(name, 0, self.shapes[ours]))
+                take(part := PublishedTensor(name, 0, self.shapes[ours]))
                 shared = self.read(ours, range(min(self.config.vocab, TILE)))
                 self._fill(copy := Piece(ours, part.shape, 0, 0, torch.empty_like(shared)), [part])
                 if not torch.allclose(copy.data, shared, 0, 0, equal_nan=True):

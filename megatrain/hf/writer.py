@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from megatrain.config import ModelConfig
-from megatrain.config.precision import PrecisionConfig
-from megatrain.config.sizes import TILE
 from megatrain.files import safetensors_header
 from megatrain.hf.config import ARCHITECTURES, CONFIG, INDEX, OWN, V2, nearest_architecture, published_config
 from megatrain.hf.engines import engine_limits
@@ -28,6 +26,8 @@ from megatrain.hf.formats import (
 from megatrain.hf.names import BIAS, FP4, FP4_BLOCK, FP8, model_shapes, skeleton
 from megatrain.hf.rotary import Read, read_interleaved
 from megatrain.quant import pack_mxfp4, quantize, unpack_mxfp4
+from megatrain.schema.precision import PrecisionConfig
+from megatrain.spec.sizes import TILE
 
 CHUNK_VALUES = 1 << 22
 

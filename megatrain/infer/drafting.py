@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatrain.infer.sampling import Sampling
-from megatrain.infer.stage import Row, Stage
+from megatrain.infer.stage import InferenceStage, Row
 from megatrain.model.model import Pass
 
 
@@ -40,7 +40,7 @@ class Request:
         return self.cached - min(self.settled[:depth])
 
 
-def _chain(stage: Stage, windows: list[Row], sequences: list[list[int]], depth: int) -> Iterator[Tensor]:
+def _chain(stage: InferenceStage, windows: list[Row], sequences: list[list[int]], depth: int) -> Iterator[Tensor]:
     """Each depth's states [B·S, d] over windows of positions. Depth k at position i reads token i + k."""
     context = stage.context(windows)
     assert context.window is not None
@@ -59,7 +59,7 @@ def _window(request: Request, depth: int, count: int) -> Row:
     return Row(request.slot, request.start, first, request.tokens[first : first + count])
 
 
-def catch_up(stage: Stage, requests: list[Request], depth: int, chunk: int) -> None:
+def catch_up(stage: InferenceStage, requests: list[Request], depth: int, chunk: int) -> None:
     """Brings the chain near the end of each sequence that it is far behind on, after a prompt or plain decoding."""
     while behind := [request for request in requests if request.lag(depth) > 3 * depth + 1]:
         behind.sort(key=lambda request: -request.lag(depth))
@@ -71,7 +71,7 @@ def catch_up(stage: Stage, requests: list[Request], depth: int, chunk: int) -> N
 
 
 def draft(
-    stage: Stage, requests: list[Request], depth: int, sampling: Sampling, vocab: int
+    stage: InferenceStage, requests: list[Request], depth: int, sampling: Sampling, vocab: int
 ) -> tuple[list[list[int]], Tensor]:
     """Each request's next `depth` tokens, and the weights [B, depth, V] that they were drawn from."""
     windows = [_window(request, depth, request.lag(depth)) for request in requests]

@@ -9,12 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.config.precision import PrecisionConfig
 from megatrain.errors import UserError
 from megatrain.infer.saved import Saved
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
-from megatrain.kernels.operands import Operand, Tiles
+from megatrain.kernels.operands import Operand, QuantizedTensor
 from megatrain.kernels.torch_private import allocate
 from megatrain.model import Model
 from megatrain.model.pieces import Piece
@@ -23,6 +22,7 @@ from megatrain.precision.backends import triton_obstacle
 from megatrain.precision.choice import checked_backend
 from megatrain.precision.fused import FusedLayers
 from megatrain.quant import pack_mxfp4
+from megatrain.schema.precision import PrecisionConfig
 
 CHUNK_VALUES = 1 << 26
 
@@ -98,13 +98,13 @@ def _finite(saved: Saved, name: str, values: Tensor) -> Tensor:
     return values
 
 
-def _cast(kernels: TorchKernels, weight: Tensor) -> Tiles:
+def _cast(kernels: TorchKernels, weight: Tensor) -> QuantizedTensor:
     rows = kernels.cast_weight(weight, backward=False).rows
     assert rows is not None
     return rows
 
 
-def _read_weight(saved: Saved, layer: Linear, trained: Precision | None) -> Tiles:
+def _read_weight(saved: Saved, layer: Linear, trained: Precision | None) -> QuantizedTensor:
     """The working copy, first rounded as `trained` does. Only a few experts are ever in FP32 at once."""
     experts, rows, columns = layer.by_expert(layer.weight).shape
     step, whole = max(1, CHUNK_VALUES // (rows * columns)), list[Tensor]()
@@ -118,7 +118,7 @@ def _read_weight(saved: Saved, layer: Linear, trained: Precision | None) -> Tile
         whole = whole or [part.new_empty(experts, *part.shape[1:]) for part in parts]
         for total, part in zip(whole, parts, strict=True):
             total[start : start + step] = part
-    return Tiles(*whole)
+    return QuantizedTensor(*whole)
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from megatrain.infer.ring import Ring
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import Saved
 from megatrain.infer.scheduler import Policy, Scheduler
-from megatrain.infer.stage import Stage
+from megatrain.infer.stage import InferenceStage
 from megatrain.kernels.attention import WITHOUT_CUDNN
 from megatrain.model.cache import Storage
 from megatrain.parallel.world import World
@@ -41,7 +41,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Report:
+class GenerationReport:
     requests: list[Request]
     seconds: float
     acceptance: list[float | None]
@@ -114,10 +114,10 @@ class Generator:
         vocab: int,
         eos_id: int | None,
         on_tokens: Callable[[Request], None] | None = None,
-    ) -> Report | None:
+    ) -> GenerationReport | None:
         """Completes the requests on rank 0, which alone calls `on_tokens` and gets the report."""
         options, needs = self.options, [request.max_length + self.depths for request in requests]
-        stage = Stage(self.model, self.span, self._storage(needs), max(needs))
+        stage = InferenceStage(self.model, self.span, self._storage(needs), max(needs))
         heads = max(self.model.config.num_attention_heads, self.model.config.index_n_heads)
         chunk = min(CHUNK, max(1, MOST_SCORES // (heads * max(needs))))
         batch = min(options.batch_size, len(requests))
@@ -138,7 +138,7 @@ class Generator:
         kept = [count / made if made else None for count, made in zip(counts.accepted, counts.drafted, strict=True)]
         per_pass = counts.decoded / counts.sequence_passes if counts.sequence_passes else 1.0
         shares = [busy / seconds for busy in (*others, last)]
-        return Report(requests, seconds, kept, counts.drafted, per_pass, counts.most_running, shares)
+        return GenerationReport(requests, seconds, kept, counts.drafted, per_pass, counts.most_running, shares)
 
     def _storage(self, needs: list[int]) -> Storage:
         """As much as the tightest stage can afford, and no more than the requests can use."""
@@ -152,7 +152,9 @@ class Generator:
         elif self.world.device.type == "cuda":
             torch.cuda.empty_cache()
             budget = GPU_CACHE_SHARE * torch.cuda.mem_get_info(self.world.device)[0]
-        base, *more = (Stage(self.model, self.span, sized(*n), 1).storage.nbytes for n in ((1, 0), (2, 0), (1, 1)))
+        base, *more = (
+            InferenceStage(self.model, self.span, sized(*n), 1).storage.nbytes for n in ((1, 0), (2, 0), (1, 1))
+        )
         stages = self.world.gather((budget - base, max(1, more[0] - base), more[1] - base))  # bytes: free, row, slot
         if short := [base + slot + max(needs) * row for free, row, slot in stages if free < slot + max(needs) * row]:
             raise UserError(

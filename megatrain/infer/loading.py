@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from megatrain.config import ModelConfig
-from megatrain.config.precision import PrecisionConfig
 from megatrain.errors import UserError
 from megatrain.infer.saved import open_model
 from megatrain.kernels.torch_private import allocate
@@ -16,6 +15,7 @@ from megatrain.model import Model
 from megatrain.model.pieces import whole_pieces
 from megatrain.precision import Precision
 from megatrain.precision.choice import checked_backend
+from megatrain.schema.precision import PrecisionConfig
 
 
 class LoadedModel(Model):

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatrain.infer.stage import Row, Stage
+from megatrain.infer.stage import InferenceStage, Row
 from megatrain.parallel.world import World
 
 
 class Ring:
     """A pass has at most `tokens` tokens, and at most `lanes` passes are in flight."""
 
-    def __init__(self, world: World, stage: Stage, tokens: int, lanes: int) -> None:
+    def __init__(self, world: World, stage: InferenceStage, tokens: int, lanes: int) -> None:
         self.world, self.stage, self.lanes = world, stage, lanes
         self.hosts = world.hosts.group if world.hosts else None
         self.message_size = 1 + 5 * tokens

@@ -6,15 +6,15 @@ from typing import Any
 
 from megatrain.checkpoint.folder import Checkpoint, find_checkpoint, open_checkpoint
 from megatrain.config import Config, ModelConfig
-from megatrain.config.data import DataConfig
 from megatrain.config.loading import validate
-from megatrain.config.precision import PrecisionConfig
 from megatrain.data import Tokenizer, load_tokenizer
 from megatrain.errors import UserError
 from megatrain.files import read_json
 from megatrain.hf.config import CONFIG, is_hf_folder, local_model
 from megatrain.hf.reader import HfReader
 from megatrain.model.pieces import PieceReader
+from megatrain.schema.data import DataConfig
+from megatrain.schema.precision import PrecisionConfig
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class Row(NamedTuple):
     ids: list[int]
 
 
-class Stage:
+class InferenceStage:
     """For sequences of up to `longest` tokens. The last of the storage's rows is spare, and padding writes to it."""
 
     def __init__(self, model: Model, span: range, storage: Storage, longest: int) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
-from megatrain.kernels.operands import TILE, Groups, Tiles, sort_by_expert
+from megatrain.kernels.operands import TILE, Groups, QuantizedTensor, sort_by_expert
 from megatrain.quant import pack_mxfp4
 
 
@@ -43,7 +43,7 @@ class Case:
 
 
 def _results(result: Any) -> Iterator[Tensor]:
-    if isinstance(result, Tiles):
+    if isinstance(result, QuantizedTensor):
         yield values_of(result)
     elif isinstance(result, tuple):
         for part in result:
@@ -127,7 +127,7 @@ def _mlp_cases(
         flops = 0 if moved else 2 * slots * hidden * 2 * width
         return Case(name if groups is None else f"{name} (experts)", kernels, call, tolerance, flops, moved, groups)
 
-    source: Any = Tiles(random(tokens, hidden))
+    source: Any = QuantizedTensor(random(tokens, hidden))
     source = source if groups is None else kernels.cast(source).rows
     master = random(experts, 2 * width, hidden, dtype=torch.float32) / math.sqrt(hidden)
     if kernels.fp8 or groups is not None:
@@ -144,7 +144,7 @@ def _mlp_cases(
     weight: Any = kernels.cast_weight(master, True)
     yield case("product", lambda k: k.product(x.rows, weight.rows, groups), close)
     if groups is not None:
-        packed = Tiles(*pack_mxfp4(master))
+        packed = QuantizedTensor(*pack_mxfp4(master))
         yield case("packed_product", lambda k: k.packed_product(x.rows, packed, groups), close)
 
     h = kernels.product(x.rows, weight.rows, groups)

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatrain.config.sizes import ELEMENTS_AT_ONCE
 from megatrain.kernels.emulation import encode_rows, round_to_fp4, round_to_fp8, to_codes, values_of
 from megatrain.kernels.matmul import compute_dtype, matmul_into
-from megatrain.kernels.operands import COLUMNS, FP8, ROWS, TILE, WEIGHTS, Groups, Operand, Tiles, tiles_in
+from megatrain.kernels.operands import COLUMNS, FP8, ROWS, TILE, WEIGHTS, Groups, Operand, QuantizedTensor, tiles_in
 from megatrain.kernels.torch_private import is_traced
+from megatrain.spec.sizes import ELEMENTS_AT_ONCE
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,19 @@ class TorchKernels:
         """What each expert's rows are padded to, so that no column tile spans two experts."""
         return TILE if self.fp8 and backward else 1
 
-    def cast(self, x: Tiles, rows: bool = True, columns: bool = False, groups: Groups | None = None) -> Operand:
-        """Tiles x [M, K]; or, with `groups`, sorts its row tiles by expert."""
+    def cast(
+        self, x: QuantizedTensor, rows: bool = True, columns: bool = False, groups: Groups | None = None
+    ) -> Operand:
+        """Quantises x [M, K]; or, with `groups`, sorts its row tiles by expert."""
         values = self._values(x)
         if groups is None and self.fp8:
             return Operand(*_in_chunks(lambda at: self._round_both(values[at], rows, columns), values))
         if groups is not None:
             values = _take(values, groups.slot_of_row // groups.row_of_slot.shape[1])
-        by_columns = self.cast(Tiles(values), False, True).columns if columns and self.fp8 else Tiles(values)
-        return Operand(Tiles(values) if rows else None, by_columns if columns else None)
+        by_columns = (
+            self.cast(QuantizedTensor(values), False, True).columns if columns and self.fp8 else QuantizedTensor(values)
+        )
+        return Operand(QuantizedTensor(values) if rows else None, by_columns if columns else None)
 
     def cast_weight(self, weight: Tensor, backward: bool, fp4: bool = False) -> Operand:
         """The working copy of FP32 weights [E, N, K]: `rows` for the forward product, `columns` for the backward.
@@ -53,22 +57,22 @@ class TorchKernels:
             parts = weight.split(_rows_at_once(weight, weight.shape[1] * weight.shape[2]))
             tiles = _concatenate([self._narrow(round_to_fp4(w)) if fp4 else self._round(w, WEIGHTS) for w in parts])
         else:
-            tiles = Tiles(weight.to(self.dtype))
+            tiles = QuantizedTensor(weight.to(self.dtype))
         if not backward:  # decoding multiplies by one token at a time, and cannot afford to widen the weight for each
-            tiles = Tiles(tiles.data.to(compute_dtype(tiles.data)), tiles.scale)
+            tiles = QuantizedTensor(tiles.data.to(compute_dtype(tiles.data)), tiles.scale)
         return Operand(tiles, tiles)
 
-    def keep(self, x: Tiles) -> Tiles:
+    def keep(self, x: QuantizedTensor) -> QuantizedTensor:
         """x in the form that is saved for backward or sent to another rank."""
         return to_codes(x)
 
-    def norm(self, x: Tensor, gain: Tensor, eps: float) -> tuple[Tiles, Tensor]:
+    def norm(self, x: Tensor, gain: Tensor, eps: float) -> tuple[QuantizedTensor, Tensor]:
         """Row tiles of RMSNorm(x), and each row's 1 / RMS."""
         wide = x.to(torch.float32, copy=True)
         rstd = torch.linalg.vector_norm(wide, dim=1).square_().div_(x.shape[1]).add_(eps).rsqrt_()
         return self._round(wide.mul_(rstd[:, None]).mul_(gain).to(self.dtype), ROWS), rstd
 
-    def norm_columns(self, x: Tensor, gain: Tensor, rstd: Tensor) -> Tiles:
+    def norm_columns(self, x: Tensor, gain: Tensor, rstd: Tensor) -> QuantizedTensor:
         """Column tiles of RMSNorm(x), recomputed for the weight gradient."""
         return self._round(x.to(torch.float32, copy=True).mul_(rstd[:, None]).mul_(gain).to(self.dtype), COLUMNS)
 
@@ -81,11 +85,11 @@ class TorchKernels:
 
     def swiglu(
         self, h: Tensor, weights: Tensor | None, groups: Groups | None, backward: bool
-    ) -> tuple[Tiles, Tiles | None]:
+    ) -> tuple[QuantizedTensor, QuantizedTensor | None]:
         """Row tiles of silu(gate) * up * routing weight, for h = [gate, up]; and h as it is saved for backward."""
         weight_of_row = _weight_of_row(weights, groups)
 
-        def part(at: slice) -> tuple[Tiles, Tiles | None]:
+        def part(at: slice) -> tuple[QuantizedTensor, QuantizedTensor | None]:
             wide = h[at].float()
             gate, up = wide.chunk(2, dim=1)
             hidden = F.silu(gate).mul_(up)
@@ -94,20 +98,22 @@ class TorchKernels:
             return self._round(hidden, ROWS), encode_rows(wide, self.power_of_two) if backward and self.fp8 else None
 
         hidden, kept = _in_chunks(part, h)
-        return hidden, Tiles(h) if backward and not self.fp8 else kept
+        return hidden, QuantizedTensor(h) if backward and not self.fp8 else kept
 
     def swiglu_backward(
-        self, grad: Tensor, h: Tiles, weights: Tensor | None, groups: Groups | None
-    ) -> tuple[Operand, Tiles, Tensor | None]:
+        self, grad: Tensor, h: QuantizedTensor, weights: Tensor | None, groups: Groups | None
+    ) -> tuple[Operand, QuantizedTensor, Tensor | None]:
         """The gradient of h; column tiles of the recomputed output; the gradient of the routing weights [T, K]."""
         weight_of_row = _weight_of_row(weights, groups)
 
-        def part(at: slice) -> tuple[Tiles | None, ...]:
-            gate, up = values_of(Tiles(h.data[at], None if h.scale is None else h.scale[at])).float().chunk(2, dim=1)
+        def part(at: slice) -> tuple[QuantizedTensor | None, ...]:
+            gate, up = (
+                values_of(QuantizedTensor(h.data[at], None if h.scale is None else h.scale[at])).float().chunk(2, dim=1)
+            )
             g, silu = grad[at].to(torch.float32, copy=True), F.silu(gate)
             hidden, by_row = silu * up, None
             if weight_of_row is not None:
-                by_row = Tiles((g * hidden).sum(1, keepdim=True))
+                by_row = QuantizedTensor((g * hidden).sum(1, keepdim=True))
                 g.mul_(weight_of_row[at])
                 hidden.mul_(weight_of_row[at])
             up_grad = silu.mul_(g)
@@ -120,7 +126,9 @@ class TorchKernels:
             weights_grad = _take(by_row.data, groups.row_of_slot.flatten()).view(weights.shape)
         return Operand(rows, columns if self.fp8 else rows), hidden, weights_grad
 
-    def product(self, x: Tiles, weight: Tiles, groups: Groups | None, transposed: bool = False) -> Tensor:
+    def product(
+        self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | None, transposed: bool = False
+    ) -> Tensor:
         """Each row of x times its expert's W.T; or times W itself if `transposed`, which gives the input gradient."""
         if weight.data.dtype == torch.int8:
             return self.packed_product(x, weight, groups)
@@ -132,18 +140,20 @@ class TorchKernels:
         (_grouped_product_op if is_traced(a) else _grouped_product)(out, a, b, groups.starts, groups.counts)
         return out
 
-    def packed_product(self, x: Tiles, weight: Tiles, groups: Groups | None) -> Tensor:
+    def packed_product(self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | None) -> Tensor:
         """`product` for weights packed as MXFP4. Only one expert at a time is ever unpacked."""
         assert weight.scale is not None
         a = self._values(x)
         out = a.new_zeros((a.shape[0], weight.data.shape[1]), dtype=self.dtype)
         for expert, rows in [(0, slice(0, len(a)))] if groups is None else _spans(groups.starts, groups.counts):
             if rows.stop > rows.start:
-                b = values_of(Tiles(weight.data[expert], weight.scale[expert]))[:, : a.shape[1]]
+                b = values_of(QuantizedTensor(weight.data[expert], weight.scale[expert]))[:, : a.shape[1]]
                 matmul_into(out[rows], a[rows], b.to(compute_dtype(a)).T)
         return out
 
-    def weight_gradient(self, out: Tensor, grad: Tiles, x: Tiles, groups: Groups | None, accumulate: bool) -> None:
+    def weight_gradient(
+        self, out: Tensor, grad: QuantizedTensor, x: QuantizedTensor, groups: Groups | None, accumulate: bool
+    ) -> None:
         """Writes or adds grad.T @ x to FP32 `out` [E, N, K], over each expert's rows. Both are column tiles."""
         a, b = self._values(grad), self._values(x)
         if groups is None:
@@ -178,16 +188,20 @@ class TorchKernels:
         grad = logits.to(self.dtype)
         return grad if compute_dtype(grad) == self.dtype else logits.copy_(grad)
 
-    def _values(self, x: Tiles) -> Tensor:
+    def _values(self, x: QuantizedTensor) -> Tensor:
         return values_of(x).to(self.dtype) if self.power_of_two and x.data.dtype == FP8 else values_of(x)
 
-    def _round(self, x: Tensor, block: tuple[int, int]) -> Tiles:
-        return self._narrow(round_to_fp8(x, block, self.power_of_two)) if self.fp8 else Tiles(x.to(self.dtype))
+    def _round(self, x: Tensor, block: tuple[int, int]) -> QuantizedTensor:
+        return (
+            self._narrow(round_to_fp8(x, block, self.power_of_two)) if self.fp8 else QuantizedTensor(x.to(self.dtype))
+        )
 
-    def _narrow(self, x: Tiles) -> Tiles:
-        return Tiles(x.data.to(self.dtype), x.scale) if self.power_of_two else x  # only then exact in BF16
+    def _narrow(self, x: QuantizedTensor) -> QuantizedTensor:
+        return QuantizedTensor(x.data.to(self.dtype), x.scale) if self.power_of_two else x  # only then exact in BF16
 
-    def _round_both(self, x: Tensor, rows: bool, columns: bool) -> tuple[Tiles | None, Tiles | None]:
+    def _round_both(
+        self, x: Tensor, rows: bool, columns: bool
+    ) -> tuple[QuantizedTensor | None, QuantizedTensor | None]:
         x = x.float()
         return self._round(x, ROWS) if rows else None, self._round(x, COLUMNS) if columns else None
 
@@ -197,14 +211,14 @@ def _rows_at_once(x: Tensor, row_size: int) -> int:
     return max(1, ELEMENTS_AT_ONCE // row_size if x.is_cpu and not is_traced(x) else x.shape[0])
 
 
-def _concatenate(parts: Sequence[Tiles]) -> Tiles:
+def _concatenate(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
     if len(parts) == 1:
         return parts[0]
     scales = [part.scale for part in parts if part.scale is not None]
-    return Tiles(torch.cat([part.data for part in parts]), torch.cat(scales) if scales else None)
+    return QuantizedTensor(torch.cat([part.data for part in parts]), torch.cat(scales) if scales else None)
 
 
-def _in_chunks(function: Callable[[slice], Sequence[Tiles | None]], x: Tensor) -> Sequence[Any]:
+def _in_chunks(function: Callable[[slice], Sequence[QuantizedTensor | None]], x: Tensor) -> Sequence[Any]:
     """Applies `function` to runs of x's rows that cut no column tile, and joins each of its results."""
     step = tiles_in(_rows_at_once(x, x.shape[1])) * TILE
     if x.shape[0] <= step:

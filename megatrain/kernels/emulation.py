@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain.kernels.operands import FP8, ROWS, TILE, Tiles
+from megatrain.kernels.operands import FP8, ROWS, TILE, QuantizedTensor
 from megatrain.quant import mxfp4
 from megatrain.quant.blocks import join, quantize, split
 from megatrain.quant.formats import EXPONENT_BITS, SMALLEST_SCALE, scale_for
@@ -19,29 +19,31 @@ def _scale(sizes: Tensor, power_of_two: bool) -> Tensor:
     return scale_for(sizes, "e4m3", power_of_two)
 
 
-def round_to_fp8(x: Tensor, block: tuple[int, int], power_of_two: bool) -> Tiles:
+def round_to_fp8(x: Tensor, block: tuple[int, int], power_of_two: bool) -> QuantizedTensor:
     """The FP32 values that x's codes stand for, without making the codes."""
-    return Tiles(*(_round_op if torch.compiler.is_compiling() else _round)(x, *block, power_of_two))
+    return QuantizedTensor(*(_round_op if torch.compiler.is_compiling() else _round)(x, *block, power_of_two))
 
 
-def round_to_fp4(x: Tensor) -> Tiles:
+def round_to_fp4(x: Tensor) -> QuantizedTensor:
     """The values of `pack_mxfp4`, with the scales of the FP8 blocks that hold them exactly."""
-    return Tiles(*(_round_to_fp4_op if torch.compiler.is_compiling() else _round_to_fp4)(x))
+    return QuantizedTensor(*(_round_to_fp4_op if torch.compiler.is_compiling() else _round_to_fp4)(x))
 
 
-def to_codes(tiles: Tiles) -> Tiles:
+def to_codes(tiles: QuantizedTensor) -> QuantizedTensor:
     """Rounded values as one byte each."""
     if tiles.scale is None or tiles.data.dtype == FP8:
         return tiles
-    return Tiles((_encode_op if torch.compiler.is_compiling() else _encode)(tiles.data, tiles.scale), tiles.scale)
+    return QuantizedTensor(
+        (_encode_op if torch.compiler.is_compiling() else _encode)(tiles.data, tiles.scale), tiles.scale
+    )
 
 
-def encode_rows(x: Tensor, power_of_two: bool) -> Tiles:
+def encode_rows(x: Tensor, power_of_two: bool) -> QuantizedTensor:
     """The codes and scales of FP32 x's row tiles."""
-    return to_codes(Tiles(x, _scale(split(x, ROWS).abs(), power_of_two)[..., 0, :, 0]))
+    return to_codes(QuantizedTensor(x, _scale(split(x, ROWS).abs(), power_of_two)[..., 0, :, 0]))
 
 
-def values_of(tiles: Tiles) -> Tensor:
+def values_of(tiles: QuantizedTensor) -> Tensor:
     if tiles.scale is not None and tiles.data.dtype == torch.int8:
         return mxfp4.unpack_mxfp4(tiles.data, tiles.scale)
     if tiles.scale is None or tiles.data.dtype != FP8:

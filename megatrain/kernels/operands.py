@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatrain.config.sizes import TILE
 from megatrain.kernels.torch_private import is_traced
+from megatrain.spec.sizes import TILE
 
 FP8 = torch.float8_e4m3fn
 ROWS, COLUMNS, WEIGHTS = (1, TILE), (TILE, 1), (TILE, TILE)  # what one scale covers
@@ -16,7 +16,7 @@ def tiles_in(size: int) -> int:
     return (size + TILE - 1) // TILE
 
 
-class Tiles(NamedTuple):
+class QuantizedTensor(NamedTuple):
     """A matrix [M, K], or experts' weights [E, N, K], as a product takes it.
 
     FP8 `data` holds codes, and value = code * scale. Any other dtype holds the values themselves. `scale` is
@@ -31,8 +31,8 @@ class Tiles(NamedTuple):
 class Operand(NamedTuple):
     """One matrix tiled for a sum along its rows' length, and for a sum down its columns. Either may be left out."""
 
-    rows: Tiles | None
-    columns: Tiles | None
+    rows: QuantizedTensor | None
+    columns: QuantizedTensor | None
 
 
 class Groups(NamedTuple):

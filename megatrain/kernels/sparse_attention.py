@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain.config.sizes import SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU
 from megatrain.kernels.matmul import compute_dtype
 from megatrain.kernels.rows import add_rows
+from megatrain.spec.sizes import SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU
 
 
 def _runs(x: Tensor, length: int, per_query: int) -> Iterator[tuple[slice, slice]]:

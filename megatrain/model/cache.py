@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.kernels.emulation import values_of
-from megatrain.kernels.operands import FP8, Tiles
+from megatrain.kernels.operands import FP8, QuantizedTensor
 from megatrain.quant import pack_mxfp4, quantize, unpack_mxfp4
 
 
@@ -92,7 +92,7 @@ class Rows:
             pool[window.write] = part
             found.append(pool[read] if isinstance(read, slice) else pool.index_select(0, read))
         if self.format == "fp8":
-            return values_of(Tiles(found[0].view(FP8), found[1])).type_as(new)
+            return values_of(QuantizedTensor(found[0].view(FP8), found[1])).type_as(new)
         return (unpack_mxfp4(*found)[:, : self.width] if self.format == "fp4" else found[0]).type_as(new)
 
 
@@ -112,7 +112,7 @@ class LatentCache:
         return torch.cat([self.latents.update(latent, window), self.keys.update(key, window)], 1)
 
 
-class History:
+class RecentInputs:
     """The last `lag` inputs of each sequence, for a convolution or a hash. Before the sequence they are `fill`."""
 
     def __init__(self, storage: Storage, lag: int, width: int, dtype: torch.dtype, fill: int = 0) -> None:

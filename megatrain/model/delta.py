@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from megatrain.config import ModelConfig
 from megatrain.kernels.delta_rule import FORGET, chunked, delta_rule, recurrent
-from megatrain.model.cache import History, Storage, Window
+from megatrain.model.cache import RecentInputs, Storage, Window
 from megatrain.model.context import Context
 from megatrain.model.convolution import earlier, short_convolution
-from megatrain.model.split import TokenSplit
+from megatrain.model.sequence_parallel import SequenceParallel
 from megatrain.precision import Linear, Precision, RMSNorm
 
 
@@ -16,7 +16,7 @@ class DeltaAttention(nn.Module):
     def __init__(self, config: ModelConfig, precision: Precision) -> None:
         super().__init__()
         d, heads, size = config.hidden_size, config.linear_num_heads, config.linear_head_dim
-        self.head_dim, self.split = size, TokenSplit()
+        self.head_dim, self.split = size, SequenceParallel()
         self.qkv_proj = Linear(d, 3 * heads * size, precision)  # rows are [q; k; v]
         self.conv_weight = nn.Parameter(torch.empty(3 * heads * size, config.linear_conv_kernel_dim))
         self.latent_proj = Linear(d, 2 * size + heads, precision)  # [the decay's latent; the output gate's; β]
@@ -45,11 +45,11 @@ class DeltaAttention(nn.Module):
             g = g.masked_fill(starts[..., None, None], FORGET)
         return delta_rule(*self.heads(qkv, context.documents), g, beta)
 
-    def new_state(self, storage: Storage) -> tuple[History, Tensor]:
+    def new_state(self, storage: Storage) -> tuple[RecentInputs, Tensor]:
         """The convolution's inputs, and the state [H, D, D] after each token that may turn out to be the last."""
         (channels, taps), size = self.conv_weight.shape, self.head_dim
         states = storage.zeros(storage.slots, storage.drafts + 1, len(self.A_log), size, size, dtype=torch.float32)
-        return History(storage, taps - 1, channels, self.o_proj.precision.dtype), states
+        return RecentInputs(storage, taps - 1, channels, self.o_proj.precision.dtype), states
 
     def mix_cached(self, qkv: Tensor, g: Tensor, beta: Tensor, window: Window) -> Tensor:
         history, pool = window.states[self]

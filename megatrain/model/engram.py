@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.config import ModelConfig
-from megatrain.model.cache import History, Storage, Window
+from megatrain.model.cache import RecentInputs, Storage, Window
 from megatrain.model.context import Context
 from megatrain.model.convolution import earlier, short_convolution
-from megatrain.model.split import TokenSplit
+from megatrain.model.sequence_parallel import SequenceParallel
 from megatrain.model.table import Table
 from megatrain.precision import Linear, Precision, RMSNorm
 
@@ -21,7 +21,7 @@ class Engram(nn.Module):
     def __init__(self, config: ModelConfig, block: int, precision: Precision) -> None:
         super().__init__()
         d, self.primes = config.hidden_size, config.engram_primes(block)
-        self.padding, self.order, self.split = config.vocab, config.engram_max_ngram, TokenSplit()
+        self.padding, self.order, self.split = config.vocab, config.engram_max_ngram, SequenceParallel()
         # Odd, and small enough that no product overflows. Checkpoints depend on these.
         draws = (hashlib.sha256(f"engram/{block}/{lag}".encode()).digest() for lag in range(self.order))
         self.multipliers = [int.from_bytes(draw, "little") % (2**63 // (config.vocab + 1) - 1) | 1 for draw in draws]
@@ -39,11 +39,11 @@ class Engram(nn.Module):
         mixed = short_convolution(normed, self.conv_weight, context.documents, self.order)
         return u + self.split.own(mixed.flatten(0, 1))
 
-    def new_state(self, storage: Storage) -> tuple[History, History]:
+    def new_state(self, storage: Storage) -> tuple[RecentInputs, RecentInputs]:
         """The merged ids that the hashes look back on, and the convolution's inputs."""
         lag, dtype = (CONVOLUTION_WIDTH - 1) * self.order, self.kv_proj.precision.dtype
-        ids = History(storage, self.order - 1, 1, torch.int64, self.padding)
-        return ids, History(storage, lag, len(self.conv_weight), dtype)
+        ids = RecentInputs(storage, self.order - 1, 1, torch.int64, self.padding)
+        return ids, RecentInputs(storage, lag, len(self.conv_weight), dtype)
 
     def forward_cached(self, x: Tensor, ids: Tensor, window: Window) -> Tensor:
         tokens, inputs = window.states[self]

@@ -16,7 +16,7 @@ from megatrain.model.embedding import Vocabulary
 from megatrain.model.moe import MoE
 from megatrain.model.rope import rotation
 from megatrain.model.router import Router, Routing
-from megatrain.model.split import TokenSplit
+from megatrain.model.sequence_parallel import SequenceParallel
 from megatrain.precision import Linear, Precision, RMSNorm
 
 
@@ -41,7 +41,7 @@ class Model(nn.Module):
 
     def __init__(self, config: ModelConfig, precision: Precision, held: Iterable[int] | None = None) -> None:
         super().__init__()
-        self.config, self.precision, self.split = config, precision, TokenSplit()
+        self.config, self.precision, self.split = config, precision, SequenceParallel()
         every, trunk, d = units(config, 1), config.num_hidden_layers, config.hidden_size
         held = sorted(range(len(every)) if held is None else held)
         embeds, predicts = any(every[u].embeds for u in held), any(every[u].predicts for u in held)

@@ -17,7 +17,7 @@ from megatrain.model.attention import LatentAttention
 from megatrain.model.cache import LatentCache, Rows, Storage, Window
 from megatrain.model.context import Context
 from megatrain.model.indexer import Indexer
-from megatrain.model.split import TokenSplit
+from megatrain.model.sequence_parallel import SequenceParallel
 from megatrain.precision import Linear, Precision, RMSNorm
 
 
@@ -52,7 +52,7 @@ class SparseAttention(LatentAttention):
     def __init__(self, config: ModelConfig, precision: Precision, depth: int) -> None:
         """At MTP depth k, the last k positions are not real."""
         super().__init__(config, precision)
-        self.indexer, self.split = Indexer(config, precision), TokenSplit()
+        self.indexer, self.split = Indexer(config, precision), SequenceParallel()
         self.topk, self.all_heads, self.depth = config.index_topk or 0, config.num_attention_heads, depth
         self.warms_up = False
 

@@ -20,7 +20,7 @@ from megatrain.errors import UserError
 from megatrain.model.block import Block
 from megatrain.model.embedding import Vocabulary
 from megatrain.model.objective import MicroBatch
-from megatrain.parallel.engine import Part
+from megatrain.parallel.engine import ModelPart
 from megatrain.parallel.shards import Shard
 from megatrain.parallel.world import World
 from megatrain.private_api import require_private_api
@@ -41,7 +41,7 @@ ZERO_1_AND_2_API = (
 
 
 class DeepSpeedEngine:
-    def __init__(self, part: Part, world: World) -> None:
+    def __init__(self, part: ModelPart, world: World) -> None:
         deepspeed = _start(world)
         self.part, self.world, self.stage = part, world, part.layout.parallel.zero_stage
         self.accelerator, self.has_gradients = deepspeed.get_accelerator(), False
@@ -141,7 +141,7 @@ class DeepSpeedEngine:
             self.zero.averaged_gradients.clear()
 
 
-def deepspeed_config(part: Part) -> dict[str, Any]:
+def deepspeed_config(part: ModelPart) -> dict[str, Any]:
     """The number of micro-batches varies, so `run` marks the last one and DeepSpeed is told that there is one."""
     stage = part.layout.parallel.zero_stage
     block = max(sum(weight.numel() for weight in block.parameters()) for _, block in part.model.blocks())
@@ -191,7 +191,7 @@ def _start(world: World) -> Any:
     return deepspeed
 
 
-def _partition_weights(deepspeed: Any, part: Part, world: World, config: dict[str, Any]) -> None:
+def _partition_weights(deepspeed: Any, part: ModelPart, world: World, config: dict[str, Any]) -> None:
     """Allocates and partitions one block at a time, and has each gathered as a whole when it runs."""
     model = part.model
     for module in (*model.layers.values(), *(child for child in model.children() if child is not model.layers)):
@@ -212,7 +212,7 @@ def _ask_for_input_gradient(block: nn.Module, args: tuple[Any, ...]) -> tuple[An
     return args
 
 
-def _parameter_groups(deepspeed: Any, part: Part) -> list[dict[str, Any]]:
+def _parameter_groups(deepspeed: Any, part: ModelPart) -> list[dict[str, Any]]:
     """Experts form a group of their own, which is reduced and partitioned over the ranks that hold the same ones."""
     ep, dense, experts = part.mesh.ep.size, list[Any](), list[Any]()
     for name, weight in part.model.named_parameters():

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 
 from megatrain.config import Config
-from megatrain.config.precision import PrecisionConfig
 from megatrain.parallel.world import World, host_memory
 from megatrain.precision import Precision
 from megatrain.precision.backends import triton_obstacle
 from megatrain.precision.choice import turn_off_tf32
 from megatrain.precision.selfcheck import Shapes, first_problem, kernel_checks, layer_checks, torch_checks
+from megatrain.schema.precision import PrecisionConfig
 
 PACKAGES = ("megatrain", "torch", "triton", "deepspeed", "transformer_engine")
 ON_GPU = Shapes(4096, 7168, 2048, 8, 8, ((7168, 2048),), (2048,), (1024, 192, 128))  # DeepSeek-V3's

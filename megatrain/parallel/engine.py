@@ -40,7 +40,7 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """A rank's units, cut for tensor and expert parallelism, on the meta device until an engine takes them."""
 
     objective: Objective
@@ -65,7 +65,7 @@ class Part:
             block.register_forward_hook(after_forward)
 
 
-def build_part(config: Config, layout: Layout, mesh: Mesh, precision: Precision) -> Part:
+def build_part(config: Config, layout: Layout, mesh: Mesh, precision: Precision) -> ModelPart:
     with torch.device("meta"):
         model = Model(config.model, precision, layout.units_of(mesh.pp.rank))
         placements = {name: Placement.whole(tuple(tensor.shape)) for name, tensor in model.state_dict().items()}
@@ -80,7 +80,7 @@ def build_part(config: Config, layout: Layout, mesh: Mesh, precision: Precision)
     _choose_trainable(model, config)
     if config.train.compile:
         _compile_blocks(model, mesh)
-    return Part(Objective(model, config.train.recompute, config.train.balance_weight), placements, layout, mesh)
+    return ModelPart(Objective(model, config.train.recompute, config.train.balance_weight), placements, layout, mesh)
 
 
 def _compile_blocks(model: Model, mesh: Mesh) -> None:

@@ -6,14 +6,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from megatrain.model.moe import MoE
-from megatrain.parallel.engine import Part
+from megatrain.parallel.engine import ModelPart
 from megatrain.private_api import require_private_api
 
 
 class DataParallel:
     """Weights are gathered in FP32: autograd would round the gradient of a narrower copy."""
 
-    def __init__(self, part: Part, some_mesh: DeviceMesh) -> None:
+    def __init__(self, part: ModelPart, some_mesh: DeviceMesh) -> None:
         model, dense, sparse = part.model, part.mesh.dense_copies, part.mesh.expert_copies
         self.zero_stage, self.pipelined = part.layout.parallel.zero_stage, part.layout.parallel.pp > 1
         # On a mesh of one rank FSDP would only keep a second copy.

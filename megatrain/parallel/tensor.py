@@ -18,8 +18,8 @@ from megatrain.model.delta import DeltaAttention
 from megatrain.model.embedding import Vocabulary
 from megatrain.model.engram import Engram
 from megatrain.model.moe import MLP
+from megatrain.model.sequence_parallel import SequenceParallel
 from megatrain.model.sparse import SparseAttention
-from megatrain.model.split import TokenSplit
 from megatrain.parallel.mesh import Axis
 from megatrain.parallel.shards import Placement
 from megatrain.precision import Linear
@@ -54,7 +54,7 @@ class _Adjoint(torch.autograd.Function):
         return ctx.reverse(grad, ctx.tp), None, None
 
 
-class _RankSplit(TokenSplit):
+class _RankSplit(SequenceParallel):
     def __init__(self, tp: Axis) -> None:
         self.tp = tp
 

@@ -10,14 +10,14 @@ from torch.distributed import ProcessGroup
 from megatrain.config.account import units
 from megatrain.kernels.torch_private import allocate
 from megatrain.model.objective import MicroBatch
-from megatrain.parallel.engine import Part
+from megatrain.parallel.engine import ModelPart
 from megatrain.parallel.pipeline import StageRunner
 from megatrain.parallel.shards import Shard
 from megatrain.parallel.world import World
 
 
 class TorchEngine:
-    def __init__(self, part: Part, world: World) -> None:
+    def __init__(self, part: ModelPart, world: World) -> None:
         self.part, self.data_parallel = part, None
         precision, mesh = part.model.precision, part.mesh
         precision.accumulate_in_place = True
@@ -82,7 +82,7 @@ def _local(tensor: Tensor) -> Tensor:
         return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach().view(-1)
 
 
-def _table_groups(part: Part, world: World) -> dict[str, ProcessGroup]:
+def _table_groups(part: ModelPart, world: World) -> dict[str, ProcessGroup]:
     """For the embedding and the head, the ranks along the pipeline that hold a copy, if this is one of several."""
     config, layout = part.model.config, part.layout
     every, stride = units(config, 1), world.size // layout.parallel.pp

@@ -7,9 +7,9 @@ backward, but holds FP8 operands as BF16, and widens what it multiplies or round
 from functools import lru_cache
 from typing import NamedTuple
 
-from megatrain.config import sizes
-from megatrain.config.sizes import TILE
 from megatrain.plan.job import Shape, ranks_visited
+from megatrain.spec import sizes
+from megatrain.spec.sizes import TILE
 
 DELTA_RULE_COPIES = 6 * 3 + 12  # of one channel: three for each of a chunk's six merges, and the inputs and results
 

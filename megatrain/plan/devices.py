@@ -4,11 +4,11 @@ import re
 from functools import cache
 from pathlib import Path
 
-from megatrain.config.fields import Positive, Section, Size
 from megatrain.config.loading import validate
 from megatrain.config.text import read_mapping
 from megatrain.errors import UserError, did_you_mean
 from megatrain.files import expand_home
+from megatrain.schema.fields import Positive, Section, Size
 
 GB = 1e9
 _ALIASES = {"cerebras": "wse3t"}

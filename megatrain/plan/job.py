@@ -15,7 +15,7 @@ from megatrain.config.layout import Layout
 ROUTING_DRAWS = 200_000
 
 
-class Stage(NamedTuple):
+class StageUnits(NamedTuple):
     runs: tuple[tuple[int, int], ...]
     """(index, count) for each run of like units. Like units share an index, so their costs are worked out once."""
     embeds: int
@@ -118,12 +118,12 @@ class Job:
         return Sharing(layout.parallel.tp, layout.parallel.ep, layout.shard_size, layout.dp // layout.shard_size)
 
     @property
-    def stages(self) -> tuple[tuple[Stage, ...], ...]:
+    def stages(self) -> tuple[tuple[StageUnits, ...], ...]:
         """Those of each pipeline rank."""
         pp = self.layout.parallel.pp
         return _stages(self.shape, self.layout.stages, pp, self.layout.pipeline_rank(pp))
 
-    def tables(self, stages: tuple[Stage, ...]) -> int:
+    def tables(self, stages: tuple[StageUnits, ...]) -> int:
         """How many of the embedding and the head a rank with these stages holds."""
         count = any(stage.embeds for stage in stages) + any(stage.predicts for stage in stages)
         return min(count, 1) if self.shape.model.tie_word_embeddings else count
@@ -132,9 +132,9 @@ class Job:
 @lru_cache(1024)
 def _stages(
     shape: Shape, spans: tuple[range, ...], pp: int, second_round_starts_at: int
-) -> tuple[tuple[Stage, ...], ...]:
+) -> tuple[tuple[StageUnits, ...], ...]:
     stages = [
-        Stage(
+        StageUnits(
             tuple((index, len(list(run))) for index, run in groupby(shape.first_like[span.start : span.stop])),
             sum(shape.units[index].embeds for index in span),
             sum(shape.units[index].predicts for index in span),

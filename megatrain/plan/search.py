@@ -9,14 +9,14 @@ from itertools import count, islice, product
 from typing import Any, get_args
 
 from megatrain.config import Config
-from megatrain.config.fields import divisors
 from megatrain.config.layout import layout_problem, resolve_layout
-from megatrain.config.parallel import ParallelConfig
 from megatrain.errors import UserError
 from megatrain.plan.devices import GB, known_devices
 from megatrain.plan.job import Job, Shape, last_batch_size
 from megatrain.plan.memory import fits, fullest_rank
 from megatrain.plan.speed import Rates, assumed_rates, pass_seconds, step_time
+from megatrain.schema.fields import divisors
+from megatrain.schema.parallel import ParallelConfig
 
 SEARCHED = (
     *("parallel.tp", "parallel.ep", "parallel.pp", "parallel.schedule", "parallel.split"),

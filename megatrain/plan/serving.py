@@ -29,7 +29,7 @@ class Throughput:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Deployment:
     devices: int
     requests: int
     """How many the caches hold."""
@@ -44,7 +44,7 @@ class Placement:
 
 def assess(
     layers: Sequence[Layer], packing: Packing, device: Device, hidden_size: int, weight_bits: float
-) -> Placement:
+) -> Deployment:
     holdings = [_holding([layers[index] for index in held], device.memory) for held in packing]
     capacity = min(holding.requests for holding in holdings if holding.requests is not None)
     home = {index: number for number, held in enumerate(packing) for index in held}
@@ -69,7 +69,7 @@ def assess(
         bandwidth, sizes = device.memory_gb_per_s * GB, [1 << power for power in range(min(capacity.bit_length(), 11))]
         rows = [run(size, min(len(packing), capacity // size), bandwidth) for size in sizes]
         latency = run(1, 1, bandwidth).latency_s
-    return Placement(len(packing), capacity, len(packing), hops, latency, rows, holdings)
+    return Deployment(len(packing), capacity, len(packing), hops, latency, rows, holdings)
 
 
 def _holding(layers: list[Layer], memory: float) -> Holding:

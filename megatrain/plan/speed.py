@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
-from megatrain.config.fields import Positive
 from megatrain.config.text import MAX_FILE_BYTES
 from megatrain.errors import UserError
 from megatrain.plan.activations import unit_footprint
@@ -16,6 +15,7 @@ from megatrain.plan.devices import GB, Device
 from megatrain.plan.job import Job, Shape, Sharing, held
 from megatrain.plan.schedules import idle_time
 from megatrain.plan.traffic import Traffic, data_traffic, hidden_bytes, unit_traffic
+from megatrain.schema.fields import Positive
 
 PRODUCT_SHARE, ATTENTION_SHARE, BANDWIDTH_SHARE = 0.65, 0.5, 0.8  # of the peak
 HOST_SECONDS = 1e-3  # to launch one block's forward

@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from megatrain.plan.job import Job, Shape, Sharing, Stage, held, ranks_visited
+from megatrain.plan.job import Job, Shape, Sharing, StageUnits, held, ranks_visited
 from megatrain.plan.schedules import order
 
 
@@ -73,7 +73,7 @@ def _weight_traffic(shape: Shape, sharing: Sharing, index: int | None, gathers: 
     )
 
 
-def data_traffic(job: Job, stages: tuple[Stage, ...]) -> DataTraffic:
+def data_traffic(job: Job, stages: tuple[StageUnits, ...]) -> DataTraffic:
     """In one step, from a rank with these stages."""
     shape, sharing, zero, batches = job.shape, job.sharing, job.layout.parallel.zero_stage, job.micro_batches
     gathers, reductions = 2 * batches if zero == 3 else 1, batches if zero > 1 else 1

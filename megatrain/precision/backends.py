@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from megatrain.config.precision import PrecisionConfig
 from megatrain.errors import UserError
 from megatrain.kernels.definitions import TorchKernels
+from megatrain.schema.precision import PrecisionConfig
 
 TRY_AUTO = "try precision.backend=auto (--backend auto in eval and generate)"
 

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from megatrain.config import Config, ModelConfig
-from megatrain.config.precision import PrecisionConfig
 from megatrain.errors import UserError
 from megatrain.precision import selfcheck
 from megatrain.precision.backends import TRY_AUTO, cannot_run, triton_obstacle
 from megatrain.precision.recipe import Precision
 from megatrain.precision.selfcheck import Check, Shapes, first_problem, kernel_checks, layer_checks, torch_checks
+from megatrain.schema.precision import PrecisionConfig
 
 Gather = Callable[[Any], list[Any]]
 """Gives each rank the list of all ranks' values."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.operands import Groups, Operand, Tiles, sort_by_expert
+from megatrain.kernels.operands import Groups, Operand, QuantizedTensor, sort_by_expert
 
 if TYPE_CHECKING:
     from megatrain.precision.layers import Linear, RMSNorm
@@ -26,7 +26,7 @@ class Wire:
     """
 
     def __init__(self) -> None:
-        self.rows: list[Tiles] = []
+        self.rows: list[QuantizedTensor] = []
 
 
 class FusedLayers:
@@ -67,7 +67,7 @@ def rms_norm(kernels: TorchKernels, x: Tensor, gain: Tensor, eps: float) -> Tens
     return _Norm.apply(x, gain, eps, kernels) if torch.is_grad_enabled() else kernels.norm(x, gain, eps)[0].data
 
 
-def _present(tiles: Tiles | None) -> Tiles:
+def _present(tiles: QuantizedTensor | None) -> QuantizedTensor:
     assert tiles is not None
     return tiles
 
@@ -76,7 +76,7 @@ def _cast(layer: Linear, x: Tensor, rows: bool, columns: bool, wire: Wire | None
     if wire is not None:
         return Operand(wire.rows.pop(), None)
     watched = layer.precision.watches(layer)
-    operand = layer.kernels.cast(Tiles(x), rows or watched, columns)
+    operand = layer.kernels.cast(QuantizedTensor(x), rows or watched, columns)
     if watched:
         layer.precision.count_underflow(layer, x, _present(operand.rows))
     return operand
@@ -90,7 +90,7 @@ def _read_input(
     groups: Groups | None,
     backward: bool,
     wire: Wire | None = None,
-) -> tuple[Tiles, Saved]:
+) -> tuple[QuantizedTensor, Saved]:
     """Row tiles for the first product, and the least from which `_input_columns` can give column tiles."""
     kernels = layer.kernels
     if gain is not None:  # the norm's own gradient needs x, so nothing else is kept
@@ -108,15 +108,15 @@ def _read_input(
     return rows, (data, scale)
 
 
-def _input_columns(layer: Linear, saved: Any, gain: Tensor | None, groups: Groups | None) -> Tiles:
+def _input_columns(layer: Linear, saved: Any, gain: Tensor | None, groups: Groups | None) -> QuantizedTensor:
     if gain is not None:
         return layer.kernels.norm_columns(saved[0], gain, saved[1])
     if groups is not None:
-        return _present(layer.kernels.cast(Tiles(*saved), False, True, groups).columns)
-    return Tiles(*saved)
+        return _present(layer.kernels.cast(QuantizedTensor(*saved), False, True, groups).columns)
+    return QuantizedTensor(*saved)
 
 
-def _product(layer: Linear, x: Tiles, groups: Groups | None, backward: bool) -> Tensor:
+def _product(layer: Linear, x: QuantizedTensor, groups: Groups | None, backward: bool) -> Tensor:
     return layer.kernels.product(x, _present(layer.precision.working_copy(layer, backward).rows), groups)
 
 
@@ -125,7 +125,9 @@ def _input_gradient(layer: Linear, grad: Operand, groups: Groups | None) -> Tens
     return layer.kernels.product(_present(grad.rows), weight, groups, transposed=True)
 
 
-def _weight_gradient(layer: Linear, weight: Tensor, grad: Operand, x: Tiles, groups: Groups | None) -> Tensor | None:
+def _weight_gradient(
+    layer: Linear, weight: Tensor, grad: Operand, x: QuantizedTensor, groups: Groups | None
+) -> Tensor | None:
     columns = _present(grad.columns)
 
     def product(out: Tensor, accumulate: bool) -> None:
@@ -156,7 +158,7 @@ def _mlp(
     groups: Groups | None,
     backward: bool,
     wire: Wire | None = None,
-) -> tuple[Tensor, Saved, Tiles | None]:
+) -> tuple[Tensor, Saved, QuantizedTensor | None]:
     precision, kernels = down.precision, down.kernels
     rows, saved = _read_input(gate_up, x, gain, eps, groups, backward, wire)
     h = _product(gate_up, rows, groups, backward)
@@ -239,9 +241,13 @@ class _Mlp(torch.autograd.Function):
         if groups is not None:
             grad = kernels.cast(_present(grad.rows), True, needs[4], groups)
         hidden_grad = _input_gradient(down, grad, groups)
-        h_grad, hidden, weights_grad = kernels.swiglu_backward(hidden_grad, Tiles(h, h_scale), weights, groups)
+        h_grad, hidden, weights_grad = kernels.swiglu_backward(
+            hidden_grad, QuantizedTensor(h, h_scale), weights, groups
+        )
         if precision.watches(gate_up):
-            exact = precision.plain_kernels.swiglu_backward(hidden_grad, Tiles(h, h_scale), weights, groups)[0]
+            exact = precision.plain_kernels.swiglu_backward(hidden_grad, QuantizedTensor(h, h_scale), weights, groups)[
+                0
+            ]
             precision.count_underflow(gate_up, exact.rows.data, h_grad.rows, _live(groups))
         down_grad = _weight_gradient(down, ctx.down_weight, grad, hidden, groups) if needs[4] else None
         del grad, hidden_grad, hidden

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain.config.sizes import HEAD_CHUNK_ON_CPU, HEAD_CHUNK_ON_GPU
 from megatrain.kernels.matmul import compute_dtype, matmul_into
 from megatrain.precision.layers import Linear
+from megatrain.spec.sizes import HEAD_CHUNK_ON_CPU, HEAD_CHUNK_ON_GPU
 
 Gather = Callable[[Tensor], Tensor]
 

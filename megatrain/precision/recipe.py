@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from megatrain.config.precision import PrecisionConfig
-from megatrain.kernels.operands import FP8, Operand, Tiles, tiles_in
+from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, tiles_in
 from megatrain.kernels.torch_private import version
 from megatrain.precision.backends import choose_kernels
 from megatrain.precision.fused import FusedLayers, Wire
+from megatrain.schema.precision import PrecisionConfig
 
 if TYPE_CHECKING:
     from megatrain.precision.layers import Linear
@@ -146,7 +146,9 @@ class Precision:
     def watches(self, layer: Linear) -> bool:
         return not torch.compiler.is_compiling() and self._underflow is not None and layer.kernels.fp8
 
-    def count_underflow(self, layer: Linear, exact: Tensor, rounded: Tiles, live: Tensor | None = None) -> None:
+    def count_underflow(
+        self, layer: Linear, exact: Tensor, rounded: QuantizedTensor, live: Tensor | None = None
+    ) -> None:
         """Adds one matrix to the layer's counts; only its `live` rows, if given."""
         assert self._underflow is not None
         if layer.name not in self._underflow:
@@ -160,7 +162,7 @@ class Precision:
     def to_wire(self, x: Tensor) -> Tensor:
         """x [T, d] as bytes: each row's FP8 codes, then its scales."""
         kernels = replace(self.kernels, fp8=True)
-        rows = kernels.cast(Tiles(x.detach().to(self.dtype))).rows
+        rows = kernels.cast(QuantizedTensor(x.detach().to(self.dtype))).rows
         assert rows is not None
         codes, scale = kernels.keep(rows)
         assert scale is not None
@@ -171,9 +173,9 @@ class Precision:
         """The values. With a `wire`, the rows go there, and the result is NaNs that take no memory."""
         scale = packed[:, d:].flatten().clone().view(torch.float32).view(len(packed), tiles_in(d))
         if wire is not None:
-            wire.rows.append(Tiles(packed[:, :d].contiguous().view(FP8), scale))
+            wire.rows.append(QuantizedTensor(packed[:, :d].contiguous().view(FP8), scale))
             return packed.new_full((), torch.nan, dtype=self.dtype).expand(len(packed), d)
-        rows = self.plain_kernels.cast(Tiles(packed[:, :d].view(FP8), scale)).rows
+        rows = self.plain_kernels.cast(QuantizedTensor(packed[:, :d].view(FP8), scale)).rows
         assert rows is not None
         return rows.data.to(self.dtype)
 

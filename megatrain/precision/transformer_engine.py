@@ -15,12 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from megatrain.config.precision import PrecisionConfig
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.operands import TILE, Groups, Tiles, sort_by_expert
+from megatrain.kernels.operands import TILE, Groups, QuantizedTensor, sort_by_expert
 from megatrain.precision.fused import FusedLayers
 from megatrain.precision.layers import Linear, RMSNorm
 from megatrain.precision.recipe import Precision
+from megatrain.schema.precision import PrecisionConfig
 
 
 def fits(*sizes: int) -> bool:
@@ -122,7 +122,7 @@ class _Twin:
 
     def count_underflow(self, x: Tensor) -> None:
         if self.precision.watches(self.layer):
-            rows: Any = self.layer.kernels.cast(Tiles(x.detach().contiguous())).rows
+            rows: Any = self.layer.kernels.cast(QuantizedTensor(x.detach().contiguous())).rows
             self.precision.count_underflow(self.layer, x.detach(), rows)
             self.precision.release(self.layer)
 
@@ -167,7 +167,9 @@ class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         h, weights = ctx.saved_tensors
-        h_grad, _, weights_grad = ctx.kernels.swiglu_backward(grad.contiguous(), Tiles(h), weights, ctx.groups)
+        h_grad, _, weights_grad = ctx.kernels.swiglu_backward(
+            grad.contiguous(), QuantizedTensor(h), weights, ctx.groups
+        )
         return h_grad.rows.data, weights_grad, None, None
 
 
@@ -177,7 +179,7 @@ class _Sort(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, groups: Groups, kernels: Any, outward: bool) -> Tensor:
         ctx.reverse, x = (groups, kernels, not outward), x.contiguous()
-        return kernels.cast(Tiles(x), groups=groups).rows.data if outward else kernels.combine(x, groups)
+        return kernels.cast(QuantizedTensor(x), groups=groups).rows.data if outward else kernels.combine(x, groups)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

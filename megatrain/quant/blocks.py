@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatrain.config.sizes import ELEMENTS_AT_ONCE
 from megatrain.errors import UserError, did_you_mean
 from megatrain.quant.formats import LARGEST, decode, encode, scale_for
+from megatrain.spec.sizes import ELEMENTS_AT_ONCE
 
 
 def split(x: Tensor, block: tuple[int, int]) -> Tensor:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from megatrain.config import Config
 from megatrain.model import Model
+from megatrain.optim.adamw import sum_of_squares
 from megatrain.parallel.shards import Shard
-from megatrain.train.optimizer import sum_of_squares
 
 MEMORY, SETTLING = 50, 10  # updates that the mean gradient norm spans, and that pass before it is used
 RECURRING = 10  # spikes, each within MEMORY updates of the one before, after which they count as part of the data

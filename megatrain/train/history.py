@@ -16,8 +16,8 @@ from megatrain.errors import UserError
 from megatrain.files import write_atomically
 from megatrain.parallel.launchers import read_launch
 from megatrain.train.changes import none_loads, review_branch
+from megatrain.train.init_from import load_weights
 from megatrain.train.journal import Journal
-from megatrain.train.origin import load_weights
 from megatrain.train.ownership import run_of, starter_of
 from megatrain.train.past_reading import reading_of
 from megatrain.train.setup import Setup
@@ -51,7 +51,7 @@ def _progress_of(checkpoint: Checkpoint) -> Progress:
     return Progress(**{key: value for key, value in checkpoint.state.items() if key in known})
 
 
-class History:
+class CheckpointManager:
     """All ranks call each method together."""
 
     def __init__(self, setup: Setup, trainer: Trainer, journal: Journal, watchdog: Watchdog) -> None:

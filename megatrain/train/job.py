@@ -21,7 +21,7 @@ from megatrain.plan import check_memory
 from megatrain.removal import remove_recorded
 from megatrain.train import changes
 from megatrain.train.display import Display
-from megatrain.train.history import History, Progress
+from megatrain.train.history import CheckpointManager, Progress
 from megatrain.train.journal import Journal, gave_up
 from megatrain.train.lock import lock_run
 from megatrain.train.loop import Loop
@@ -47,7 +47,7 @@ def run(setup: Setup, stops: Stops, display: Display) -> Stop | None:
             setup = _look_again(setup)
         changed = world.share(setup.resolved.review() if world.rank == 0 else None)
         trainer = new_trainer(setup, world)
-        history = History(setup, trainer, Journal(setup.run_dir, world.rank == 0, display.say), watchdog)
+        history = CheckpointManager(setup, trainer, Journal(setup.run_dir, world.rank == 0, display.say), watchdog)
         held.callback(history.writer.thread.shutdown)
         stop = _train(history, changed, stops, display)
         watchdog.disconnect(world)
@@ -59,7 +59,7 @@ def new_trainer(setup: Setup, world: World) -> Trainer:
     return Trainer(config, world, tokenizer.eos_id, merge_vocabulary(tokenizer) if config.model.engram_layers else ())
 
 
-def _train(history: History, changed: changes.Changes, stops: Stops, display: Display) -> Stop | None:
+def _train(history: CheckpointManager, changed: changes.Changes, stops: Stops, display: Display) -> Stop | None:
     setup, world, journal = history.setup, history.world, history.journal
     config, run_dir, last = setup.config, setup.run_dir, setup.config.train.steps
     stop_file = run_dir / STOP_FILE if world.rank == 0 else None
@@ -115,7 +115,7 @@ def _look_again(setup: Setup) -> Setup:
     return replace(setup, resolved=replace(resolved, earlier=earlier))
 
 
-def _verify_data(history: History) -> None:
+def _verify_data(history: CheckpointManager) -> None:
     world = history.world
 
     def gather(value: Any) -> list[Any]:
@@ -125,7 +125,7 @@ def _verify_data(history: History) -> None:
     verify_shards(history.corpus.sources, history.run_dir, world.rank, world.size, gather, history.journal.say)
 
 
-def _greeting(history: History, progress: Progress, changed: changes.Changes) -> str:
+def _greeting(history: CheckpointManager, progress: Progress, changed: changes.Changes) -> str:
     resolved, run_dir = history.setup.resolved, history.run_dir
     if not progress.step:
         if history.world.rank == 0 and any(read_journal(run_dir)):

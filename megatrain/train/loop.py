@@ -11,9 +11,9 @@ from megatrain.train import metrics
 from megatrain.train.batches import Batches
 from megatrain.train.display import Display
 from megatrain.train.hardware import hardware, peak_flops_of
-from megatrain.train.history import History, Progress
+from megatrain.train.history import CheckpointManager, Progress
 from megatrain.train.ranks import RankChecks
-from megatrain.train.reports import Report, Verdict
+from megatrain.train.reports import StepReport, Verdict
 from megatrain.train.stops import Stop
 from megatrain.train.trainer import Outcome
 from megatrain.train.validation import validate
@@ -26,7 +26,12 @@ WORSE = 1.03  # times the best validation loss, above which the user is warned
 
 class Loop:
     def __init__(
-        self, history: History, progress: Progress, display: Display, wishes: Callable[[], list[bool]], also: Log
+        self,
+        history: CheckpointManager,
+        progress: Progress,
+        display: Display,
+        wishes: Callable[[], list[bool]],
+        also: Log,
     ) -> None:
         self.history, self.progress, self.display, self.watchdog = history, progress, display, history.watchdog
         self.config, self.trainer, self.world = history.config, history.trainer, history.world
@@ -34,7 +39,7 @@ class Loop:
         self.batches, self.checks = Batches(history.corpus, self.world.device), RankChecks(self.trainer)
         self.log = metrics.MetricsLog(history.run_dir, writes=self.world.rank == 0, also=also)
         self.peak_flops = peak_flops_of(self.world.device) if self.world.rank == 0 else 1.0
-        self.reports: deque[Report] = deque()
+        self.reports: deque[StepReport] = deque()
         self.verdict: Verdict | None = None  # of the last report that was read
         self.stop: Stop | None = None
         self.warned_about = -1  # the best step, once the user knows that the loss has risen since
@@ -94,7 +99,7 @@ class Loop:
         self.tokens += len(samples) * self.config.data.seq_len
         idle = self.history.writer.idle_seconds()
         overdue = self.world.rank == 0 and 0 < self.config.checkpoint.every_minutes * 60 <= idle
-        self.reports.append(Report(trainer, step, samples, outcome, [*self.wishes(), overdue]))
+        self.reports.append(StepReport(trainer, step, samples, outcome, [*self.wishes(), overdue]))
         self.display.advance(step)
         return outcome
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from megatrain.checkpoint import folder
 from megatrain.checkpoint.identity import Starter, read_identity
 from megatrain.config import Config
-from megatrain.config.loading import Request, flatten
+from megatrain.config.loading import ConfigRequest, flatten
 from megatrain.errors import UserError
 
 
@@ -24,13 +24,13 @@ def run_of(file: Path) -> Path | None:
     return folder.run_folder_of(file.parent) if folder.is_checkpoint(file.parent) else None
 
 
-def starter_of(request: Request, run_dir: Path) -> Starter:
+def starter_of(request: ConfigRequest, run_dir: Path) -> Starter:
     if request.file is None:
         return Starter(request.preset or "tiny", None)
     return Starter(os.path.abspath(request.file), os.path.relpath(request.file, run_dir))
 
 
-def check_owner(request: Request, run_dir: Path, changed: Collection[str]) -> None:
+def check_owner(request: ConfigRequest, run_dir: Path, changed: Collection[str]) -> None:
     """Refuses to resume the run in `run_dir` from a config that is not its own. `changed` has the keys that differ."""
     if "run.dir" in flatten(request.overrides) or (request.file and run_of(request.file)):
         return

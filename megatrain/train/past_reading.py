@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from megatrain.checkpoint.folder import Checkpoint, run_folder_of
 from megatrain.checkpoint.logs import read_journal
 from megatrain.config.loading import flatten
-from megatrain.config.training import BatchRamp, TrainConfig
 from megatrain.data.reading import Reading, Stretch, phases_of_identity
+from megatrain.schema.training import BatchRamp, TrainConfig
 
 
 def reading_of(checkpoint: Checkpoint) -> Reading:

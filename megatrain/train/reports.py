@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
     save: bool
 
 
-class Report:
+class StepReport:
     """All ranks make one together, and all read the same from it."""
 
     def __init__(self, trainer: Trainer, step: int, samples: range, outcome: Outcome, wishes: Sequence[bool]) -> None:

@@ -15,12 +15,12 @@ from megatrain.checkpoint.folder import Checkpoint
 from megatrain.checkpoint.identity import read_identity
 from megatrain.config import Config, ModelConfig
 from megatrain.config.layout import layout_problem
-from megatrain.config.loading import Request, Tree, flatten, merge, names_config, read_request, validate
-from megatrain.config.run import RunConfig
+from megatrain.config.loading import ConfigRequest, Tree, flatten, merge, names_config, read_request, validate
 from megatrain.errors import UserError
 from megatrain.files import expand_home
 from megatrain.hf import read_model_config
-from megatrain.train import changes, origin, ownership
+from megatrain.schema.run import RunConfig
+from megatrain.train import changes, init_from, ownership
 from megatrain.train.changes import Earlier
 
 Say = Callable[[str], None]
@@ -35,10 +35,10 @@ MOST_SAMPLES = 2**62
 @dataclass(frozen=True)
 class Resolved:
     config: Config
-    request: Request
+    request: ConfigRequest
     earlier: Earlier | None
     """The run that the folder holds already."""
-    source: origin.Source | None
+    source: init_from.SourceModel | None
     """What `train.resume_from` or `train.init_from` names, unless the run has a checkpoint of its own by now."""
     preset: str | None
     """The preset that the run was built on, if that is known."""
@@ -77,7 +77,7 @@ class Resolved:
         return changes.review_branch(self.checkpoint, self.config) if self.checkpoint else {}
 
 
-def read_command(arguments: Sequence[str]) -> Request:
+def read_command(arguments: Sequence[str]) -> ConfigRequest:
     """CONFIG may also be a run folder, a checkpoint or a published config.json.
 
     A config that a run saved means that run, wherever its folder lies now.
@@ -92,7 +92,9 @@ def read_command(arguments: Sequence[str]) -> Request:
     return request
 
 
-def resolve(request: Request, say: Say, ranks: int | None = None, weights: bool = True, anew: bool = False) -> Resolved:
+def resolve(
+    request: ConfigRequest, say: Say, ranks: int | None = None, weights: bool = True, anew: bool = False
+) -> Resolved:
     """With `ranks`, a saved layout that does not suit them gives way.
 
     Without `weights`, only the config of a model on the hub is fetched. With `anew`, the folder is taken to be empty.
@@ -108,7 +110,7 @@ def resolve(request: Request, say: Say, ranks: int | None = None, weights: bool 
         config = _keep_checkpoints(config, request, earlier.last_start, run_dir, say)
         _explain_newest(request, earlier, say)
     elif isinstance(branch_point, str):
-        source = origin.open_branch_point(branch_point, run_dir)
+        source = init_from.open_branch_point(branch_point, run_dir)
         assert source.checkpoint is not None
         saved_in = folder.run_folder_of(source.path)
         config, preset = _continue(request, run, source.checkpoint.config, saved_in, ranks, say)
@@ -117,10 +119,10 @@ def resolve(request: Request, say: Say, ranks: int | None = None, weights: bool 
     checkpoint = source.checkpoint if source else earlier.checkpoint if earlier else None
     if checkpoint and config.train.init_from and checkpoint.config.train.init_from:
         # The checkpoint has all that came from train.init_from, which may be gone by now.
-        config = origin.adopt(config, origin.Source.of(checkpoint), _given_keys(request), say)
+        config = init_from.adopt(config, init_from.SourceModel.of(checkpoint), _given_keys(request), say)
     elif config.train.init_from and not checkpoint:
-        source = origin.open_source(config.train.init_from, weights)
-        config = origin.adopt(config, source, _given_keys(request), say)
+        source = init_from.open_source(config.train.init_from, weights)
+        config = init_from.adopt(config, source, _given_keys(request), say)
         if not config.data.path and "data.path" not in _given_keys(request):
             say("the source gives no data: this run reads the embedded corpus, unless you set data.path")
     elif not (earlier or source):
@@ -132,7 +134,7 @@ def resolve(request: Request, say: Say, ranks: int | None = None, weights: bool 
     return Resolved(config, request, earlier, source, preset)
 
 
-def resolve_to_look_at(request: Request, say: Say, weights: bool = True, allow_changes: bool = False) -> Resolved:
+def resolve_to_look_at(request: ConfigRequest, say: Say, weights: bool = True, allow_changes: bool = False) -> Resolved:
     """Resolves and reviews for `plan` and `batch`, which write nothing.
 
     If no folder was asked for, a default one that happens to hold another run does not stand in their way.
@@ -158,7 +160,7 @@ def resolve_to_look_at(request: Request, say: Say, weights: bool = True, allow_c
     return resolved
 
 
-def _without_what_the_run_saved(request: Request, run_dir: Path) -> Request:
+def _without_what_the_run_saved(request: ConfigRequest, run_dir: Path) -> ConfigRequest:
     """Naming a run's folder asks for that run, and not for the layout or the time limit of its last start.
 
     A checkpoint's config may be older than the run's, so none of it counts. The run's own may have been edited.
@@ -173,7 +175,7 @@ def _without_what_the_run_saved(request: Request, run_dir: Path) -> Request:
 
 
 def _continue(
-    request: Request, run: RunConfig, saved: Config, saved_in: Path | None, ranks: int | None, say: Say
+    request: ConfigRequest, run: RunConfig, saved: Config, saved_in: Path | None, ranks: int | None, say: Say
 ) -> tuple[Config, str | None]:
     """The saved config under the keys that the user gave, and the preset that the result is built on."""
     identity = read_identity(saved_in) if saved_in else None
@@ -185,12 +187,12 @@ def _continue(
     if not means_this_run or (request.preset and preset and request.preset != preset):
         kept = {key: value for key, value in kept.items() if changes.is_free(key) and not key.startswith("data.")}
     elif saved.train.init_from or (request.preset and not preset):
-        # The shape is then the source's, which `origin.adopt` restores, or the preset's, which must match.
+        # The shape is then the source's, which `init_from.adopt` restores, or the preset's, which must match.
         kept = {key: value for key, value in kept.items() if not key.startswith("model.")}
     return _with_layout(request, kept, saved.model, ranks, say), request.preset or preset
 
 
-def _with_layout(request: Request, kept: Tree, model: ModelConfig, ranks: int | None, say: Say) -> Config:
+def _with_layout(request: ConfigRequest, kept: Tree, model: ModelConfig, ranks: int | None, say: Say) -> Config:
     """The layout must suit the run's `model`, which under `train.init_from` the config does not have yet."""
 
     def without(prefixes: tuple[str, ...]) -> Config:
@@ -217,7 +219,7 @@ def _with_layout(request: Request, kept: Tree, model: ModelConfig, ranks: int | 
         raise UserError(f"{error}{hint}") from None
 
 
-def _keep_checkpoints(config: Config, request: Request, saved: Config, run_dir: Path, say: Say) -> Config:
+def _keep_checkpoints(config: Config, request: ConfigRequest, saved: Config, run_dir: Path, say: Say) -> Config:
     """A file may be older than an override of `checkpoint.keep`, so it cannot by itself have checkpoints deleted."""
     keep, was = config.checkpoint.keep, saved.checkpoint.keep
     would_delete = keep < was and bool(folder.list_checkpoints(run_dir))  # now, or as newer ones are saved
@@ -227,14 +229,14 @@ def _keep_checkpoints(config: Config, request: Request, saved: Config, run_dir: 
     return config
 
 
-def _explain_newest(request: Request, earlier: Earlier, say: Say) -> None:
+def _explain_newest(request: ConfigRequest, earlier: Earlier, say: Say) -> None:
     """Naming an older checkpoint's config is easily taken to go back to that checkpoint."""
     named = request.file.parent if request.file else None
     if named and earlier.checkpoint and folder.is_checkpoint(named) and not named.samefile(earlier.checkpoint.path):
         say(f"a run resumes its newest checkpoint; to go on from {named}, give it as train.resume_from")
 
 
-def _explain_unused_start(request: Request, config: Config, run_dir: Path, say: Say) -> None:
+def _explain_unused_start(request: ConfigRequest, config: Config, run_dir: Path, say: Say) -> None:
     """A start that ended before its first step may have failed over a key, so its config is not kept.
 
     It may as well have been killed, and then the user takes this start for a resume.
@@ -251,7 +253,7 @@ def _explain_unused_start(request: Request, config: Config, run_dir: Path, say: 
             )
 
 
-def _explain_random_weights(request: Request, say: Say) -> None:
+def _explain_random_weights(request: ConfigRequest, say: Say) -> None:
     """A config that lies beside weights is easily taken to bring them along."""
     if not request.file:
         return
@@ -262,7 +264,7 @@ def _explain_random_weights(request: Request, say: Say) -> None:
         say(f"this run starts from random weights; to start from those in {beside}, add train.init_from={beside}")
 
 
-def _given_keys(request: Request) -> set[str]:
+def _given_keys(request: ConfigRequest) -> set[str]:
     """Dotted, and with transformers' other spellings turned into ours."""
     spellings = {
         "model.num_mtp_layers": "model.num_nextn_predict_layers",

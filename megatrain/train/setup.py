@@ -13,7 +13,7 @@ from megatrain.data.reading import Reading
 from megatrain.errors import UserError
 from megatrain.parallel.world import host_memory
 from megatrain.plan import check_memory
-from megatrain.train import changes, origin
+from megatrain.train import changes, init_from
 from megatrain.train.past_reading import reading_of
 from megatrain.train.resolve import Resolved, read_command, resolve
 from megatrain.train.wandb_log import check_wandb
@@ -63,7 +63,7 @@ def open_data(
     source_run = run_folder_of(source.path) if source and source.checkpoint else None
     if checkpoint is None:
         corpus = open_corpus(
-            config, origin.tokenizer_of(source, config) if source else tokenizer, trained_on, source_run, verify
+            config, init_from.tokenizer_of(source, config) if source else tokenizer, trained_on, source_run, verify
         )
         corpus.go_on(_handed_on(source, config, say) if source else Reading(), step=1, sample=0)
         return corpus
@@ -99,7 +99,7 @@ def _with_own_tokenizer(config: Config, saved: Config, checkpoint: Path) -> tupl
     return config.with_keys("data", tokenizer=None), own
 
 
-def _handed_on(source: origin.Source, config: Config, say: Callable[[str], None]) -> Reading:
+def _handed_on(source: init_from.SourceModel, config: Config, say: Callable[[str], None]) -> Reading:
     """Where the source of `train.init_from` had got to in each of its data's sources."""
     checkpoint = source.checkpoint
     if checkpoint is None or "data" not in checkpoint.state:

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from megatrain.config import Config
-from megatrain.config.fields import value_at
 from megatrain.config.layout import resolve_layout
 from megatrain.model.objective import IGNORE, MicroBatch, Tally, document_ids, make_targets
 from megatrain.model.pieces import Piece, initialise
-from megatrain.parallel.engine import Engine, Part, WithTables, build_part
+from megatrain.optim.adamw import AdamW
+from megatrain.parallel.engine import Engine, ModelPart, WithTables, build_part
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.torch_engine import TorchEngine
 from megatrain.parallel.world import World
 from megatrain.precision.choice import checked_precision
+from megatrain.schema.fields import value_at
 from megatrain.train.guard import Guard
-from megatrain.train.optimizer import AdamW
 
 
 @dataclass(frozen=True)
@@ -99,18 +99,18 @@ class Trainer:
 
     def step(self, samples: Tensor) -> Outcome:
         """Trains on this rank's share [B, S + 1] of a global batch, at the rates that `schedule` set."""
-        outcome = self.measure(samples)
+        outcome = self.forward_backward(samples)
         self.skipped.copy_(self.guard.rejects(outcome.tally.all, outcome.grad_norm, self.optimizer.steps))
         self.update(outcome, self.skipped)
         return outcome
 
     def probe(self, samples: Tensor) -> Outcome:
         """Runs a step that changes nothing, to see the gradient that the weights have on these samples."""
-        outcome = self.measure(samples)
+        outcome = self.forward_backward(samples)
         self.update(outcome, torch.ones_like(self.skipped))
         return outcome
 
-    def measure(self, samples: Tensor, real: int | None = None) -> Outcome:
+    def forward_backward(self, samples: Tensor, real: int | None = None) -> Outcome:
         """Forward, and with gradients enabled backward and reduce. Only the first `real` samples have targets."""
         batch, counts = self._batch(samples, real)
         self.guard.sums.zero_()
@@ -142,7 +142,7 @@ class Trainer:
         return MicroBatch(*inputs, weights / counts.clamp(min=1), 1 / sequences, tally), counts
 
 
-def _start_engine(config: Config, part: Part, world: World) -> Engine:
+def _start_engine(config: Config, part: ModelPart, world: World) -> Engine:
     if config.parallel.engine == "deepspeed":
         from megatrain.parallel.deepspeed_engine import DeepSpeedEngine
 

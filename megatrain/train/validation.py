@@ -16,7 +16,7 @@ def validate(trainer: Trainer, corpus: Corpus) -> Outcome:
     for start in range(0, count, size):
         mine = trainer.share(range(start, start + size))
         samples = torch.from_numpy(corpus.validation([index % count for index in mine])).to(device)
-        outcome = trainer.measure(samples, real=sum(index < count for index in mine))
+        outcome = trainer.forward_backward(samples, real=sum(index < count for index in mine))
         total.tally.all.add_(outcome.tally.all)
         total.targets.add_(outcome.targets)
     return total

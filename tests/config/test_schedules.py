@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain.config import load_config
-from megatrain.config.fields import value_at
-from megatrain.config.training import OptimizerConfig, TrainConfig
+from megatrain.schema.fields import value_at
+from megatrain.schema.training import OptimizerConfig, TrainConfig
 
 
 def test_cosine():

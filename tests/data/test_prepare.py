@@ -18,7 +18,7 @@ from megatrain.data import load_tokenizer, open_corpus, readers, shard_writer
 from megatrain.data import prepare as module
 from megatrain.data.inputs import find_inputs
 from megatrain.data.prepare import prepare
-from megatrain.data.shards import Shard, index_bytes
+from megatrain.data.shards import TokenShard, index_bytes
 from megatrain.errors import UserError
 from tests.data.corpora import config_for, contents, documents, jsonl, small_tokenizer, write
 
@@ -86,7 +86,7 @@ def test_offsets_pass_the_range_of_int32(tmp_path):
     index = write(tmp_path / "big.idx", b"".join(index_bytes(lengths, np.dtype("<i4"))))
     assert np.fromfile(index, "<i8", 3, offset=34 + 12).tolist() == [0, 2147483648, 4294967296]
     os.truncate(write(tmp_path / "big.bin", b""), 3 << 31)
-    shard = Shard.open(str(tmp_path / "big"))
+    shard = TokenShard.open(str(tmp_path / "big"))
     assert (shard.tokens, shard.boundary(2**29 + 1)) == (3 << 29, 2**30)
 
 

@@ -30,7 +30,7 @@ def test_without_gradients_at_a_length_that_128_does_not_divide():
 def test_recomputing_the_projections_changes_no_gradient(masked):
     def gradients(recompute):
         trainer = new_trainer(small_config(f"data.mask_documents={masked}", f"train.recompute={recompute}"))
-        trainer.measure(share(trainer))
+        trainer.forward_backward(share(trainer))
         return assemble(snapshot(trainer, grads=True))
 
     error, name = worst_error(gradients("projections"), gradients("none"))

@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatrain.config.precision import PrecisionConfig
 from megatrain.kernels import delta_rule
 from megatrain.kernels.cases import cases
 from megatrain.precision import Precision
 from megatrain.precision.choice import checked_precision, turn_off_tf32
+from megatrain.schema.precision import PrecisionConfig
 from tests import simulator
 from tests.gpu.needs import skip_unless_native
 from tests.precision.layers import Network, new_precision

@@ -46,7 +46,7 @@ def test_layouts_match_one_gpu(ranks, layout):
 def _gradients(config):
     trainer = new_trainer(config)
     fix_routing(trainer)
-    trainer.measure(share(trainer))
+    trainer.forward_backward(share(trainer))
     return snapshot(trainer, grads=True)
 
 

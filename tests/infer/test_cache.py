@@ -5,7 +5,7 @@ import torch
 
 from megatrain.infer.frozen import load_frozen
 from megatrain.infer.saved import open_model
-from megatrain.infer.stage import Row, Stage
+from megatrain.infer.stage import InferenceStage, Row
 from megatrain.model import Model
 from megatrain.model.cache import Storage
 from megatrain.precision import Linear, Precision
@@ -20,7 +20,7 @@ WIDE = ["model.kv_lora_rank=160", "model.num_hidden_layers=1", "model.num_nextn_
 
 def stepwise_logits(model, format):
     """Ten tokens in one pass, then one at a time, for two sequences."""
-    stage = Stage(
+    stage = InferenceStage(
         model, range(model.config.num_hidden_layers + 2), Storage(49, 2, 0, format, model.precision.device), 24
     )
     spans = [(0, 10), *((i, i + 1) for i in range(10, 24))]

@@ -11,7 +11,7 @@ from megatrain.infer.drafting import Request
 from megatrain.infer.generation import Generator, Options, make_requests
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import open_model
-from megatrain.infer.stage import Stage
+from megatrain.infer.stage import InferenceStage
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.parallel.world import World, join
 from tests.hf.oracle import IDS, worst_error
@@ -95,7 +95,7 @@ def test_a_request_ends_at_its_first_separator_even_inside_a_draft(saved, uncach
 
 def test_admission_is_bounded_by_cache_memory(saved, uncached, monkeypatch):
     stages = []
-    monkeypatch.setattr(generation, "Stage", lambda *args: stages.append(Stage(*args)) or stages[-1])
+    monkeypatch.setattr(generation, "InferenceStage", lambda *args: stages.append(InferenceStage(*args)) or stages[-1])
     budget = 45_000 if saved[1].model.engram_layers else 19_000
     report = run(saved[1], Options(draft_depth=2, cache_gib=budget / 2**30))
     assert tokens(report) == uncached and 1 < report.most_running < len(PROMPTS)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from megatrain.kernels import definitions
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
-from megatrain.kernels.operands import FP8, Tiles, sort_by_expert
+from megatrain.kernels.operands import FP8, QuantizedTensor, sort_by_expert
 from tests.quant.oracle import rounded
 from tests.quant.test_quantize import every_boundary
 
@@ -23,7 +23,7 @@ def make(request):
 
 
 def check_all_tilings(kernels, x):
-    operand, weight = kernels.cast(Tiles(x), True, True), kernels.cast_weight(x[None], True)
+    operand, weight = kernels.cast(QuantizedTensor(x), True, True), kernels.cast_weight(x[None], True)
     for tiles, block in zip([*operand, *weight], [(1, 128), (128, 1), (128, 128), (128, 128)], strict=True):
         expected = rounded(x, block, kernels.power_of_two)
         assert torch.equal(values_of(tiles).flatten(0, -2)[: len(x)].double(), expected)
@@ -55,7 +55,10 @@ def test_any_shape_in_any_number_of_chunks(m, k, power_of_two):
 def test_nan_and_infinity_survive_and_zero_stays_zero(make, power_of_two, bad):
     kernels, x = make(torch.bfloat16, True, power_of_two), torch.zeros(3, 130)
     x[1, 2] = bad
-    for tiles in [*map(kernels.keep, kernels.cast(Tiles(x), True, True)), *kernels.cast_weight(x[None], True)]:
+    for tiles in [
+        *map(kernels.keep, kernels.cast(QuantizedTensor(x), True, True)),
+        *kernels.cast_weight(x[None], True),
+    ]:
         values = values_of(tiles).flatten(0, -2)
         assert not values[1, 2].isfinite()
         assert values[:3, 128:].eq(0).all()

@@ -57,7 +57,7 @@ def test_logits_and_every_gradient_match(variant):
 
     losses = torch.stack([cross_entropy(x.transpose(1, 2), samples[:, k + 1 :]) for k, x in enumerate(wanted)])
     (losses[0] + 0.3 * losses[1:].sum() / max(len(losses) - 1, 1)).backward()
-    outcome = trainer.measure(samples)
+    outcome = trainer.forward_backward(samples)
     assert relative_error(outcome.losses, losses) < 1e-5
     grads = their_names(config.model, {name: p.grad for name, p in model.named_parameters()})
     theirs = {name: p.grad for name, p in reference.named_parameters()}

@@ -14,7 +14,7 @@ def test_two_experts_give_the_worked_answer():
 def test_router_gradients_follow_the_formula_however_the_batch_is_cut():
     def router_grads(*overrides):
         trainer = new_trainer(small_config(*overrides))
-        trainer.measure(batch(trainer.config))
+        trainer.forward_backward(batch(trainer.config))
         return torch.stack([router.weight.grad for _, router in trainer.model.routers()])
 
     config = small_config()
@@ -41,9 +41,9 @@ def test_each_training_token_is_counted_once(recompute):
     ]
     trainer = new_trainer(small_config(*keys))
     samples = batch(trainer.config)
-    assert trainer.measure(samples).tally.load.sum(1).tolist() == [0, 32, 32, 28, 24]
+    assert trainer.forward_backward(samples).tally.load.sum(1).tolist() == [0, 32, 32, 28, 24]
     with torch.no_grad():
-        assert trainer.measure(samples).tally.load.sum() == 0
+        assert trainer.forward_backward(samples).tally.load.sum() == 0
 
 
 def test_the_bias_keeps_small_updates():

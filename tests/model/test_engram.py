@@ -64,7 +64,7 @@ def test_a_step_is_adam_at_five_times_the_rate_on_the_rows_read(moments):
     )
     trainer = new_trainer(config)
     table = trainer.model.layers["0"].engram.table.weight
-    before, outcome = table.clone(), trainer.measure(batch(config))
+    before, outcome = table.clone(), trainer.forward_backward(batch(config))
     shards = [shard for shard in trainer.engine.shards() if shard.trainable]
     grad = next(dense_grad(shard) for shard in shards if shard.rows is not None).view_as(table)
     assert outcome.grad_norm.item() == pytest.approx(torch.cat(list(map(dense_grad, shards))).norm().item(), rel=1e-5)

@@ -18,7 +18,7 @@ def test_shapes_and_initial_losses(recipe, tied):
     trainer, samples = new_trainer(config), batch(config)
     out = trainer.model(samples[:, :-1])
     assert [tuple(x.shape) for x in [out.logits, *out.mtp_logits]] == [(2, n, 1000) for n in (20, 19, 18, 17)]
-    assert trainer.measure(samples).losses.tolist() == pytest.approx([6.91] * 4, abs=0.15)
+    assert trainer.forward_backward(samples).losses.tolist() == pytest.approx([6.91] * 4, abs=0.15)
 
 
 @pytest.mark.parametrize("changed", [0, 2, 7, 12])
@@ -59,7 +59,7 @@ def test_masked_documents_score_as_they_do_alone():
             out = trainer.model(ids[None, :-1])
             for depth, logits in enumerate([out.logits, *out.mtp_logits]):
                 expected[depth] += torch.nn.functional.cross_entropy(logits[0], ids[depth + 1 :], reduction="sum")
-        outcome = trainer.measure(torch.tensor([documents[0] + documents[1]]))
+        outcome = trainer.forward_backward(torch.tensor([documents[0] + documents[1]]))
     assert outcome.targets.tolist() == [11, 9, 7]
     torch.testing.assert_close(outcome.tally.loss.float(), expected, rtol=1e-5, atol=0)
 
@@ -69,5 +69,5 @@ def test_uniform_logits_give_lambda_times_log_vocabulary():
     trainer, totals = new_trainer(config), []
     trainer.model.lm_head.weight.data.zero_()
     trainer.engine.part.objective.register_forward_hook(lambda _, __, out: totals.append(out[1].item()))
-    trainer.measure(batch(config))
+    trainer.forward_backward(batch(config))
     assert sum(totals) == pytest.approx(1.3 * math.log(config.model.vocab), rel=1e-6)

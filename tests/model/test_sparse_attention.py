@@ -107,7 +107,7 @@ def test_no_tensor_grows_with_the_square_of_the_length(stage):
     keys = f"data.seq_len=2048 train.global_batch_size=1 model.num_nextn_predict_layers=0 train.indexer_stage={stage}"
     trainer = new_trainer(small_config(*SPARSE.split(), *keys.split(), "model.num_hidden_layers=1"))
     with Largest() as largest:
-        trainer.measure(batch(trainer.config))
+        trainer.forward_backward(batch(trainer.config))
     assert largest.size <= 2048**2 / 4
 
 

@@ -69,11 +69,11 @@ def test_no_micro_batch_is_lost_or_carried_into_the_next_step(engine, stage):
 def _loss_after_halving_the_weights(*overrides):
     trainer = new_trainer(small_config("precision.recipe=fp8", "train.micro_batch_size=4", *overrides))
     with torch.no_grad():
-        before = trainer.measure(share(trainer)).losses
+        before = trainer.forward_backward(share(trainer)).losses
         for piece in trainer.pieces(moments=False):
             piece.data.mul_(0.5)
         trainer.engine.weights_changed()
-        return torch.stack([before, trainer.measure(share(trainer)).losses])
+        return torch.stack([before, trainer.forward_backward(share(trainer)).losses])
 
 
 @pytest.mark.parametrize("stage", [1, 3])

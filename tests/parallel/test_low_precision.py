@@ -27,7 +27,7 @@ ALIGNED = """
 
 def gradients(config):
     trainer = new_trainer(config)
-    trainer.measure(share(trainer))
+    trainer.forward_backward(share(trainer))
     return snapshot(trainer, grads=True)
 
 
@@ -39,7 +39,7 @@ def gradients_in_fp64(config):
 def gradients_with_fixed_routing(config):
     trainer = new_trainer(with_overrides(config, "train.balance_weight=0"))
     fix_routing(trainer)
-    trainer.measure(share(trainer))
+    trainer.forward_backward(share(trainer))
     return snapshot(trainer, grads=True)
 
 
@@ -133,7 +133,7 @@ def _products(config):
 
     trainer = new_trainer(config)
     with FlopCounterMode(display=False) as counter:
-        trainer.measure(share(trainer))
+        trainer.forward_backward(share(trainer))
     return counter.get_total_flops()
 
 
@@ -161,7 +161,7 @@ def _dispatch_events():
     shared.register_forward_hook(lambda *_: events.append("shared"))
     shared.register_full_backward_hook(lambda *_: events.append("shared"))
     with mock.patch.object(dist, "all_to_all_single", recorded):
-        trainer.measure(share(trainer))
+        trainer.forward_backward(share(trainer))
     return " ".join(events)
 
 
@@ -174,7 +174,7 @@ def _all_tokens_on_the_first_experts(config):
     trainer = new_trainer(config)
     for _, router in trainer.model.routers():
         router.e_score_correction_bias[:3] = 9
-    trainer.measure(share(trainer))
+    trainer.forward_backward(share(trainer))
     return snapshot(trainer, grads=True)
 
 

@@ -28,7 +28,7 @@ def _races(config):
         for step in (1, 2):
             trainer.step(share(trainer, step))
         with torch.no_grad():
-            trainer.measure(share(trainer))
+            trainer.forward_backward(share(trainer))
         saved = [piece.data.clone() for piece in trainer.pieces()]
         trainer.step(share(trainer))
         for piece, data in zip(trainer.pieces(), saved, strict=True):  # a rollback

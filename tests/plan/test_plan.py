@@ -16,7 +16,6 @@ from megatrain.config import ModelConfig, load_config, with_overrides
 from megatrain.config.account import count_parameters
 from megatrain.config.layout import check_layout, layout_problem, resolve_layout, variations
 from megatrain.config.loading import presets
-from megatrain.config.precision import PrecisionConfig
 from megatrain.errors import UserError
 from megatrain.model import Model
 from megatrain.plan import check_memory, peak_flops
@@ -27,6 +26,7 @@ from megatrain.plan.search import RECOMPUTE, SCHEDULES, Search
 from megatrain.plan.speed import assumed_rates, step_time
 from megatrain.plan.training import with_vocabulary
 from megatrain.precision import Precision
+from megatrain.schema.precision import PrecisionConfig
 from tests.plan.commands import run
 from tests.ranks import run_ranks
 

@@ -3,10 +3,10 @@
 import pytest
 
 from megatrain.config.layout import Layout
-from megatrain.config.parallel import ParallelConfig
 from megatrain.parallel.schedules import rank_order
 from megatrain.plan.schedules import idle_time, order
 from megatrain.plan.search import SCHEDULES
+from megatrain.schema.parallel import ParallelConfig
 
 LETTERS = {"forward": "F", "backward": "B", "backward_input": "I", "backward_weight": "W"}
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatrain.config.precision import PrecisionConfig
 from megatrain.precision import Linear, Precision, RMSNorm, routed_experts, swiglu_mlp
+from megatrain.schema.precision import PrecisionConfig
 
 
 def new_precision(recipe="fp8", backend="torch", device="cpu", **more):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from megatrain.config import load_config
 from megatrain.errors import UserError
 from megatrain.kernels.emulation import values_of
-from megatrain.kernels.operands import FP8, Tiles
+from megatrain.kernels.operands import FP8, QuantizedTensor
 from megatrain.quant import pack_mxfp4, unpack_mxfp4
 from tests.precision.layers import Network, new_linear, new_precision
 from tests.quant.oracle import block_quantize
@@ -97,9 +97,14 @@ def test_fp4_starts_at_the_given_step():
 @pytest.mark.parametrize("recipe", ["fp32", "bf16", "fp8"])
 def test_a_product_unpacks_the_weights_itself(backend, recipe):
     kernels = new_precision(recipe, backend).kernels
-    x, packed = kernels.cast(Tiles(weights(5, 161, 1).to(kernels.dtype))).rows, pack_mxfp4(weights(70, 161)[None])
+    x, packed = (
+        kernels.cast(QuantizedTensor(weights(5, 161, 1).to(kernels.dtype))).rows,
+        pack_mxfp4(weights(70, 161)[None]),
+    )
     expected = values_of(x).double() @ unpack_mxfp4(*packed)[0, :, :161].double().T
-    assert relative_error(kernels.product(x, Tiles(*packed), None), expected) < (1e-6 if recipe == "fp32" else 2**-8)
+    assert relative_error(kernels.product(x, QuantizedTensor(*packed), None), expected) < (
+        1e-6 if recipe == "fp32" else 2**-8
+    )
 
 
 @pytest.mark.parametrize(

@@ -219,7 +219,7 @@ def test_a_training_step_through_the_triton_kernels_matches_torch(recipe, tolera
     for backend in ("torch", "triton"):
         trainer = new_trainer(small_config(*shape, f"precision.recipe={recipe}", f"precision.backend={backend}"))
         with launch.record_launches() as launches:
-            outcome = trainer.measure(share(trainer))
+            outcome = trainer.forward_backward(share(trainer))
         results[backend] = [outcome.losses, *(piece.data for _, piece in snapshot(trainer, grads=True))]
         trainer.update(outcome, skip=torch.tensor(False, device=trainer.world.device))
     unused = set(launch.KERNELS) - {job.name for job in launches}

@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 import torch
 
-from megatrain.config.precision import PrecisionConfig
 from megatrain.precision import Linear, Precision, routed_experts
 from megatrain.precision.selfcheck import Shapes, layer_checks
 from megatrain.precision.transformer_engine import TransformerEnginePrecision
+from megatrain.schema.precision import PrecisionConfig
 from tests import simulator
 from tests.parallel.routing import fix_routing
 from tests.precision import stand_in
@@ -144,7 +144,7 @@ def _first_step(*overrides, fixed_routing=False):
     if fixed_routing:
         fix_routing(trainer)
     with trainer.model.precision.watch_underflow() as underflow:
-        outcome = trainer.measure(share(trainer))
+        outcome = trainer.forward_backward(share(trainer))
     grads = snapshot(trainer, grads=True)
     trainer.update(outcome, skip=torch.tensor(False))
     return (

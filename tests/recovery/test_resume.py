@@ -15,7 +15,7 @@ from megatrain.checkpoint import writer
 from megatrain.data import Corpus
 from megatrain.errors import UserError
 from megatrain.train import setup
-from megatrain.train.history import History
+from megatrain.train.history import CheckpointManager
 from megatrain.train.trainer import Trainer
 from tests.recovery.runs import (
     at_step,
@@ -64,7 +64,7 @@ def test_a_resume_replaces_every_value(calm, killed):
             piece.data.fill_(torch.nan)
         history.trainer.restore({"updates": torch.nan, "mean_grad_norm": torch.nan})
 
-    assert "at step 8" in train(killed, "", before(History, "start", spoil))
+    assert "at step 8" in train(killed, "", before(CheckpointManager, "start", spoil))
     assert result(killed) == result(calm)
     assert not list(killed.glob("checkpoints/partial-*"))
 

@@ -18,7 +18,7 @@ from benchmarks.chaos import DATA
 from megatrain.checkpoint.folder import checkpoint_path, list_checkpoints, step_of
 from megatrain.config import load_config
 from megatrain.data import open_corpus
-from megatrain.train.history import History
+from megatrain.train.history import CheckpointManager
 from megatrain.train.trainer import Trainer
 from tests.recovery.runs import (
     at_step,
@@ -92,7 +92,7 @@ class Watcher:
 
         patch(Trainer, "step", watched)
         before(Trainer, "schedule", lambda _, step: setattr(self, "step", step))(patch)
-        before(History, "_committed", self.committed)(patch)
+        before(CheckpointManager, "_committed", self.committed)(patch)
 
     def check(self, batch):
         run, size = self.run, self.run.batch_size

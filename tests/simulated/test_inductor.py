@@ -78,14 +78,14 @@ def test_recomputing_projections_runs_attention_once_and_keeps_none_of_its_input
         trainer = Trainer(config, World(0, 1, samples.device), eos_id=1)
         trainer.initialise()
         with without_values():
-            trainer.measure(samples)  # which compiles
+            trainer.forward_backward(samples)  # which compiles
             with torch.no_grad():
-                trainer.measure(samples)  # a validation
+                trainer.forward_backward(samples)  # a validation
             gc.collect()
             launches.clear()
             trainer.model.layers["0"].register_forward_pre_hook(partial(count_heads, counts := []))
             trainer.model.layers["0"].register_forward_hook(partial(count_heads, counts))
-            trainer.measure(samples)
+            trainer.forward_backward(samples)
         assert forward_launches() == 1
         kept[recompute] = [after - before for before, after in zip(*counts, strict=True)]
     assert kept == {"none": [2, 2], "projections": [0, 1]}  # of all four, only the output
@@ -103,7 +103,7 @@ def test_compiled_blocks_give_the_gradients_of_eager_ones(recipe, bound, monkeyp
     found = []
     for compiled in (True, False):
         trainer = new_trainer(small_config(*keys, f"train.compile={compiled}"))
-        trainer.measure(share(trainer))
+        trainer.forward_backward(share(trainer))
         found.append(assemble(snapshot(trainer, grads=True)))
     error, name = worst_error(*found)
     assert error < bound, name

@@ -21,7 +21,7 @@ def assert_compiled_steps_match_eager_ones(config, bound):
     metrics.reset()
     eager, compiled = new_trainer(config), new_trainer(with_overrides(config, "train.compile=true"))
     for step in (1, 2):
-        want, got = (trainer.measure(share(trainer, step)) for trainer in (eager, compiled))
+        want, got = (trainer.forward_backward(share(trainer, step)) for trainer in (eager, compiled))
         error, name = worst_error(*(assemble(snapshot(trainer, grads=True)) for trainer in (compiled, eager)))
         assert error < bound, (step, name)
         assert relative_error(got.losses, want.losses) < bound

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from megatrain.optim.adamw import AdamW, sum_of_squares
 from megatrain.parallel.shards import Placement, Shard
 from megatrain.parallel.world import World
-from megatrain.train.optimizer import AdamW, sum_of_squares
 from megatrain.train.trainer import Trainer
 from tests.gpu.needs import skip_unless_native
 from tests.small import EOS, FRONTIER, assemble, batch, new_trainer, relative_error, small_config, snapshot
@@ -13,7 +13,7 @@ RECIPES = ["fp32", "bf16", "fp8"]
 
 def gradients(config, samples=None):
     trainer = new_trainer(config)
-    trainer.measure(batch(config) if samples is None else samples)
+    trainer.forward_backward(batch(config) if samples is None else samples)
     return assemble(snapshot(trainer, grads=True))
 
 
@@ -28,7 +28,7 @@ def test_updates_equal_torchs_adamw_and_clipping(clip):
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), foreach=False)
     for step in (1, 2, 3):
         trainer.schedule(step)
-        before, outcome = [p.detach().clone() for p in ours], trainer.measure(batch(trainer.config, step))
+        before, outcome = [p.detach().clone() for p in ours], trainer.forward_backward(batch(trainer.config, step))
         for mine, other in zip(ours, theirs, strict=True):
             other.grad = mine.grad.clone()
         norm = torch.nn.utils.clip_grad_norm_(theirs, clip or torch.inf)
@@ -107,7 +107,9 @@ def test_the_step_after_an_update_uses_the_new_weights(recipe):
     trained, fresh = new_trainer(config), new_trainer(config)
     trained.step(batch(config))
     fresh.model.load_state_dict(trained.model.state_dict())
-    assert torch.equal(trained.measure(batch(config, 2)).tally.all, fresh.measure(batch(config, 2)).tally.all)
+    assert torch.equal(
+        trained.forward_backward(batch(config, 2)).tally.all, fresh.forward_backward(batch(config, 2)).tally.all
+    )
 
 
 def test_recomputing_projections_after_a_frozen_trunk_changes_no_gradient():
@@ -144,7 +146,7 @@ def test_blocks_compile_without_a_graph_break(recipe):
     trainer = new_trainer(config)
     for _, block in trainer.model.blocks():
         block.compute = torch.compile(block.compute, fullgraph=True, backend="aot_eager")
-    trainer.measure(batch(config))
+    trainer.forward_backward(batch(config))
     got = assemble(snapshot(trainer, grads=True))
     for name, want in gradients(config).items():
         assert relative_error(got[name], want) < 2**-7, name

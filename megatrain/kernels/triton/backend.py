@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.operands import FP8, TILE, Groups, Operand, Tiles, tiles_in
+from megatrain.kernels.operands import FP8, TILE, Groups, Operand, QuantizedTensor, tiles_in
 from megatrain.kernels.triton.launch import binaries, launch
 from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
 
@@ -34,7 +34,9 @@ class TritonKernels(TorchKernels):
     def alignment(self, backward: bool) -> int:
         return TILE
 
-    def cast(self, x: Tiles, rows: bool = True, columns: bool = False, groups: Groups | None = None) -> Operand:
+    def cast(
+        self, x: QuantizedTensor, rows: bool = True, columns: bool = False, groups: Groups | None = None
+    ) -> Operand:
         if not self.fp8 and x.scale is None and groups is None:
             return super().cast(x, rows, columns)
         if groups is None:
@@ -60,9 +62,11 @@ class TritonKernels(TorchKernels):
         writes = {"CODES": codes, "TRANSPOSED": transposed, "SCALES": scale}
         grid, sizes = (*_blocks(m, n), experts), {"M": m, "N": n, "FP4": fp4}
         launch("cast_weight", grid, {"W": weight}, writes, **sizes, ROUNDING=self._rounding, num_warps=8)
-        return Operand(Tiles(codes, scale), None if transposed is None else Tiles(transposed.mT, scale))
+        return Operand(
+            QuantizedTensor(codes, scale), None if transposed is None else QuantizedTensor(transposed.mT, scale)
+        )
 
-    def norm(self, x: Tensor, gain: Tensor, eps: float) -> tuple[Tiles, Tensor]:
+    def norm(self, x: Tensor, gain: Tensor, eps: float) -> tuple[QuantizedTensor, Tensor]:
         (m, n), tiles = x.shape, _power_of_two_above(tiles_in(x.shape[1]))
         out, writes = self._allocate(x, m, n, True, False)
         rstd = x.new_empty(m, dtype=torch.float32)
@@ -72,8 +76,8 @@ class TritonKernels(TorchKernels):
         assert out.rows is not None
         return out.rows, rstd
 
-    def norm_columns(self, x: Tensor, gain: Tensor, rstd: Tensor) -> Tiles:
-        columns = self._cast(Tiles(x), False, True, gain, rstd).columns
+    def norm_columns(self, x: Tensor, gain: Tensor, rstd: Tensor) -> QuantizedTensor:
+        columns = self._cast(QuantizedTensor(x), False, True, gain, rstd).columns
         assert columns is not None
         return columns
 
@@ -87,7 +91,7 @@ class TritonKernels(TorchKernels):
 
     def swiglu(
         self, h: Tensor, weights: Tensor | None, groups: Groups | None, backward: bool
-    ) -> tuple[Tiles, Tiles | None]:
+    ) -> tuple[QuantizedTensor, QuantizedTensor | None]:
         m, n, height = h.shape[0], h.shape[1] // 2, 32
         out, writes = self._allocate(h, m, n, True, False)
         kept = None
@@ -96,15 +100,15 @@ class TritonKernels(TorchKernels):
             assert kept is not None
             writes |= {"KEPT": kept.data, "KEPT_SCALES": _scales(kept)}
         elif backward:  # a tile would straddle gate and up
-            kept = self.cast(Tiles(h)).rows
+            kept = self.cast(QuantizedTensor(h)).rows
         reads, grid = {"H": h, "WEIGHTS": weights, **_sorted(groups)}, _blocks(m, n, height)
         launch("swiglu", grid, reads, writes, M=m, N=n, HEIGHT=height, ROUNDING=self._rounding, num_warps=8)
         assert out.rows is not None
         return out.rows, kept
 
     def swiglu_backward(
-        self, grad: Tensor, h: Tiles, weights: Tensor | None, groups: Groups | None
-    ) -> tuple[Operand, Tiles, Tensor | None]:
+        self, grad: Tensor, h: QuantizedTensor, weights: Tensor | None, groups: Groups | None
+    ) -> tuple[Operand, QuantizedTensor, Tensor | None]:
         m, n = grad.shape
         if n % TILE and h.scale is not None:  # a tile would straddle gate and up, so quantise in separate passes
             h = replace(self, fp8=False, dtype=torch.float32).cast(h).rows or h
@@ -120,11 +124,16 @@ class TritonKernels(TorchKernels):
         grid, writes["WEIGHTS_GRAD"] = (_blocks(m, n, height)[0] * split,), parts
         launch("swiglu_backward", grid, reads, writes, **sizes, ROUNDING=self._rounding)
         if self.fp8 and not fused.fp8:
-            h_grad, output = self.cast(Tiles(writes["ROWS"]), True, True), self.cast(Tiles(more["ROWS"]), False, True)
+            h_grad, output = (
+                self.cast(QuantizedTensor(writes["ROWS"]), True, True),
+                self.cast(QuantizedTensor(more["ROWS"]), False, True),
+            )
         assert output.columns is not None
         return h_grad, output.columns, None if weights is None or parts is None else parts.sum(0).view(weights.shape)
 
-    def product(self, x: Tiles, weight: Tiles, groups: Groups | None, transposed: bool = False) -> Tensor:
+    def product(
+        self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | None, transposed: bool = False
+    ) -> Tensor:
         if weight.data.dtype == torch.int8 or (not self.fp8 and groups is None):
             return super().product(x, weight, groups, transposed)  # `packed_product`, or cuBLAS
         (m, k), n = x.data.shape, weight.data.shape[2 if transposed else 1]
@@ -137,7 +146,7 @@ class TritonKernels(TorchKernels):
         launch("product", grid, reads, {"OUT": out}, M=m, E=b.shape[0], N=n, K=k, TRANSPOSED=transposed, **tiling)
         return out
 
-    def packed_product(self, x: Tiles, weight: Tiles, groups: Groups | None) -> Tensor:
+    def packed_product(self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | None) -> Tensor:
         assert weight.scale is not None
         (m, k), (experts, n, _), width = x.data.shape, weight.data.shape, 64
         out, grid = x.data.new_empty((m, n), dtype=self.dtype), (tiles_in(m), (n + width - 1) // width)
@@ -146,7 +155,9 @@ class TritonKernels(TorchKernels):
         launch("packed_product", grid, reads | _tiled(groups), {"OUT": out}, **sizes)
         return out
 
-    def weight_gradient(self, out: Tensor, grad: Tiles, x: Tiles, groups: Groups | None, accumulate: bool) -> None:
+    def weight_gradient(
+        self, out: Tensor, grad: QuantizedTensor, x: QuantizedTensor, groups: Groups | None, accumulate: bool
+    ) -> None:
         (experts, m, n), tokens = out.shape, x.data.shape[0]
         if not self.fp8 and groups is None:
             return super().weight_gradient(out, grad, x, None, accumulate)
@@ -187,7 +198,7 @@ class TritonKernels(TorchKernels):
         return _POWER_OF_TWO * self.power_of_two + _THROUGH_FP16 * (self.capability < 90)
 
     def _cast(
-        self, x: Tiles, rows: bool, columns: bool, gain: Tensor | None = None, rstd: Tensor | None = None
+        self, x: QuantizedTensor, rows: bool, columns: bool, gain: Tensor | None = None, rstd: Tensor | None = None
     ) -> Operand:
         m, n = x.data.shape
         out, writes = self._allocate(x.data, m, n, rows, columns)
@@ -199,15 +210,17 @@ class TritonKernels(TorchKernels):
         """An empty operand [m, n], and its storage under the kernels' names."""
         if not self.fp8:
             values = like.new_empty((m, n), dtype=self.dtype)
-            return Operand(Tiles(values) if rows else None, Tiles(values) if columns else None), {"ROWS": values}
+            return Operand(QuantizedTensor(values) if rows else None, QuantizedTensor(values) if columns else None), {
+                "ROWS": values
+            }
         by_rows, by_columns, storage = None, None, {}
         if rows:
             codes, scale = like.new_empty((m, n), dtype=FP8), like.new_empty((tiles_in(n), m), dtype=torch.float32)
-            by_rows, storage = Tiles(codes, scale.T), {"ROWS": codes, "ROW_SCALES": scale}
+            by_rows, storage = QuantizedTensor(codes, scale.T), {"ROWS": codes, "ROW_SCALES": scale}
         if columns:
             codes = like.new_empty((n, tiles_in(m) * TILE), dtype=FP8)
             scale = like.new_empty((tiles_in(m), n), dtype=torch.float32)
-            by_columns, storage = Tiles(codes.T, scale), {**storage, "COLUMNS": codes, "COLUMN_SCALES": scale}
+            by_columns, storage = QuantizedTensor(codes.T, scale), {**storage, "COLUMNS": codes, "COLUMN_SCALES": scale}
         return Operand(by_rows, by_columns), storage
 
     def _tiling(self, wide: bool, *widths: int) -> dict[str, int]:
@@ -221,7 +234,7 @@ class TritonKernels(TorchKernels):
         return {"STEP": step, "WIDE": wide, "STAGES": stages, "TMA": tma, "num_warps": 8}
 
 
-def _scales(rows: Tiles) -> Tensor | None:
+def _scales(rows: QuantizedTensor) -> Tensor | None:
     return None if rows.scale is None else rows.scale.T
 
 

@@ -25,7 +25,7 @@ binaries: set[object] = set()
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     name: str
     grid: tuple[int, ...]
     reads: dict[str, Tensor]
@@ -56,11 +56,11 @@ class Launch:
             interpret(kernel, self.grid, self.arguments())
 
 
-_records: list[list[Launch]] = []
+_records: list[list[KernelLaunch]] = []
 
 
 @contextmanager
-def record_launches() -> Iterator[list[Launch]]:
+def record_launches() -> Iterator[list[KernelLaunch]]:
     """Lists the launches made inside. On the meta device nothing runs, so any shape can be inspected."""
     _records.append([])
     try:
@@ -90,7 +90,7 @@ def _start(
         numbers["eps"] = eps
     if 0 in grid:
         return
-    job = Launch(name, tuple(grid), reads, writes, numbers)
+    job = KernelLaunch(name, tuple(grid), reads, writes, numbers)
     for record in _records:
         record.append(job)
     if not is_traced(outputs[0]):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from megatrain.config.fields import AnyCase, Section, Size
+from megatrain.schema.fields import AnyCase, Section, Size
 
 
 class PrecisionConfig(Section):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from megatrain.config.fields import Amount, Count, Section, Size
+from megatrain.schema.fields import Amount, Count, Section, Size
 
 
 class RunConfig(Section):

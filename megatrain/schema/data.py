@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from megatrain.config.fields import OptionalSize, Section, Size, Stepwise, value_at
+from megatrain.schema.fields import OptionalSize, Section, Size, Stepwise, value_at
 
 Text = Annotated[str, Field(min_length=1)]
 
 
-class Source(Section):
+class DataSource(Section):
     path: Text
     """Anything that `data.path` takes by itself."""
     weight: Stepwise | None = None
@@ -21,14 +21,14 @@ class Source(Section):
 def _sources(value: Any) -> Any:
     """Checks a list here, so that an error names the key and not each member of a union."""
     if isinstance(value, list) and value:
-        return TypeAdapter(list[Source]).validate_python([{"path": v} if isinstance(v, str) else v for v in value])
+        return TypeAdapter(list[DataSource]).validate_python([{"path": v} if isinstance(v, str) else v for v in value])
     if value is None or (isinstance(value, str) and value):
         return value
     raise ValueError("give a path, or a list such as [{path: web, weight: 0.7}, {path: code, weight: 0.3}]")
 
 
 class DataConfig(Section):
-    path: Annotated[str | list[Source] | None, BeforeValidator(_sources)] = None
+    path: Annotated[str | list[DataSource] | None, BeforeValidator(_sources)] = None
     """An input or output of `megatrain prepare`, files of tokens, or a list. The default is the embedded corpus."""
     seq_len: Size = 128
     """Tokens in one training sequence."""
@@ -58,8 +58,8 @@ class DataConfig(Section):
         return self
 
     @property
-    def sources(self) -> list[Source]:
-        return [Source(path=self.path)] if isinstance(self.path, str) else self.path or []
+    def sources(self) -> list[DataSource]:
+        return [DataSource(path=self.path)] if isinstance(self.path, str) else self.path or []
 
     @property
     def weights(self) -> dict[int, list[float]]:

@@ -4,14 +4,14 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from megatrain.config.data import DataConfig
-from megatrain.config.fields import Section
-from megatrain.config.model import ModelConfig
-from megatrain.config.parallel import ParallelConfig
-from megatrain.config.precision import PrecisionConfig
-from megatrain.config.run import CheckpointConfig, RecoveryConfig, RunConfig
-from megatrain.config.training import OptimizerConfig, TrainConfig
 from megatrain.errors import UserError
+from megatrain.schema.data import DataConfig
+from megatrain.schema.fields import Section
+from megatrain.schema.model import ModelConfig
+from megatrain.schema.parallel import ParallelConfig
+from megatrain.schema.precision import PrecisionConfig
+from megatrain.schema.run import CheckpointConfig, RecoveryConfig, RunConfig
+from megatrain.schema.training import OptimizerConfig, TrainConfig
 
 
 class Config(Section):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from megatrain.config.fields import AnyCase, OptionalSize, Section, Size
+from megatrain.schema.fields import AnyCase, OptionalSize, Section, Size
 
 
 class ParallelConfig(Section):

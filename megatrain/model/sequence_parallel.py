@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-class TokenSplit:
+class SequenceParallel:
     """Between blocks, each of several holders may have a slice of the tokens [T, ...]. This one holds them all."""
 
     def own(self, x: Tensor, dim: int = 0) -> Tensor:

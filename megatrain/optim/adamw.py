@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from megatrain.config.training import OptimizerConfig
 from megatrain.model.pieces import Piece
 from megatrain.parallel.shards import Shard
+from megatrain.schema.training import OptimizerConfig
 
 WIDENED_AT_ONCE = 1 << 25
 

@@ -5,14 +5,14 @@ import torch
 
 from megatrain.config import ModelConfig, load_config
 from megatrain.errors import UserError
-from megatrain.train.origin import Source, adopt, load_weights
+from megatrain.train.init_from import SourceModel, adopt, load_weights
 from tests.infer.models import save_model
 from tests.small import new_trainer, small_config
 
 
 def adopted(source, *keys):
     said, given = [], {key.partition("=")[0] for key in keys}
-    source = Source(Path("there"), source, source.max_position_embeddings, lacks_router_bias=False)
+    source = SourceModel(Path("there"), source, source.max_position_embeddings, lacks_router_bias=False)
     return adopt(load_config(["train.init_from=there", *keys]), source, given, said.append), said
 
 

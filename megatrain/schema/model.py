@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megatrain.config.fields import Amount, AnyCase, Count, OptionalSize, Positive, Section, Size, nearest_divisor
+from megatrain.schema.fields import Amount, AnyCase, Count, OptionalSize, Positive, Section, Size, nearest_divisor
 
 _ONLY_VALUES = {
     "hidden_act": ("silu", "swish"),

@@ -31,7 +31,7 @@ ADJUSTABLE = (
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     path: Path  # a checkpoint or a Hugging Face folder
     model: ModelConfig
     context: int  # the length of the sequences that it was trained on, as far as that is known
@@ -39,7 +39,7 @@ class Source:
     checkpoint: Checkpoint | None = None
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Source":
+    def of(cls, checkpoint: Checkpoint) -> "SourceModel":
         config = checkpoint.config
         unbiased = config.model.scoring_func == "softmax" and not any(config.train.bias_update_speed.values())
         return cls(checkpoint.path, config.model, config.data.seq_len, unbiased, checkpoint)
@@ -49,20 +49,20 @@ class Source:
         return {"path": str(self.path.absolute())} | saved
 
 
-def open_source(name: str, weights: bool = True) -> Source:
+def open_source(name: str, weights: bool = True) -> SourceModel:
     """Opens `train.init_from`. Without `weights`, only the config of a model on the hub is fetched."""
     path = local_model(name, weights)
     if found := find_checkpoint(path):
-        return Source.of(open_checkpoint(found))
+        return SourceModel.of(open_checkpoint(found))
     if not is_hf_folder(path):
         wrong = "is not a run with a checkpoint, a checkpoint or a Hugging Face folder"
         raise UserError(f"train.init_from={name} {wrong if path.exists() else 'does not exist'}")
     model, trained_on = read_model_config(path), read_json(path / CONFIG).get("trained_on")
     context = trained_on.get("seq_len") if isinstance(trained_on, dict) else None
-    return Source(path, model, context or model.max_position_embeddings, read_architecture(path) == V2)
+    return SourceModel(path, model, context or model.max_position_embeddings, read_architecture(path) == V2)
 
 
-def open_branch_point(name: str, run_dir: Path) -> Source:
+def open_branch_point(name: str, run_dir: Path) -> SourceModel:
     """Opens `train.resume_from`, for a branch in `run_dir`."""
     path = expand_home(name)
     if not (found := find_checkpoint(path)):
@@ -74,10 +74,10 @@ def open_branch_point(name: str, run_dir: Path) -> Source:
         raise UserError(f"train.resume_from={name} {wrong}{held}")
     if run_dir.resolve().is_relative_to(found.resolve()):
         raise UserError(f"run.dir={run_dir} lies inside the checkpoint {found}; choose a folder outside it")
-    return Source.of(open_checkpoint(found))
+    return SourceModel.of(open_checkpoint(found))
 
 
-def tokenizer_of(source: Source, config: Config) -> Tokenizer | None:
+def tokenizer_of(source: SourceModel, config: Config) -> Tokenizer | None:
     """The tokenizer that the weights were trained with. None if they have none, and the user names it instead."""
     try:
         if not tokenizer_file(source.path):
@@ -92,7 +92,7 @@ def tokenizer_of(source: Source, config: Config) -> Tokenizer | None:
         ) from None
 
 
-def adopt(config: Config, source: Source, given: Collection[str], say: Callable[[str], None]) -> Config:
+def adopt(config: Config, source: SourceModel, given: Collection[str], say: Callable[[str], None]) -> Config:
     """The config with all that it takes from the source. `given` has the dotted keys that the user set."""
     if source.checkpoint and "run.seed" not in given:  # it gives the order in which the unread samples follow
         config = config.with_keys("run", seed=source.checkpoint.config.run.seed)

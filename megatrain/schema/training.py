@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from megatrain.config.fields import (
+from megatrain.schema.fields import (
     Amount,
     AnyCase,
     Count,

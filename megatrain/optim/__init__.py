@@ -1,0 +1,1 @@
+"""Optimizers, which update FP32 shards."""
