@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from megatrain.cli.options import AsJson, Backend, Model, Recipe, SplitOn
+from megatrain.cli.options import AsJson, Backend, Model, SplitOn
 from megatrain.errors import UserError
+from megatrain.recipes import RecipeName
 
 USUAL_SEQ_LEN = 2048
 
@@ -26,7 +27,7 @@ def eval(
     max_sequences: Annotated[
         int | None, Option(min=1, max=2**62, help="Score only the first, from each --data in turn.")
     ] = None,
-    precision: Annotated[Recipe | None, Option(case_sensitive=False, help="[default: the model's]")] = None,
+    precision: Annotated[RecipeName | None, Option(case_sensitive=False, help="[default: the model's]")] = None,
     stages: Annotated[int, Option(min=1, help="Under torchrun, split the layers over this many ranks.")] = 1,
     backend: Backend = "auto",
     as_json: AsJson = False,

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from megatrain.cli.options import AsJson, Backend, Model, Recipe
+from megatrain.cli.options import AsJson, Backend, Model
 from megatrain.cli.output import printable
 from megatrain.errors import UserError
 from megatrain.files import expand_home
+from megatrain.recipes import RecipeName
 
 if TYPE_CHECKING:
     from megatrain.infer.generation import GenerationReport
@@ -35,7 +36,8 @@ def generate(
     speculative: Annotated[bool, Option(help="Draft with the MTP chain while that pays.")] = True,
     draft_depth: Annotated[int | None, Option(min=1, help="Always draft this many tokens.")] = None,
     precision: Annotated[
-        Recipe | None, Option(case_sensitive=False, help="Run this recipe.  [default: the model's, unless emulated]")
+        RecipeName | None,
+        Option(case_sensitive=False, help="Run this recipe.  [default: the model's, unless emulated]"),
     ] = None,
     cache: Annotated[
         Format | None, Option(case_sensitive=False, help="The cache's format.  [default: bf16, or fp32 under fp32]")

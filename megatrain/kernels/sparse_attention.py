@@ -134,7 +134,7 @@ def selected_targets(selection: Tensor, mass: Tensor, width: int) -> Iterator[Ta
         yield rows, selection[rows], selection[rows] < 0, mass[rows]
 
 
-def divergence(q: Tensor, keys: Tensor, weights: Tensor, targets: Iterator[Target], counted: Tensor) -> Tensor:
+def indexer_kl(q: Tensor, keys: Tensor, weights: Tensor, targets: Iterator[Target], counted: Tensor) -> Tensor:
     """Σ_t counted[t]·KL(target[t] ‖ softmax of the index scores). It forms gradients as it goes, keeping no scores."""
     inputs, total = (q, keys, weights), weights.new_zeros(())
     q_grad, keys_grad, weights_grad = grads = [torch.zeros_like(x, dtype=torch.float32) for x in inputs]

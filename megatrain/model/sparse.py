@@ -86,7 +86,7 @@ class SparseAttention(LatentAttention):
             real = torch.arange(len(q), device=q.device) % length < live
             # Holders of different heads all see every token, so each takes its share of the same loss.
             all_heads = ((*where, self.split.stack(mass).sum(0)) for *where, mass in targets)
-            loss = sparse_attention.divergence(*index, all_heads, real * (q.shape[1] / self.all_heads / live))  # type: ignore[arg-type]
+            loss = sparse_attention.indexer_kl(*index, all_heads, real * (q.shape[1] / self.all_heads / live))  # type: ignore[arg-type]
         return self.o_proj(heads), loss
 
     def new_state(self, storage: Storage) -> LatentCache:

@@ -1,14 +1,15 @@
-"""Number formats and back ends."""
+"""The `precision` section of the config: which recipe of `recipes.py` a run uses, and which back end runs it."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
+from megatrain.recipes import RECIPES, Recipe, RecipeName
 from megatrain.schema.fields import AnyCase, Section, Size
 
 
 class PrecisionConfig(Section):
-    recipe: Annotated[Literal["fp32", "bf16", "fp8", "fp4_qat"], AnyCase] = "fp8"
+    recipe: Annotated[RecipeName, AnyCase] = "fp8"
     """Format of the linear layers' operands. Master weights and their gradients are always FP32.
     `fp4_qat` is `fp8` with the routed experts' weights, and the indexer, rounded to MXFP4."""
     fp4_from_step: Size = 1
@@ -23,19 +24,29 @@ class PrecisionConfig(Section):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
-        if self.backend == "transformer_engine" and self.recipe != "fp8":
-            raise ValueError("backend=transformer_engine runs only precision.recipe=fp8; try precision.backend=auto")
-        if self.recipe == "fp4_qat" and not self.power_of_two_scales:
+        if self.backend == "transformer_engine" and not self.formats.transformer_engine:
+            able = " or ".join(name for name, recipe in RECIPES.items() if recipe.transformer_engine)
+            raise ValueError(
+                f"backend=transformer_engine runs only precision.recipe={able}; try precision.backend=auto"
+            )
+        if self.formats.qat and not self.power_of_two_scales:
             raise ValueError("FP4 fits into FP8 exactly only with precision.power_of_two_scales=true")
-        if self.recipe != "fp4_qat" and self.fp4_from_step > 1:
-            raise ValueError("fp4_from_step has no effect without precision.recipe=fp4_qat")
+        if self.formats.before_qat is None and self.fp4_from_step > 1:
+            able = " or ".join(name for name, recipe in RECIPES.items() if recipe.before_qat)
+            raise ValueError(f"fp4_from_step has no effect without precision.recipe={able}")
         return self
 
     @property
+    def formats(self) -> Recipe:
+        """The recipe that `recipe` names. For the one in force before `fp4_from_step`, ask `at_step` first."""
+        return RECIPES[self.recipe]
+
+    @property
     def rounds_indexer(self) -> bool:
-        return self.recipe == "fp4_qat" if self.fp4_indexer is None else self.fp4_indexer
+        return self.formats.qat if self.fp4_indexer is None else self.fp4_indexer
 
     def at_step(self, step: int) -> Self:
-        """The recipe in force at this step, which is also that of a checkpoint made after it."""
-        early = self.recipe == "fp4_qat" and max(step, 1) < self.fp4_from_step
-        return self.replace(recipe="fp8" if early else self.recipe, fp4_from_step=1)
+        """The settings in force at this step, which are also those of a checkpoint made after it."""
+        if max(step, 1) < self.fp4_from_step:
+            return self.replace(recipe=self.formats.before_qat, fp4_from_step=1)
+        return self.replace(fp4_from_step=1)
