@@ -39,13 +39,13 @@ import tokenizers
 
 from megatrain.config import load_config
 from megatrain.data import load_tokenizer, open_corpus
-from megatrain.data.inputs import find_inputs
-from megatrain.data.manifest import MANIFEST, read_manifest
-from megatrain.data.prepare import prepare
-from megatrain.data.readers import read_texts
-from megatrain.data.sampling import train_tokenizer
-from megatrain.data.shards import index_bytes
-from megatrain.data.workers import cores
+from megatrain.data.inputs.find import find_inputs
+from megatrain.data.inputs.readers import read_texts
+from megatrain.data.prepare.folder import prepare
+from megatrain.data.prepare.tokenizer_training import train_tokenizer
+from megatrain.data.prepare.workers import cores
+from megatrain.data.shards.manifest import MANIFEST, read_manifest
+from megatrain.data.shards.megatron import index_bytes
 
 
 def source_lines() -> Iterator[bytes]:

@@ -32,11 +32,11 @@ def prepare(
 ) -> None:
     """Tokenize text, JSONL, Parquet, Arrow, CSV or Hugging Face datasets into shards for training."""
     from megatrain.data import load_tokenizer
-    from megatrain.data.inputs import check_quoting, check_split_on, find_inputs
-    from megatrain.data.pieces import check_vocab_size
-    from megatrain.data.prepare import prepare as prepare_folder
-    from megatrain.data.prepare import repeats_earlier_release
-    from megatrain.data.progress import show_progress
+    from megatrain.data.inputs.find import check_quoting, check_split_on, find_inputs
+    from megatrain.data.prepare.folder import prepare as prepare_folder
+    from megatrain.data.prepare.folder import repeats_earlier_release
+    from megatrain.data.prepare.progress import show_progress
+    from megatrain.data.tokenizer.sentencepiece_backend import check_vocab_size
 
     if tokenizer is not None and vocab_size is not None:
         raise UserError("--tokenizer uses a tokenizer and --vocab-size trains one; give only one of them")

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from megatrain.data.copies import leave_out_copies
-from megatrain.data.corpus import Corpus
-from megatrain.data.inputs import find_inputs
-from megatrain.data.opening import open_corpus
-from megatrain.data.readers import read_texts
+from megatrain.data.inputs.duplicates import leave_out_copies
+from megatrain.data.inputs.find import find_inputs
+from megatrain.data.inputs.readers import read_texts
+from megatrain.data.loader.corpus import Corpus
+from megatrain.data.loader.open_corpus import open_corpus
 from megatrain.data.tokenizer import Tokenizer, load_tokenizer
 
 __all__ = ["Corpus", "Tokenizer", "load_tokenizer", "open_corpus", "tokenize_documents"]

@@ -10,10 +10,10 @@ import numpy as np
 from megatrain.checkpoint.folder import CONFIG, run_folder_of
 from megatrain.config import Config
 from megatrain.data import Tokenizer, open_corpus, tokenize_documents
-from megatrain.data.copies import leave_out_copies
-from megatrain.data.inputs import Inputs, check_quoting, check_split_on, find_inputs
-from megatrain.data.source import Stream
-from megatrain.data.tokenized import open_tokenized
+from megatrain.data.inputs.duplicates import leave_out_copies
+from megatrain.data.inputs.find import Inputs, check_quoting, check_split_on, find_inputs
+from megatrain.data.loader.token_source import open_token_source
+from megatrain.data.loader.token_stream import TokenStream
 from megatrain.errors import UserError
 from megatrain.infer.saved import Saved
 
@@ -46,7 +46,7 @@ def validation_sequences(saved: Saved, tokenizer: Tokenizer, seq_len: int) -> It
 def check_inputs(inputs: Sequence[str], text_field: str, split_on: str | None, quoting: str | None) -> list[str]:
     """Refuses options that suit none of the inputs. Returns lines that say what is left out of each."""
     found = {
-        name: open_tokenized(name, with_held_out=True)
+        name: open_token_source(name, with_held_out=True)
         or leave_out_copies(find_inputs([name], text_field, split_on, quoting, with_held_out=True))
         for name in inputs
     }
@@ -86,12 +86,12 @@ def first_of_each(streams: Sequence[Iterator[np.ndarray]], limit: int) -> Iterat
 
 
 def _prepared_tokens(name: str, tokenizer: Tokenizer) -> Iterable[np.ndarray] | None:
-    if (source := open_tokenized(name, with_held_out=True)) is None:
+    if (source := open_token_source(name, with_held_out=True)) is None:
         return None
     mismatch = UserError(f"{name} was prepared with another tokenizer; give its text, or prepare it with the model's")
     if source.tokenizer_hash not in (None, tokenizer.fingerprint):
         raise mismatch
-    stream, step = Stream(source.shards, [(0, sum(shard.tokens for shard in source.shards))]), 1 << 16
+    stream, step = TokenStream(source.shards, [(0, sum(shard.tokens for shard in source.shards))]), 1 << 16
 
     def read(start: int) -> np.ndarray:
         stream.read(start, piece := np.empty(min(step, stream.tokens - start), np.int64))

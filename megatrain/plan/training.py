@@ -65,7 +65,7 @@ def prepared_vocabulary(config: Config) -> int | None:
     """The size of the tokenizer that the data was prepared with, if that data is at hand."""
     for folder in (expand_home(source.path) for source in config.data.sources):
         if (folder / "manifest.json").is_file() and (folder / "tokenizer_config.json").is_file():
-            from megatrain.data.manifest import read_manifest
+            from megatrain.data.shards.manifest import read_manifest
 
             return read_manifest(folder).tokenizer.vocab_size
     return None

@@ -151,7 +151,7 @@ class CheckpointManager:
         for path in reversed(folder.list_checkpoints(self.run_dir)) if self.world.rank == 0 else ():
             if folder.step_of(path) > then.step:
                 self.journal.say(f"{path} is now {folder.set_aside(path, folder.ROLLED_BACK).name}")
-        self.corpus.go_on(self.corpus.reading, then.step + 1, now.next_sample)
+        self.corpus.continue_from(self.corpus.reading, then.step + 1, now.next_sample)
         passed = now.next_sample - trained
         return replace(now, step=then.step, passed_samples=passed, streak=0, anchors=then.anchors)
 
@@ -183,7 +183,7 @@ class CheckpointManager:
 
     def _go_on_from(self, checkpoint: Checkpoint) -> Progress:
         progress, was, now = _progress_of(checkpoint), checkpoint.config, self.config
-        self.corpus.go_on(reading_of(checkpoint), progress.step + 1, progress.next_sample)
+        self.corpus.continue_from(reading_of(checkpoint), progress.step + 1, progress.next_sample)
         if was.train.validation_sequences != now.train.validation_sequences:
             progress.best_loss = None  # losses on other text cannot be compared
         return progress

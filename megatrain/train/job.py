@@ -12,8 +12,8 @@ from megatrain.checkpoint.folder import MILESTONE, checkpoint_path
 from megatrain.checkpoint.logs import read_journal
 from megatrain.config import Config
 from megatrain.config.account import count_parameters
-from megatrain.data.merging import merge_vocabulary
-from megatrain.data.verification import verify_shards
+from megatrain.data.loader.verification import verify_shards
+from megatrain.data.tokenizer.vocabulary_compression import merge_vocabulary
 from megatrain.errors import TemporaryError
 from megatrain.parallel.launchers import read_launch
 from megatrain.parallel.world import World, host_memory

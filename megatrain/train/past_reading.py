@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from megatrain.checkpoint.folder import Checkpoint, run_folder_of
 from megatrain.checkpoint.logs import read_journal
 from megatrain.config.loading import flatten
-from megatrain.data.reading import Reading, Stretch, phases_of_identity
+from megatrain.data.loader.reading_schedule import ReadingSchedule, Stretch, phases_of_identity
 from megatrain.schema.training import BatchRamp, TrainConfig
 
 
-def reading_of(checkpoint: Checkpoint) -> Reading:
+def reading_of(checkpoint: Checkpoint) -> ReadingSchedule:
     if "reading" in checkpoint.state:
-        return Reading.from_json(checkpoint.state["reading"])
+        return ReadingSchedule.from_json(checkpoint.state["reading"])
     stretches = tuple(reversed(list(_stretches_backwards(checkpoint))))
-    return Reading(stretches, phases_of_identity(checkpoint.state["data"]))
+    return ReadingSchedule(stretches, phases_of_identity(checkpoint.state["data"]))
 
 
 def _stretches_backwards(checkpoint: Checkpoint) -> Iterator[Stretch]:

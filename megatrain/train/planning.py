@@ -5,8 +5,8 @@ from pathlib import Path
 
 from megatrain.config import Config
 from megatrain.data import load_tokenizer
-from megatrain.data.pieces import check_vocab_size
 from megatrain.data.tokenizer import tokenizer_file
+from megatrain.data.tokenizer.sentencepiece_backend import check_vocab_size
 from megatrain.files import expand_home
 from megatrain.plan.training import prepared_vocabulary
 from megatrain.train.resolve import Resolved, read_command, resolve_to_look_at

@@ -9,7 +9,7 @@ from megatrain.checkpoint.folder import run_folder_of
 from megatrain.config import Config, with_overrides
 from megatrain.config.layout import check_layout
 from megatrain.data import Corpus, Tokenizer, load_tokenizer, open_corpus
-from megatrain.data.reading import Reading
+from megatrain.data.loader.reading_schedule import ReadingSchedule
 from megatrain.errors import UserError
 from megatrain.parallel.world import host_memory
 from megatrain.plan import check_memory
@@ -65,7 +65,7 @@ def open_data(
         corpus = open_corpus(
             config, init_from.tokenizer_of(source, config) if source else tokenizer, trained_on, source_run, verify
         )
-        corpus.go_on(_handed_on(source, config, say) if source else Reading(), step=1, sample=0)
+        corpus.continue_from(_handed_on(source, config, say) if source else ReadingSchedule(), step=1, sample=0)
         return corpus
     corpus = open_corpus(
         *_with_own_tokenizer(config, checkpoint.config, checkpoint.path), trained_on, source_run, verify
@@ -76,7 +76,7 @@ def open_data(
         changes.review_data(checkpoint, corpus, checkpoint.path)
     elif corpus.differences(checkpoint.state, checkpoint.config.train):
         say("the branch has other data: sources that it shares go on where they were, and it is validated on its own")
-    corpus.go_on(reading_of(checkpoint), checkpoint.step + 1, checkpoint.state["next_sample"])
+    corpus.continue_from(reading_of(checkpoint), checkpoint.step + 1, checkpoint.state["next_sample"])
     return corpus
 
 
@@ -99,12 +99,12 @@ def _with_own_tokenizer(config: Config, saved: Config, checkpoint: Path) -> tupl
     return config.with_keys("data", tokenizer=None), own
 
 
-def _handed_on(source: init_from.SourceModel, config: Config, say: Callable[[str], None]) -> Reading:
+def _handed_on(source: init_from.SourceModel, config: Config, say: Callable[[str], None]) -> ReadingSchedule:
     """Where the source of `train.init_from` had got to in each of its data's sources."""
     checkpoint = source.checkpoint
     if checkpoint is None or "data" not in checkpoint.state:
-        return Reading()
+        return ReadingSchedule()
     if (checkpoint.config.run.seed, checkpoint.config.data.seq_len) != (config.run.seed, config.data.seq_len):
         say(f"with another run.seed or data.seq_len the data is shuffled anew, whatever {source.path} has read of it")
-        return Reading()
-    return reading_of(checkpoint).handed_on(checkpoint.state["next_sample"])
+        return ReadingSchedule()
+    return reading_of(checkpoint).for_new_run(checkpoint.state["next_sample"])

@@ -9,8 +9,8 @@ import numpy as np
 
 from megatrain.config import load_config
 from megatrain.data import Tokenizer
-from megatrain.data.pieces import train_pieces
-from megatrain.data.shards import index_bytes
+from megatrain.data.shards.megatron import index_bytes
+from megatrain.data.tokenizer.sentencepiece_backend import train_sentencepiece
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "data-v1"
 
@@ -34,7 +34,7 @@ def write(path, content):
 
 @cache
 def small_tokenizer(seed=0):
-    return Tokenizer(train_pieces(documents(200, seed), 500))
+    return Tokenizer(train_sentencepiece(documents(200, seed), 500))
 
 
 def write_shard(prefix, sequences, dtype="<u2"):

@@ -8,10 +8,11 @@ import shutil
 import numpy as np
 import pytest
 
-from megatrain.data import cache, open_corpus
-from megatrain.data.inputs import find_inputs
-from megatrain.data.prepare import prepare
-from megatrain.data.source import open_tokenized
+from megatrain.data import open_corpus
+from megatrain.data.inputs.find import find_inputs
+from megatrain.data.loader.token_source import open_token_source
+from megatrain.data.prepare import run_cache
+from megatrain.data.prepare.folder import prepare
 from tests.data.corpora import config_for, documents, jsonl, small_tokenizer, write, write_shard
 from tests.recovery.runs import command
 
@@ -23,13 +24,13 @@ def copies(run):
 def test_inputs_that_were_touched_or_moved_are_not_tokenized_again(tmp_path, monkeypatch):
     path = write(tmp_path / "in" / "a.jsonl", jsonl(documents(100)))
     first = open_corpus(config_for(tmp_path, path.parent))
-    monkeypatch.setattr(cache, "prepare", None)
+    monkeypatch.setattr(run_cache, "prepare", None)
     path.chmod(0o400)
     os.utime(path, (1, 1))
     for name in (path.parent, shutil.copytree(path.parent, tmp_path / "moved")):
         assert open_corpus(config_for(tmp_path, name), first.tokenizer).identity(8) == first.identity(8)
     # Once they are recognised, they are not even read again.
-    monkeypatch.setattr(cache, "hash_contents", None)
+    monkeypatch.setattr(run_cache, "hash_contents", None)
     assert open_corpus(config_for(tmp_path, path.parent), first.tokenizer).identity(8) == first.identity(8)
     assert copies(tmp_path / "run") == 1
 
@@ -37,7 +38,7 @@ def test_inputs_that_were_touched_or_moved_are_not_tokenized_again(tmp_path, mon
 def test_a_branch_takes_over_the_prepared_text_and_outlives_its_source(tmp_path, monkeypatch):
     path, source = write(tmp_path / "a.jsonl", jsonl(documents(100))), tmp_path / "run"
     expected = open_corpus(config_for(tmp_path, path), small_tokenizer()).train(range(50))
-    monkeypatch.setattr(cache, "prepare", None)
+    monkeypatch.setattr(run_cache, "prepare", None)
     before = {file: file.stat().st_mtime_ns for file in source.rglob("*")}
     branch = open_corpus(config_for(tmp_path / "branch", path), small_tokenizer(), source_run=source)
     assert before == {file: file.stat().st_mtime_ns for file in source.rglob("*")}
@@ -89,5 +90,5 @@ def test_repeating_a_prepare_of_the_last_release_succeeds_and_tells_of_the_test_
 def test_a_run_of_the_last_release_keeps_the_shards_that_it_began_on(tmp_path):
     for seed, name in enumerate(("train", "valid")):
         write_shard(tmp_path / f"{name}_text_document", [np.arange(99) + seed] * 9)
-    assert len(open_tokenized(str(tmp_path)).shards) == 1
-    assert len(open_tokenized(str(tmp_path), trained_on=["ed495228640319cb"]).shards) == 2
+    assert len(open_token_source(str(tmp_path)).shards) == 1
+    assert len(open_token_source(str(tmp_path), trained_on=["ed495228640319cb"]).shards) == 2

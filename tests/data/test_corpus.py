@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from megatrain.config import load_config, with_overrides
 from megatrain.config.loading import to_yaml
 from megatrain.data import open_corpus
-from megatrain.data.inputs import embedded_inputs
-from megatrain.data.readers import read_texts
-from megatrain.data.source import open_tokenized, split
+from megatrain.data.inputs.find import embedded_inputs
+from megatrain.data.inputs.readers import read_texts
+from megatrain.data.loader.token_source import open_token_source
+from megatrain.data.loader.validation_split import split_source
 from megatrain.errors import UserError
 from tests.data.corpora import FIXTURE, config_for, documents, jsonl, small_tokenizer, write, write_shard
 
@@ -58,7 +59,7 @@ def test_an_epoch_has_every_training_token_once_and_no_validation_document(
     folder = counting_shards(tmp_path_factory.mktemp("epoch"), lengths, shards)
     overrides = (f"data.seq_len={seq_len}", f"run.seed={seed}", "train.global_batch_size=1")
     corpus = open_corpus(config_for(folder, folder, *overrides), Counting())
-    parts = split(open_tokenized(str(folder)), seq_len, None)
+    parts = split_source(open_token_source(str(folder)), seq_len, None)
     size, document = (parts.train.tokens - 1) // seq_len, np.repeat(np.arange(len(lengths)), lengths)
     first, second = corpus.train(range(size)), corpus.train(range(size, 2 * size))
     held = corpus.validation(range(corpus.validation_samples))

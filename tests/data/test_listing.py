@@ -9,12 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from megatrain.data import listing, open_corpus, tokenize_documents
-from megatrain.data.copies import leave_out_copies
-from megatrain.data.inputs import find_inputs
-from megatrain.data.prepare import prepare
-from megatrain.data.readers import read_texts
-from megatrain.data.source import open_tokenized
+from megatrain.data import open_corpus, tokenize_documents
+from megatrain.data.inputs import file_selection
+from megatrain.data.inputs.duplicates import leave_out_copies
+from megatrain.data.inputs.find import find_inputs
+from megatrain.data.inputs.readers import read_texts
+from megatrain.data.loader.token_source import open_token_source
+from megatrain.data.prepare.folder import prepare
 from megatrain.errors import UserError
 from tests.data.corpora import FIXTURE, config_for, documents, jsonl, small_tokenizer, write, write_shard
 
@@ -41,12 +42,12 @@ def test_folders_and_globs_are_read_in_name_order_and_say_what_they_skip(tmp_pat
     shutil.copytree(FIXTURE, tmp_path / "tokens")
     assert texts_of(tmp_path) == texts_of(tmp_path, tmp_path / "b.txt") == ["a/z.md", "b.txt"]
     assert left_out(find_inputs([tmp_path]), tmp_path) == {
-        ".git": listing.HIDDEN,
-        "README.md": listing.METADATA,
-        "a/code.py": listing.UNKNOWN,
-        "a/loop": listing.LOOP,
-        "run": listing.OUTPUT,
-        "tokens": listing.TOKENS,
+        ".git": file_selection.HIDDEN,
+        "README.md": file_selection.METADATA,
+        "a/code.py": file_selection.UNKNOWN,
+        "a/loop": file_selection.LOOP,
+        "run": file_selection.OUTPUT,
+        "tokens": file_selection.TOKENS,
     }
     assert (texts_of(tmp_path / "*/*.py"), texts_of(tmp_path / "*.md")) == (["a/code.py"], ["README.md"])
     with pytest.raises(UserError, match=r"no file matches .*Did you mean .*b\.txt"):
@@ -84,7 +85,7 @@ def test_test_and_validation_files_are_left_out_and_named(tmp_path, read, held_o
     for name in (folder, folder / "**" / "*.*"):
         found = find_inputs([name])
         assert sorted(texts_of(name)) == sorted(read.split())
-        assert left_out(found, folder) == dict.fromkeys(held_out.split(), listing.HELD_OUT)
+        assert left_out(found, folder) == dict.fromkeys(held_out.split(), file_selection.HELD_OUT)
         assert all(file in "".join(found.notes()) for file in held_out.split())
     by_name = [folder / name for name in held_out.split()]
     assert texts_of(folder, *by_name) == texts_of(folder) + held_out.split()
@@ -97,10 +98,10 @@ def test_what_is_to_be_scored_keeps_its_test_splits_and_names_its_copies(tmp_pat
     scored = tokenize_documents([tmp_path / "text"], small_tokenizer())
     assert list(map(small_tokenizer().decode, scored)) == ["a", "b"] and texts_of(tmp_path / "text") == ["a"]
     found = leave_out_copies(find_inputs([tmp_path / "text"], with_held_out=True))
-    assert left_out(found, tmp_path / "text") == {"twin.jsonl": listing.COPY}
+    assert left_out(found, tmp_path / "text") == {"twin.jsonl": file_selection.COPY}
     for seed, name in enumerate(("train", "val")):
         prepared(tmp_path / "tokens" / name, seed)
-    assert [len(open_tokenized(f"{tmp_path}/tokens", with_held_out=keep).shards) for keep in (False, True)] == [1, 2]
+    assert [len(open_token_source(f"{tmp_path}/tokens", with_held_out=keep).shards) for keep in (False, True)] == [1, 2]
 
 
 def test_code_is_not_taken_for_a_split_but_a_dataset_of_no_known_format_is(tmp_path):
@@ -114,11 +115,11 @@ def test_code_is_not_taken_for_a_split_but_a_dataset_of_no_known_format_is(tmp_p
 def test_text_that_was_prepared_in_place_is_still_read_from_the_folder_above(tmp_path):
     inner = write(tmp_path / "books" / "a.txt", "a book").parent
     prepare(find_inputs([inner]), inner, small_tokenizer())
-    tokens = open_tokenized(str(tmp_path))
-    assert len(tokens.shards) == 1 and tokens.notes == [f"left out as {listing.BESIDE_TOKENS}: {inner}/a.txt"]
+    tokens = open_token_source(str(tmp_path))
+    assert len(tokens.shards) == 1 and tokens.notes == [f"left out as {file_selection.BESIDE_TOKENS}: {inner}/a.txt"]
     write(tmp_path / "web.txt", "a page")
-    assert open_tokenized(str(tmp_path)) is None and texts_of(tmp_path) == ["a book", "a page"]
-    assert left_out(find_inputs([tmp_path]), tmp_path) == {"books": listing.TOKENS}
+    assert open_token_source(str(tmp_path)) is None and texts_of(tmp_path) == ["a book", "a page"]
+    assert left_out(find_inputs([tmp_path]), tmp_path) == {"books": file_selection.TOKENS}
 
 
 @pytest.mark.parametrize("name", ["{}", "{}/a", "a/{}/b", "./{}/b"])
@@ -141,7 +142,7 @@ def test_a_glob_over_a_download_leaves_out_its_card_and_metadata(tmp_path):
 def test_a_glob_over_files_of_no_known_format_is_text_even_if_an_array_lies_below(tmp_path):
     write(tmp_path / "book", "words")
     write(tmp_path / "cache" / "ids.npy", bytes(range(64)))
-    assert open_tokenized(f"{tmp_path}/*") is None and texts_of(tmp_path / "*") == ["words"]
+    assert open_token_source(f"{tmp_path}/*") is None and texts_of(tmp_path / "*") == ["words"]
 
 
 def test_what_datasets_caches_beside_a_saved_dataset_is_not_read(tmp_path, monkeypatch):
@@ -177,7 +178,7 @@ def test_no_file_is_read_twice_through_links_copies_or_other_formats(tmp_path):
     manifest = prepare(inputs, tmp_path / "out", small_tokenizer())
     copies = ("a.jsonl.gz", "a.parquet", "b/a (1).jsonl", "hard.jsonl", "soft.jsonl")
     assert manifest.documents == 40
-    assert inputs.all_left_out(manifest) == {str(folder / name): listing.COPY for name in copies}
+    assert inputs.all_left_out(manifest) == {str(folder / name): file_selection.COPY for name in copies}
 
 
 def test_sources_of_a_mixture_may_not_share_a_file(tmp_path):
@@ -196,13 +197,13 @@ def test_prepared_folders_are_read_together_and_the_rest_is_named(tmp_path):
         prepared(data / name, seed)
     (data / "web").symlink_to(data / "code")
     shards = [f"{data}/{name}/shard-00000.bin" for name in ("code", "train")]
-    assert [shard.path for shard in open_tokenized(str(data)).shards] == shards
+    assert [shard.path for shard in open_token_source(str(data)).shards] == shards
     write(data / "more.jsonl", jsonl(documents(40, 9)))
-    assert [shard.path for shard in open_tokenized(f"{data}/*").shards] == shards
+    assert [shard.path for shard in open_token_source(f"{data}/*").shards] == shards
     said = "\n".join(open_corpus(config_for(tmp_path, data / "*")).describe(8))
     assert all(f"{data}/{name}" in said for name in ("more.jsonl", "valid", "web/shard-00000.bin"))
     said = "\n".join(open_corpus(config_for(tmp_path, data)).describe(8))
-    assert f"{listing.TOKENS}: {data}/code, {data}/train" in said
+    assert f"{file_selection.TOKENS}: {data}/code, {data}/train" in said
 
 
 @pytest.mark.parametrize("lost", ["shard-00001.*", "shard-*", "shard-00000.idx"])
@@ -213,14 +214,14 @@ def test_missing_shards_are_an_error_by_any_name(tmp_path, lost):
     names = ["data", "data/*", "data/a", "data/a/*", "data/a/manifest.json"] + ["data/*/*.bin"] * (lost != "shard-*")
     for name in names:
         with pytest.raises(UserError, match=r"cannot read .*shard-0000.*copy or prepare it again"):
-            open_tokenized(str(tmp_path / name))
+            open_token_source(str(tmp_path / name))
 
 
 def test_megatron_shards_need_their_index_and_may_lie_beside_another_manifest(tmp_path):
     for name, token in (("a", 3), ("b", 4)):
         write_shard(tmp_path / name, [[token] * 9])
     write(tmp_path / "manifest.json", json.dumps({"files": 2}))
-    assert len(open_tokenized(str(tmp_path)).shards) == 2
+    assert len(open_token_source(str(tmp_path)).shards) == 2
     (tmp_path / "b.idx").unlink()
     with pytest.raises(UserError, match=r"b\.idx is missing"):
-        open_tokenized(str(tmp_path))
+        open_token_source(str(tmp_path))

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from megatrain.data.merging import merge_vocabulary
+from megatrain.data.tokenizer.vocabulary_compression import merge_vocabulary
 
 
 def test_tokens_that_spell_nearly_the_same_share_an_id():

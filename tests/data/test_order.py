@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain.data.order import Mixture, _schedule, permute, whole_weights
+from megatrain.data.loader.sample_order import Mixture, _schedule, integer_weights, permute
 from megatrain.errors import UserError
 
 ratios = st.lists(st.integers(0, 20) | st.integers(0, 400), min_size=2, max_size=9).filter(any).map(tuple)
@@ -47,7 +47,7 @@ def test_entering_anywhere_equals_running_from_the_start(weights, start):
 
 def test_shares_do_not_drift_over_trillions_of_samples():
     weights = [0.6180339887, 0.3141592653, 0.0001234567, 0.0676832893]
-    counts = mixture_of({0: whole_weights(weights)}).counts(10**13 + 7).values()
+    counts = mixture_of({0: integer_weights(weights)}).counts(10**13 + 7).values()
     assert sum(counts) == 10**13 + 7
     assert all(abs(n - Fraction(str(w)) * (10**13 + 7)) < 1 for n, w in zip(counts, weights, strict=True))
 
@@ -61,9 +61,9 @@ def test_sources_go_on_where_they_were_when_weights_change():
 
 
 def test_weights_are_read_as_typed():
-    assert whole_weights([0.7, 0.3, 0.0]) == whole_weights([70, 30, 0]) == (7, 3, 0)
+    assert integer_weights([0.7, 0.3, 0.0]) == integer_weights([70, 30, 0]) == (7, 3, 0)
     with pytest.raises(UserError, match="give it more, or 0"):
-        whole_weights([1, 1e-9])
+        integer_weights([1, 1e-9])
 
 
 def test_the_order_is_that_of_format_1():

@@ -14,11 +14,13 @@ import numpy as np
 import pytest
 
 from megatrain.cli import main
-from megatrain.data import load_tokenizer, open_corpus, readers, shard_writer
-from megatrain.data import prepare as module
-from megatrain.data.inputs import find_inputs
-from megatrain.data.prepare import prepare
-from megatrain.data.shards import TokenShard, index_bytes
+from megatrain.data import load_tokenizer, open_corpus
+from megatrain.data.inputs import readers
+from megatrain.data.inputs.find import find_inputs
+from megatrain.data.prepare import folder as module
+from megatrain.data.prepare import shard_writer
+from megatrain.data.prepare.folder import prepare
+from megatrain.data.shards.megatron import TokenShard, index_bytes
 from megatrain.errors import UserError
 from tests.data.corpora import config_for, contents, documents, jsonl, small_tokenizer, write
 
@@ -237,7 +239,8 @@ def test_tokens_that_the_tokenizer_does_not_know_are_reported(tmp_path, capsys):
 def test_workers_end_with_a_killed_parent_and_free_its_lock(tmp_path):
     path, out = write(tmp_path / "a.jsonl", jsonl(TEXTS)), tmp_path / "out"
     script = (
-        "import os, sys, pathlib; from megatrain.data.prepare import prepare; from megatrain.data import find_inputs;"
+        "import os, sys, pathlib; from megatrain.data.prepare.folder import prepare;"
+        "from megatrain.data.inputs.find import find_inputs;"
         "prepare(find_inputs(sys.argv[1:2]), pathlib.Path(sys.argv[2]), 400, workers=2,"
         "progress=lambda _, done, total: done and os.kill(os.getpid(), 9))"
     )

@@ -14,9 +14,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain.data import readers, sampling, tables, tokenize_documents
-from megatrain.data.inputs import find_inputs
-from megatrain.data.readers import read_texts
+from megatrain.data import tokenize_documents
+from megatrain.data.inputs import csv_reader, readers
+from megatrain.data.inputs.find import find_inputs
+from megatrain.data.inputs.readers import read_texts
+from megatrain.data.prepare import tokenizer_training
 from megatrain.errors import UserError
 from tests.data.corpora import documents, jsonl, small_tokenizer, write
 
@@ -140,7 +142,7 @@ def test_every_form_of_a_file_gives_the_same_texts(tmp_path, name):
 
 @pytest.mark.parametrize("name", BAD)
 def test_bad_input_names_its_place_and_cause(tmp_path, monkeypatch, name):
-    for module in (readers, tables):
+    for module in (readers, csv_reader):
         monkeypatch.setattr(module, "MAX_DOCUMENT_BYTES", 2000)
     monkeypatch.setattr(readers, "BATCH_BYTES", 100)
     content, message = BAD[name]
@@ -204,11 +206,11 @@ def test_documents_can_be_tokenized_as_a_stream(tmp_path):
 
 @pytest.mark.parametrize("scan_bytes", [10**9, 200_000])
 def test_the_tokenizers_sample_follows_the_shares_of_the_input(tmp_path, monkeypatch, scan_bytes):
-    monkeypatch.setattr(sampling, "SCAN_BYTES", scan_bytes)
-    for module in (sampling, readers):
+    monkeypatch.setattr(tokenizer_training, "SCAN_BYTES", scan_bytes)
+    for module in (tokenizer_training, readers):
         monkeypatch.setattr(module, "BATCH_BYTES", 1000)
     write(tmp_path / "0.jsonl", jsonl(["a" * 200] * 3000 + ["b" * 200] * 1000))
     for number in range(100):
         write(tmp_path / f"1-{number}.jsonl", jsonl(["c" * 200] * 10))
-    sample = "".join(sampling.sample_texts(find_inputs([str(tmp_path)]).parts, 50_000))
+    sample = "".join(tokenizer_training.sample_texts(find_inputs([str(tmp_path)]).parts, 50_000))
     assert [sample.count(letter) / 50_000 for letter in "abc"] == pytest.approx([0.6, 0.2, 0.2], abs=0.03)

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from megatrain.data import cache, open_corpus
-from megatrain.data.inputs import find_inputs
-from megatrain.data.prepare import prepare
-from megatrain.data.readers import read_texts
+from megatrain.data import open_corpus
+from megatrain.data.inputs.find import find_inputs
+from megatrain.data.inputs.readers import read_texts
+from megatrain.data.prepare import run_cache
+from megatrain.data.prepare.folder import prepare
 from megatrain.errors import TemporaryError, UserError
 from tests.data.corpora import config_for, documents, jsonl, small_tokenizer, write
 from tests.data.fake_hub import NAME, serving
@@ -23,7 +24,7 @@ OTHER = {"train-0.jsonl": jsonl(documents(60, 1))}
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     # A dataset's shard counts as large enough for workers, which these few words do not need.
-    monkeypatch.setattr("megatrain.data.prepare.cores", lambda: 1)
+    monkeypatch.setattr("megatrain.data.prepare.folder.cores", lambda: 1)
     with serving(monkeypatch, tmp_path / "cache") as hub:
         hub.first = hub.commit(FILES)
         yield hub
@@ -39,9 +40,9 @@ def start(folder, name=f"hf:{NAME}", **options):
 
 def start_ranks(count, folder, monkeypatch):
     """All of them have started before the first goes on. Gives their futures."""
-    barrier, dataset = threading.Barrier(count), cache.RunCache.dataset
+    barrier, dataset = threading.Barrier(count), run_cache.RunCache.dataset
     with monkeypatch.context() as patch, ThreadPoolExecutor(count) as pool:
-        patch.setattr(cache.RunCache, "dataset", lambda *arguments: (barrier.wait(60), dataset(*arguments))[1])
+        patch.setattr(run_cache.RunCache, "dataset", lambda *arguments: (barrier.wait(60), dataset(*arguments))[1])
         return [pool.submit(start, folder) for _ in range(count)]
 
 

@@ -12,9 +12,10 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from megatrain.data import Tokenizer, load_tokenizer, split_rules
-from megatrain.data import tokenizer as module
-from megatrain.data.pieces import train_pieces
+from megatrain.data import Tokenizer, load_tokenizer
+from megatrain.data.tokenizer import interface as module
+from megatrain.data.tokenizer import split_rules
+from megatrain.data.tokenizer.sentencepiece_backend import train_sentencepiece
 from megatrain.errors import UserError
 from tests.data.corpora import contents, documents, small_tokenizer, write
 
@@ -206,7 +207,7 @@ def test_ids_past_the_vocabulary_decode_to_nothing():
 
 @pytest.mark.parametrize("sample", ["x", "\0", "-]^\\", "".join(map(chr, range(0x4E00, 0x5E00)))])
 def test_training_survives_tiny_text_and_more_characters_than_pieces(sample):
-    tokenizer = Tokenizer(train_pieces([sample], 300))
+    tokenizer = Tokenizer(train_sentencepiece([sample], 300))
     assert tokenizer.vocab_size <= 300
     assert tokenizer.decode(tokenizer.encode(sample + HARD)) == sample + HARD
 

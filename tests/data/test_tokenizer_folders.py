@@ -11,7 +11,8 @@ import tokenizers
 import transformers
 
 from megatrain import hub
-from megatrain.data import load_tokenizer, split_rules
+from megatrain.data import load_tokenizer
+from megatrain.data.tokenizer import split_rules
 from megatrain.errors import TemporaryError, UserError
 from tests.data.corpora import documents, jsonl, write
 from tests.data.test_tokenizer import byte_level, foreign_pieces

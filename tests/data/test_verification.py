@@ -9,10 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from megatrain.data import open_corpus, prepare, shards, verification
-from megatrain.data.inputs import find_inputs
-from megatrain.data.source import open_tokenized
-from megatrain.data.verification import verify_shards
+from megatrain.data import open_corpus
+from megatrain.data.inputs.find import find_inputs
+from megatrain.data.loader import verification
+from megatrain.data.loader.token_source import open_token_source
+from megatrain.data.loader.verification import verify_shards
+from megatrain.data.prepare import folder as prepare
+from megatrain.data.shards import megatron as shards
 from megatrain.errors import UserError
 from tests.data.corpora import config_for, contents, documents, jsonl, small_tokenizer, write, write_shard
 
@@ -48,7 +51,7 @@ def verify_on(ranks, name, run_dir):
             barrier.wait(60)
             return gathered
 
-        verify_shards([open_tokenized(str(name))], run_dir, rank, ranks, gather)
+        verify_shards([open_token_source(str(name))], run_dir, rank, ranks, gather)
 
     with ThreadPoolExecutor(ranks) as pool:
         return [future.exception() for future in [pool.submit(on_rank, rank) for rank in range(ranks)]]

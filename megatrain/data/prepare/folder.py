@@ -1,0 +1,273 @@
+"""Inputs to a prepared folder.
+
+The inputs alone decide which documents each shard holds. Everything is written in the work folder `unfinished/`, and
+moved out of it at the end. No other file is ever replaced or deleted, so the folder may hold the inputs too.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from megatrain.data.inputs.duplicates import find_copies, without
+from megatrain.data.inputs.find import Inputs
+from megatrain.data.inputs.parts import InputPart, parts_key
+from megatrain.data.inputs.readers import BATCH_BYTES
+from megatrain.data.prepare.progress import ProgressCallback
+from megatrain.data.prepare.shard_writer import ShardWriter, contents_hash
+from megatrain.data.prepare.tokenizer_training import train_tokenizer
+from megatrain.data.prepare.workers import cores, encoder
+from megatrain.data.shards.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    MARKER,
+    OUTPUT_FILE,
+    UNFINISHED,
+    Manifest,
+    TokenizerEntry,
+    is_prepared,
+    read_manifest,
+)
+from megatrain.data.shards.megatron import token_dtype
+from megatrain.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_file
+from megatrain.errors import TemporaryError, UserError
+from megatrain.files import digest, read_json, write_json
+from megatrain.removal import WORK_MARKER, is_work_folder, make_work_folder, remove_work
+
+SHARD_BYTES = 256 << 20
+USUAL_MAX_SHARDS = 4096
+# In the work folder: which of its files becomes which of the output's. It is written before the first one is moved.
+MOVES = "moves.json"
+# What release 0.2 put into its work folder, which it did not mark.
+EARLIER_WORK = re.compile(r"\.?(tokenizer-)?[0-9a-f]{16}(\.(state|tokens|lengths|index|done|lock)(\.[0-9a-f]{32})?)?")
+
+
+def plan_shards(parts: Sequence[InputPart]) -> list[list[InputPart]]:
+    limit = max(SHARD_BYTES, sum(part.size for part in parts) // USUAL_MAX_SHARDS)
+    shards: list[list[InputPart]] = []
+    size = limit
+    for piece in (piece for part in parts for piece in part.cut(limit)):
+        if size >= limit:
+            shards.append([])
+            size = 0
+        shards[-1].append(piece)
+        size += piece.size
+    return shards
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Tells of a full disk and the like. Saved work is kept."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"cannot write to {folder}: {error}. Mend that, and the same command goes on from here"
+        ) from None
+
+
+def folder_lock(folder: Path) -> FileLock:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MARKER).touch()
+    return FileLock(folder / f"{MARKER}.lock")
+
+
+def _cached_tokenizer(
+    parts: Sequence[InputPart], vocab_size: int, cache: Path, progress: ProgressCallback
+) -> Tokenizer:
+    """Trains once for these inputs. The caller holds the lock of `cache`."""
+    folder = cache / f"tokenizer-{digest(parts_key(parts), vocab_size)}"
+    if not tokenizer_file(folder):
+        progress("training the tokenizer", 0, 0)
+        train_tokenizer(parts, vocab_size).save(folder)
+    return load_tokenizer(folder)
+
+
+def _tokenizer_key(tokenizer: Tokenizer | int) -> str | int:
+    return tokenizer if isinstance(tokenizer, int) else tokenizer.checksum
+
+
+def hash_contents(inputs: Inputs, tokenizer: Tokenizer | int, progress: ProgressCallback) -> str:
+    """What a manifest of these inputs has as its `contents_hash`. This reads them all, but tokenizes nothing."""
+    plan = plan_shards(without(inputs.parts, find_copies(inputs.parts)))
+    hashes: list[str] = []
+    for parts in plan:
+        progress("comparing the inputs with those prepared", len(hashes), len(plan))
+        hashes.append(contents_hash(parts))
+    return digest(hashes, _tokenizer_key(tokenizer))
+
+
+def _finished(inputs: Inputs, out: Path, tokenizer: Tokenizer | int, progress: ProgressCallback) -> Manifest | None:
+    """The folder's manifest if it has one, which must then be of these inputs."""
+    if not is_prepared(out):
+        return None
+    manifest = read_manifest(out)
+    if manifest.inputs_hash == digest(inputs.key, _tokenizer_key(tokenizer)):
+        return manifest
+    if manifest.input_bytes == inputs.size and manifest.contents_hash == hash_contents(inputs, tokenizer, progress):
+        return manifest
+    if manifest.contents_hash is None:
+        raise UserError(
+            f"{out} holds data from an earlier release, which kept no checksums of its inputs, and their list, dates "
+            "or settings differ now. Train on it as it is, or choose another --out"
+        )
+    raise UserError(f"{out} holds data from other inputs or settings; choose another --out")
+
+
+def repeats_earlier_release(
+    out: Path, find_as_then: Callable[[], Inputs], tokenizer: Tokenizer | int
+) -> tuple[Inputs, Tokenizer | int] | None:
+    """If release 0.2 prepared `out` by this very command, the inputs and the tokenizer as it understood them.
+
+    It chose other files and read some tokenizers otherwise, and a script that repeats the command must go on working.
+    """
+    with suppress(UserError, OSError):
+        if is_prepared(out) and (manifest := read_manifest(out)).contents_hash is None:
+            if not isinstance(tokenizer, int) and (own := load_tokenizer(out)).same_vocabulary(tokenizer):
+                tokenizer = own
+            if manifest.inputs_hash == digest((inputs := find_as_then()).key, _tokenizer_key(tokenizer)):
+                return inputs, tokenizer
+    return None
+
+
+def _check_free(out: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if os.path.lexists(out / name):
+            raise UserError(f"{out / name} would be overwritten, or taken for prepared data; choose another --out")
+
+
+def _output_names_in(out: Path) -> list[str]:
+    return sorted(filter(OUTPUT_FILE.fullmatch, os.listdir(out))) if out.is_dir() else []
+
+
+def _take_up_work(out: Path) -> Path:
+    """Gives the work folder, with all that an earlier attempt had done. The caller holds the lock."""
+    work = out / UNFINISHED
+    if work.is_dir() and not is_work_folder(work) and all(map(EARLIER_WORK.fullmatch, os.listdir(work))):
+        (work / WORK_MARKER).touch()
+    make_work_folder(work)
+    if (work / MOVES).exists():
+        for name, published in read_json(work / MOVES).items():
+            if not (work / name).exists() and (out / published).exists():
+                (out / published).replace(work / name)
+        remove_work(work / MOVES)
+    _check_free(out, _output_names_in(out))
+    return work
+
+
+def _cached_copies(inputs: Inputs, work: Path) -> list[int]:
+    """One task of an array looks for copies, and the others read what it found. The caller holds the lock."""
+    if not (record := work / f"copies-{inputs.key}.json").exists():
+        write_json(record, {"copies": find_copies(inputs.parts)})
+    return read_json(record)["copies"]
+
+
+def _describe(
+    inputs: Inputs, copies: list[int], writers: Sequence[ShardWriter], tokenizer: Tokenizer, asked: Tokenizer | int
+) -> Manifest:
+    """The manifest of the written shards. `asked` is the tokenizer as the caller gave it, which may be just a size."""
+    states = [writer.state() for writer in writers]
+    empty = sum(state.entry.empty_documents for state in states)
+    if not (entries := [state.entry for state in states if state.entry.documents]):
+        raise UserError(f"there is no text in the input: {empty:,} empty documents and no other")
+    for number, entry in enumerate(entries):
+        entry.name = f"shard-{number:05}"
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        documents=sum(entry.documents for entry in entries),
+        tokens=sum(entry.tokens for entry in entries),
+        empty_documents=empty,
+        unknown_tokens=sum(entry.unknown_tokens for entry in entries),
+        dtype=token_dtype(tokenizer.vocab_size).name,
+        tokenizer=TokenizerEntry(
+            hash=tokenizer.fingerprint,
+            vocab_size=tokenizer.vocab_size,
+            eos_id=tokenizer.eos_id,
+            bos_id=tokenizer.bos_id,
+        ),
+        inputs_hash=digest(inputs.key, _tokenizer_key(asked)),
+        contents_hash=digest([state.contents_hash for state in states], _tokenizer_key(asked)),
+        input_bytes=inputs.size,
+        copies=[inputs.parts[number].path.encode(errors="backslashreplace").decode() for number in copies],
+        revisions={part.path: part.revision for part in inputs.parts if part.revision},
+        shards=entries,
+    )
+
+
+def _publish(manifest: Manifest, writers: Sequence[ShardWriter], tokenizer: Tokenizer, out: Path) -> None:
+    """Moves the files into place, the manifest last."""
+    work = out / UNFINISHED
+    moves: dict[str, str] = {}
+    filled = [writer for writer in writers if writer.state().entry.documents]
+    for writer, entry in zip(filled, manifest.shards, strict=True):
+        moves |= {writer.tokens.name: f"{entry.name}.bin", writer.index.name: f"{entry.name}.idx"}
+    remove_work(work / "output")
+    tokenizer.save(work / "output")
+    moves |= {f"output/{name}": name for name in sorted(os.listdir(work / "output"))}
+    write_json(work / MANIFEST, manifest.model_dump())
+    moves[MANIFEST] = MANIFEST
+    _check_free(out, moves.values())
+    write_json(work / MOVES, moves)
+    for name, published in moves.items():
+        (work / name).replace(out / published)
+    remove_work(work)
+
+
+def _tokenize(
+    writers: Sequence[ShardWriter], tokenizer: Tokenizer, workers: int | None, progress: ProgressCallback
+) -> None:
+    done, total = 0, sum(writer.size for writer in writers)
+    try:
+        # Starting a worker costs about as much as a megabyte of text.
+        with encoder(tokenizer, workers or min(cores(), 1 + total // (4 * BATCH_BYTES))) as encode:
+            for writer in writers:
+                with FileLock(writer.lock):
+                    for position in writer.write(encode):
+                        progress("tokenizing", min(done + position, total - 1), total)
+                done += writer.size
+                progress("tokenizing", done, total)
+    except BrokenProcessPool:
+        raise TemporaryError(
+            "a tokenizing process was killed, most likely for lack of memory; "
+            "`megatrain prepare` with fewer --workers needs less, and goes on from its saved work"
+        ) from None
+
+
+def prepare(
+    inputs: Inputs,
+    out: Path,
+    tokenizer: Tokenizer | int,
+    workers: int | None = None,
+    task: int = 0,
+    tasks: int = 1,
+    progress: ProgressCallback = lambda *_: None,
+) -> Manifest | None:
+    """Tokenizes with `tokenizer`, or trains one of that size. Returns None while other tasks have shards to write."""
+    with writing_to(out):
+        if manifest := _finished(inputs, out, tokenizer, progress):
+            return manifest
+        # A folder that is refused is left without a trace. The marker is looked for last, as another task may make it.
+        taken = _output_names_in(out) + [UNFINISHED] * os.path.lexists(out / UNFINISHED)
+        if not (out / MARKER).exists():
+            _check_free(out, taken)
+        lock = folder_lock(out)
+        with lock if tasks == 1 else nullcontext():
+            with lock:
+                if manifest := _finished(inputs, out, tokenizer, progress):
+                    return manifest
+                work = _take_up_work(out)
+                parts = without(inputs.parts, copies := _cached_copies(inputs, work))
+                used = _cached_tokenizer(parts, tokenizer, work, progress) if isinstance(tokenizer, int) else tokenizer
+                writers = [ShardWriter(shard, used, work) for shard in plan_shards(parts)]
+                mine = [writer for writer in writers[task::tasks] if not writer.is_done()]
+            _tokenize(mine, used, workers, progress)
+            with lock:
+                manifest = _finished(inputs, out, tokenizer, progress)
+                if not manifest and all(writer.is_done() for writer in writers):
+                    manifest = _describe(inputs, copies, writers, used, tokenizer)
+                    _publish(manifest, writers, used, out)
+                return manifest
