@@ -8,13 +8,13 @@ from itertools import islice
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from megatrain.data import Tokenizer
 from megatrain.errors import UserError
 from megatrain.infer.frozen import load_frozen
 from megatrain.infer.saved import Saved
 from megatrain.model.objective import IGNORE, MicroBatch, Objective, Tally, document_ids, make_targets
+from megatrain.parallel.transport import StageTransport
 from megatrain.parallel.world import World
 from megatrain.plan import split_units
 
@@ -53,20 +53,18 @@ def evaluate(
     masks = saved.trained_on.get("mask_documents", False)
     model = load_frozen(saved, world.device, recipe or saved.precision.recipe, span, masks)
     tally, counts = Tally(saved.model, world.device), torch.zeros(depths + 2, dtype=torch.int64, device=world.device)
+    transport = StageTransport(model, world.device, None, max_pending=0)
     mine = islice(sequences, copy, None, world.size // stages)
     for padded in _batches(mine, max(1, TOKENS_PER_PASS[world.device.type] // seq_len), depths + 2):
         samples = torch.from_numpy(padded).to(world.device)
         documents = document_ids(samples, tokenizer.eos_id) if masks else None
         targets = make_targets(samples, depths, documents)
         ids, inputs = samples[:, :-1].clamp(min=0), None if documents is None else documents[:, :-1]
-        hidden = None
-        if stage:
-            hidden = ids.new_empty((ids.numel(), saved.model.hidden_size), dtype=model.precision.dtype)
-            dist.recv(hidden, world.rank - 1)
+        hidden = transport.receive(ids.numel(), world.rank - 1)() if stage else None
         batch = MicroBatch(ids, targets, inputs, torch.zeros(depths + 1, device=world.device), 0.0, tally)
         hidden = Objective(model)(batch, span, hidden)[0]
         if stage < stages - 1:
-            dist.send(hidden, world.rank + 1)
+            transport.send(hidden, world.rank + 1)
             continue
         counts[:-1] += (targets != IGNORE).sum((1, 2))
         counts[-1] += tokenizer.count_bytes(targets[0][targets[0] != IGNORE].cpu().numpy())

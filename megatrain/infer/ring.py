@@ -1,9 +1,10 @@
-"""Moves passes through the stages. Rank r holds stage r − 1, so that rank 0, which samples and prints, holds the last.
+"""Moves generation's forward passes through the pipeline stages, which form a ring.
 
-Rank 0 tells every stage what a pass holds, over Gloo. Activations go from each stage to the next, on the device.
+Rank r holds stage r − 1, so that rank 0, which schedules, samples and prints, holds the last stage. To start a pass,
+rank 0 announces its rows to every other rank, over Gloo. The first stage then embeds the tokens, and the residual
+stream goes from each stage to the next on the device, until it is back at rank 0.
 """
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,73 +13,85 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatrain.infer.stage import InferenceStage, Row
+from megatrain.parallel.transport import SendQueue, StageTransport
 from megatrain.parallel.world import World
+
+ROW_HEADER = 4  # in an announcement, a row's ids follow its slot, start, cached and the number of ids
 
 
 class Ring:
-    """A pass has at most `tokens` tokens, and at most `lanes` passes are in flight."""
+    """One rank's end of the ring. A pass has at most `max_tokens` tokens, and at most `max_in_flight` are under way."""
 
-    def __init__(self, world: World, stage: InferenceStage, tokens: int, lanes: int) -> None:
-        self.world, self.stage, self.lanes = world, stage, lanes
-        self.hosts = world.hosts.group if world.hosts else None
-        self.message_size = 1 + 5 * tokens
-        self.sending: deque[tuple[Any, Tensor]] = deque()
+    def __init__(self, world: World, stage: InferenceStage, max_tokens: int, max_in_flight: int) -> None:
+        self.world = world
+        self.stage = stage
+        self.max_in_flight = max_in_flight
+        self.host_group = world.hosts.group if world.hosts else None
+        self.announcement_size = 1 + (ROW_HEADER + 1) * max_tokens  # at worst, each token is a row of its own
+        # Older sends than these belong to passes that have finished, so waiting for them never blocks.
+        max_pending = max_in_flight * world.size
+        self.announcements = SendQueue(self.host_group, max_pending)
+        self.transport = StageTransport(stage.model, world.device, None, max_pending)
 
     def submit(self, rows: list[Row]) -> Callable[[], Tensor | None]:
-        """Starts a pass. The function that it returns waits for the input of the last stage."""
+        """Starts a pass, on rank 0. The function that it returns waits for the last stage's input.
+
+        That input is None in a job of one rank, whose only stage begins with the embedding.
+        """
         if self.world.size == 1:
             return lambda: None
         self._announce(rows)
         return self._receive(rows)
 
     def stop(self) -> None:
+        """Ends `serve` on the other ranks, by announcing a pass without rows."""
         self._announce([])
-        self._drain(0)
+        self.announcements.flush()
 
     def serve(self) -> None:
-        """What every rank but 0 does, until `stop`."""
-        message = torch.empty(self.message_size, dtype=torch.int32)
-        arrival: Any = dist.irecv(message, 0, self.hosts)
-        while arrival.wait() and (rows := _unpack(message)):
-            arrival = dist.irecv(message, 0, self.hosts)  # the next one arrives while this one is worked on
-            hidden = self._receive(rows)() if self.world.rank > 1 else None
+        """Runs this rank's stage for every pass that is announced, until `stop`. Every rank but 0 calls this."""
+        announcement = torch.empty(self.announcement_size, dtype=torch.int32)
+        arrival: Any = dist.irecv(announcement, 0, self.host_group)
+        is_first_stage = self.world.rank == 1
+        while True:
+            arrival.wait()
+            rows = _unpack(announcement)
+            if not rows:
+                break
+            arrival = dist.irecv(announcement, 0, self.host_group)  # the next arrives while this one is worked on
+            hidden = None if is_first_stage else self._receive(rows)()
             with self.stage.working():
                 hidden = self.stage.run(rows, hidden)
-            self._send(hidden, (self.world.rank + 1) % self.world.size)
-        self._drain(0)
+            self.transport.send(hidden, (self.world.rank + 1) % self.world.size)
+        self.transport.flush()
 
     def _announce(self, rows: list[Row]) -> None:
-        numbers = [len(rows), *(n for row in rows for n in (row.slot, row.start, row.cached, len(row.ids), *row.ids))]
-        message = torch.zeros(self.message_size, dtype=torch.int32)
-        message.numpy()[: len(numbers)] = numbers
+        announcement = _pack(rows, self.announcement_size)
         for rank in range(1, self.world.size):
-            self._send(message, rank, self.hosts)
+            self.announcements.send(announcement, rank)
 
     def _receive(self, rows: list[Row]) -> Callable[[], Tensor]:
-        model, tokens = self.stage.model, len(rows) * max(len(row.ids) for row in rows)
-        hidden = torch.empty(tokens, model.config.hidden_size, dtype=model.precision.dtype, device=self.world.device)
-        arrival: Any = dist.irecv(hidden, (self.world.rank - 1) % self.world.size)
-
-        def wait() -> Tensor:
-            arrival.wait()
-            return hidden
-
-        return wait
-
-    def _send(self, tensor: Tensor, rank: int, group: dist.ProcessGroup | None = None) -> None:
-        self.sending.append((dist.isend(tensor, rank, group), tensor))
-        # Older sends belong to passes that have finished, so this never blocks.
-        self._drain(self.lanes * self.world.size)
-
-    def _drain(self, keep: int) -> None:
-        while len(self.sending) > keep:
-            self.sending.popleft()[0].wait()
+        padded_tokens = len(rows) * max(len(row.ids) for row in rows)
+        return self.transport.receive(padded_tokens, (self.world.rank - 1) % self.world.size)
 
 
-def _unpack(message: Tensor) -> list[Row]:
-    numbers, rows, at = message.numpy(), [], 1
+def _pack(rows: list[Row], size: int) -> Tensor:
+    """Writes the number of rows, and then each row, into a tensor of a fixed size, for which a receive can wait."""
+    numbers = [len(rows)]
+    for row in rows:
+        numbers += [row.slot, row.start, row.cached, len(row.ids), *row.ids]
+    announcement = torch.zeros(size, dtype=torch.int32)
+    announcement.numpy()[: len(numbers)] = numbers
+    return announcement
+
+
+def _unpack(announcement: Tensor) -> list[Row]:
+    numbers = announcement.numpy()
+    rows = []
+    offset = 1
     for _ in range(numbers[0]):
-        slot, start, cached, count = numbers[at : at + 4].tolist()
-        at += 4 + count
-        rows.append(Row(slot, start, cached, numbers[at - count : at].tolist()))
+        slot, start, cached, count = numbers[offset : offset + ROW_HEADER].tolist()
+        offset += ROW_HEADER
+        rows.append(Row(slot, start, cached, numbers[offset : offset + count].tolist()))
+        offset += count
     return rows

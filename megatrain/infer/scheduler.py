@@ -66,7 +66,7 @@ class Scheduler:
         flights = deque[_Flight]()
         while self.waiting or self.running:
             self._admit()
-            while self.ready and len(flights) < self.ring.lanes:
+            while self.ready and len(flights) < self.ring.max_in_flight:
                 with self.stage.working():
                     flights.append(flight := self._prefill() or self._decode())
                 flight.arrive = self.ring.submit(flight.rows)
@@ -106,7 +106,7 @@ class Scheduler:
         return _Flight(requests, rows, [[] for _ in requests])
 
     def _decode(self) -> _Flight:
-        share = -(-len(self.running) // self.ring.lanes)
+        share = -(-len(self.running) // self.ring.max_in_flight)
         requests, self.ready = self.ready[:share], self.ready[share:]
         flight, policy = _Flight(requests, [], [[] for _ in requests], decoding=True), self.policy
         flight.compilations = self._compilations()

@@ -1,104 +1,139 @@
-"""Runs micro-batches through a rank's stages. One stage alone is plain gradient accumulation."""
+"""Runs a step's micro-batches through this rank's pipeline stages, by carrying out its list of actions.
 
-from collections import deque
+`config/schedules.py` orders the computations, and `parallel/actions.py` adds the sends and receives. Without a pipeline
+the list is a forward and a backward for each micro-batch in turn, which is plain gradient accumulation.
+
+Only the residual stream and its gradient pass between stages. Every stage has the micro-batches' tokens, and may have
+a part of the loss of its own, such as its routers' balance loss. So a backward starts from that part as well as from
+the gradient that the next stage sends.
+
+The runtime of torch.distributed.pipelining does not serve here: it keeps a receive buffer for every micro-batch of the
+step, and reshards weights while their delayed gradients are still to come.
+"""
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from megatrain.config.layout import Layout
+from megatrain.config.schedules import Compute, unpaired
 from megatrain.model.objective import MicroBatch, Objective
+from megatrain.parallel.actions import Message, Receive, Send, StageWork, input_of, output_of, rank_actions
 from megatrain.parallel.mesh import Axis
-from megatrain.parallel.schedules import rank_order
+from megatrain.parallel.transport import StageTransport
 
-Address = tuple[str, int, int]  # "hidden" or "grad", the stage that it is for, the micro-batch
+# Older sends are waited for, to free their tensors. The schedule has had their receivers ready long since.
+MAX_PENDING_SENDS = 4
+
+
+class _Graph(NamedTuple):
+    """The ends of a forward's autograd graph, which its backward needs."""
+
+    stage_input: Tensor | None
+    stage_output: Tensor
+    loss: Tensor
 
 
 class StageRunner:
-    """One pass over a batch: forward, and backward too if gradients are enabled.
-
-    Only the hidden state passes between stages. Each stage has the tokens, and starts backward from its own part of
-    the loss as well as from the gradient that it receives.
-    """
+    """Makes one pass over a step's micro-batches: forward, and backward too if gradients are enabled."""
 
     def __init__(self, objective: Objective, layout: Layout, pp: Axis, batches: Sequence[MicroBatch]) -> None:
-        self.objective, self.layout, self.pp, self.batches = objective, layout, pp, batches
-        self.last_stage = len(layout.stages) - 1
-        self.mail: dict[Address, Tensor] = {}
-        self.receiving: dict[Address, Any] = {}
-        self.sending: deque[tuple[Any, Tensor]] = deque()
-        self.graphs: dict[tuple[int, int], tuple[Tensor | None, Tensor, Tensor]] = {}
-        self.delayed: dict[tuple[int, int], list[Callable[[], None]]] = {}
+        self.objective = objective
+        self.layout = layout
+        self.pp = pp
+        self.batches = batches
+        self.transport = StageTransport(objective.model, batches[0].ids.device, pp.group, MAX_PENDING_SENDS)
+        self.made: dict[Message, Tensor] = {}  # until it is sent, or this rank's other stage takes it
+        self.arriving: dict[Message, Callable[[], Tensor]] = {}
+        # These two are by stage and micro-batch.
+        self.graphs: dict[tuple[int, int], _Graph] = {}
+        self.delayed_wgrads: dict[tuple[int, int], list[Callable[[], None]]] = {}
 
     def run(self, before_last_backward: Callable[[], None] = lambda: None) -> None:
-        order = rank_order(self.layout, self.pp.rank, len(self.batches))
-        final = next(action for action in reversed(order) if action.kind.startswith("backward"))
+        """Carries out this rank's actions. A pair runs as its forward and then its backward.
+
+        `before_last_backward` is called only when there is no pipeline: in one, each stage has a last backward of its
+        own, and delayed wgrads may follow it.
+        """
+        actions = unpaired(rank_actions(self.layout, self.pp.rank, len(self.batches)))
         if not torch.is_grad_enabled():
-            order = [action for action in order if action.kind in ("forward", "send_hidden", "receive_hidden")]
-        for action in order:
-            if action == final and action.kind == "backward" and self.pp.size == 1:
+            actions = [action for action in actions if _belongs_to_forward(action)]
+        last_backward = StageWork(Compute.BACKWARD, 0, len(self.batches) - 1) if self.pp.size == 1 else None
+        for action in actions:
+            if action == last_backward:
                 before_last_backward()
-            getattr(self, action.kind)(action.stage, action.batch)
-        for work, _ in self.sending:
-            work.wait()
+            self._carry_out(action)
+        self.transport.flush()
 
-    def forward(self, stage: int, batch: int) -> None:
-        source = self._take(("hidden", stage, batch)).requires_grad_(torch.is_grad_enabled()) if stage else None
-        hidden, loss = self.objective(self.batches[batch], self.layout.stages[stage], source)
+    def _carry_out(self, action: StageWork | Send | Receive) -> None:
+        match action:
+            case Send(message, destination):
+                self.transport.send(self.made.pop(message), destination)
+            case Receive(message, source):
+                # Between blocks, each tensor-parallel rank holds a slice of the tokens.
+                tokens = self.batches[message.micro_batch].ids.numel() // self.layout.parallel.tp
+                self.arriving[message] = self.transport.receive(tokens, source)
+            case StageWork(Compute.FORWARD):
+                self._forward(action)
+            case StageWork(Compute.BACKWARD):
+                self._backward(action)
+            case StageWork(Compute.DGRAD):
+                self._dgrad(action)
+            case StageWork(Compute.WGRAD):
+                self._wgrad(action)
+
+    def _forward(self, work: StageWork) -> None:
+        stage_input = self._take_input(work)
+        if stage_input is not None:
+            stage_input.requires_grad_(torch.is_grad_enabled())
+        stage_output, loss = self.objective(self.batches[work.micro_batch], self.layout.stages[work.stage], stage_input)
         if torch.is_grad_enabled():
-            self.graphs[stage, batch] = source, hidden, loss
-        if stage < self.last_stage:
-            self.mail["hidden", stage + 1, batch] = hidden.detach()
+            self.graphs[work.stage, work.micro_batch] = _Graph(stage_input, stage_output, loss)
+        if message := output_of(work, len(self.layout.stages)):
+            self.made[message] = stage_output.detach()
 
-    def backward(self, stage: int, batch: int) -> None:
-        source, hidden, loss = self.graphs.pop((stage, batch))
-        roots: list[tuple[Tensor, Any]] = [(loss, None)]
-        if stage < self.last_stage:
-            roots.append((hidden, self._take(("grad", stage, batch))))
-        if roots := [(output, grad) for output, grad in roots if output.requires_grad]:
-            torch.autograd.backward([output for output, _ in roots], [grad for _, grad in roots])
-        if source is not None:
-            assert source.grad is not None
-            self.mail["grad", stage - 1, batch] = source.grad
+    def _backward(self, work: StageWork) -> None:
+        stage_input, stage_output, loss = self.graphs.pop((work.stage, work.micro_batch))
+        output_gradient = self._take_input(work)
+        roots: list[Tensor] = []
+        gradients: list[Any] = []
+        # Either root may have no graph behind it: a stage can be without a loss, and the first one can be frozen.
+        if loss.requires_grad:
+            roots.append(loss)
+            gradients.append(None)
+        if output_gradient is not None and stage_output.requires_grad:
+            roots.append(stage_output)
+            gradients.append(output_gradient)
+        if roots:
+            torch.autograd.backward(roots, gradients)
+        if message := output_of(work, len(self.layout.stages)):
+            assert stage_input is not None and stage_input.grad is not None
+            self.made[message] = stage_input.grad
 
-    def backward_input(self, stage: int, batch: int) -> None:
-        with self.objective.model.precision.defer_weight_gradients() as products:
-            self.backward(stage, batch)
-        self.delayed[stage, batch] = products
+    def _dgrad(self, work: StageWork) -> None:
+        """Runs a backward in which the layers queue their wgrad GEMMs, and keeps those for `_wgrad`."""
+        with self.objective.model.precision.defer_weight_gradients() as wgrads:
+            self._backward(work)
+        self.delayed_wgrads[work.stage, work.micro_batch] = wgrads
 
-    def backward_weight(self, stage: int, batch: int) -> None:
-        for product in self.delayed.pop((stage, batch)):
-            product()
+    def _wgrad(self, work: StageWork) -> None:
+        for wgrad in self.delayed_wgrads.pop((work.stage, work.micro_batch)):
+            wgrad()
 
-    def send_hidden(self, stage: int, batch: int) -> None:
-        self._send(("hidden", stage + 1, batch))
+    def _take_input(self, work: StageWork) -> Tensor | None:
+        """Returns what a computation needs from the neighbouring stage. If another rank sends it, this waits."""
+        message = input_of(work, len(self.layout.stages))
+        if message is None:
+            return None
+        if message in self.arriving:
+            wait = self.arriving.pop(message)
+            return wait()
+        return self.made.pop(message)
 
-    def send_grad(self, stage: int, batch: int) -> None:
-        self._send(("grad", stage - 1, batch))
 
-    def receive_hidden(self, stage: int, batch: int) -> None:
-        self._receive(("hidden", stage, batch), stage - 1)
-
-    def receive_grad(self, stage: int, batch: int) -> None:
-        self._receive(("grad", stage, batch), stage + 1)
-
-    def _send(self, address: Address) -> None:
-        tensor = self.mail.pop(address).contiguous()
-        work = dist.isend(tensor, group=self.pp.group, group_dst=self.layout.pipeline_rank(address[1]))
-        self.sending.append((work, tensor))
-        if len(self.sending) > 4:  # frees old buffers; the schedule has their receivers ready long since
-            self.sending.popleft()[0].wait()
-
-    def _receive(self, address: Address, sender: int) -> None:
-        ids, model = self.batches[address[2]].ids, self.objective.model
-        shape = (ids.numel() // self.layout.parallel.tp, model.config.hidden_size)
-        self.mail[address] = ids.new_empty(shape, dtype=model.precision.dtype)
-        source = self.layout.pipeline_rank(sender)
-        self.receiving[address] = dist.irecv(self.mail[address], group=self.pp.group, group_src=source)
-
-    def _take(self, address: Address) -> Tensor:
-        if address in self.receiving:
-            self.receiving.pop(address).wait()
-        return self.mail.pop(address)
+def _belongs_to_forward(action: StageWork | Send | Receive) -> bool:
+    if isinstance(action, StageWork):
+        return action.kind is Compute.FORWARD
+    return action.message.content == "residual"

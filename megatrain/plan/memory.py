@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from megatrain.config.schedules import DGRAD, FORWARD, WGRAD, computations
 from megatrain.plan.activations import Footprint, head_footprint, unit_footprint
 from megatrain.plan.job import Job, Shape, Sharing, held
-from megatrain.plan.schedules import order
 from megatrain.plan.traffic import hidden_bytes
 
 HIDDEN_STATES_IN_TRANSIT = 6
@@ -150,19 +150,19 @@ def _moments(job: Job, rank: int, costs: list[_StageCosts], zero: int) -> Iterat
     gradients, activations = 0.0, HIDDEN_STATES_IN_TRANSIT * hidden_bytes(job) * (parallel.pp > 1)
     started = [False, False]
     highest: dict[tuple[int, bool, bool], tuple[float, float]] = {}
-    for action, stage in order(parallel.schedule, parallel.pp, rank, batches):
+    for action, stage in computations(parallel.schedule, parallel.pp, rank, batches):
         cost = costs[stage]
-        if action == "F":
+        if action is FORWARD:
             activations += cost.saved
             continue
-        if action != "W":
-            key = stage, not started[stage], action == "I"
+        if action is not WGRAD:
+            key = stage, not started[stage], action is DGRAD
             if gradients + activations >= sum(highest.get(key, ())):
                 highest[key] = gradients, activations
-            activations += cost.delayed * (action == "I") - cost.saved
-        if action != "I" and not started[stage]:
+            activations += cost.delayed * (action is DGRAD) - cost.saved
+        if action is not DGRAD and not started[stage]:
             gradients, started[stage] = gradients + cost.gradients, True
-        if action == "W":
+        if action is WGRAD:
             yield gradients, activations, 0
             activations -= cost.delayed
     for (stage, first, delays), (gradients_before, activations) in highest.items():

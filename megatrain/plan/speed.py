@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 from megatrain.config.text import MAX_FILE_BYTES
 from megatrain.errors import UserError
 from megatrain.plan.activations import unit_footprint
+from megatrain.plan.bubble import bubble_time
 from megatrain.plan.devices import GB, Device
 from megatrain.plan.job import Job, Shape, Sharing, held
-from megatrain.plan.schedules import idle_time
 from megatrain.plan.traffic import Traffic, data_traffic, hidden_bytes, unit_traffic
 from megatrain.schema.fields import Positive
 
@@ -141,7 +141,7 @@ def step_time(job: Job, rates: Rates) -> Step:
     busy, stages = max((sum([whole[i] * count for stage in own for i, count in stage.runs]), own) for own in ranks)
     mean = [seconds / pp for seconds in pass_seconds(shape, rates, job.tokens, tp, ep, job.recompute)]
     hop = hidden_bytes(job) / (rates.link if job.ranks <= rates.per_node else rates.network)
-    idle = idle_time(parallel.schedule, pp, batches, *mean) + 2 * hop * (parallel.stages - 1) if pp > 1 else 0
+    idle = bubble_time(parallel.schedule, pp, batches, *mean) + 2 * hop * (parallel.stages - 1) if pp > 1 else 0
     sent = data_traffic(job, stages)
     data = sent.dense / rates.ring(sharing.shard, tp) + sent.experts / rates.ring(sharing.shards(True), ep)
     data += sent.replicas / rates.ring(sharing.replicas, sharing.shard * tp)

@@ -8,8 +8,8 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from megatrain.config.schedules import BACKWARD, FORWARD, computations
 from megatrain.plan.job import Job, Shape, Sharing, StageUnits, held, ranks_visited
-from megatrain.plan.schedules import order
 
 
 class Traffic(NamedTuple):
@@ -103,8 +103,11 @@ def _unused_prefetches(job: Job, rank: int) -> float:
     rounds = max(1, job.micro_batches // p.pp)
     for number, stage in enumerate(job.stages[rank]):
         if blocks := [index for index, _ in stage.runs if job.shape.units[index].mlp]:
-            orders = (order(p.schedule, p.pp, rank, job.micro_batches // rounds * min(rounds, n)) for n in (4, 5))
-            four, five = (list(pairwise(actions)).count((("F", number), ("B", 1 - number))) for actions in orders)
+            orders = (
+                computations(p.schedule, p.pp, rank, job.micro_batches // rounds * min(rounds, n)) for n in (4, 5)
+            )
+            switch = (FORWARD, number), (BACKWARD, 1 - number)
+            four, five = (list(pairwise(actions)).count(switch) for actions in orders)
             sent = _weight_traffic(job.shape, job.sharing, blocks[-1], 1, 0)
             times = four + (five - four) * (rounds - 4)  # later rounds are all alike
             total += times * (sent.dense + sent.experts * (p.tp * p.ep == 1))

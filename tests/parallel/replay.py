@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from megatrain.parallel import pipeline
+from megatrain.parallel import pipeline, transport
 from megatrain.parallel.mesh import Axis
 
 
@@ -42,17 +42,13 @@ class _Recorder(pipeline.StageRunner):
 
     def record(self):
         self.calls = []
-        with mock.patch.object(pipeline, "dist", self):
+        with mock.patch.object(transport, "dist", self):
             self.run()
         return self.calls
 
-    def _send(self, address):
-        self.message = address
-        super()._send(address)
-
-    def _receive(self, address, sender):
-        self.message = address
-        super()._receive(address, sender)
+    def _carry_out(self, action):
+        self.message = getattr(action, "message", None)
+        super()._carry_out(action)
 
     def isend(self, tensor, group, group_dst):
         return self._post(Call("send", group_dst, self.message))

@@ -26,7 +26,6 @@ def _refusal_without(owner, name, layout):
     ("owner", "name", "layout"),
     [
         (FSDP_STATE, "_register_root_post_backward_final_callback", ""),
-        ("torch.distributed.pipelining.schedules", "_add_send_recv", "pp=2"),
         (COORDINATOR, "wait_for_external_allgather_dependencies", "engine=deepspeed zero_stage=3"),
     ],
 )

@@ -6,9 +6,11 @@ import torch
 
 from megatrain.config import load_config
 from megatrain.config.layout import resolve_layout
+from megatrain.config.schedules import BACKWARD, DGRAD, FORWARD, WGRAD, computations, rank_schedule, unpaired
 from megatrain.errors import UserError
 from megatrain.parallel import pipeline
-from megatrain.parallel.schedules import rank_order
+from megatrain.parallel.actions import Receive, StageWork, all_actions, input_of, rank_actions
+from tests.parallel.orders import bare_layout, torchs_actions, without_transfers
 from tests.parallel.replay import RULES, Call, deadlocks, messages_match, record
 
 SCHEDULES = ["1f1b", "interleaved", "zero_bubble", "dualpipev"]
@@ -22,7 +24,7 @@ def layout_of(schedule, pp, batches):
 
 def orders(schedule, pp, batches):
     layout = layout_of(schedule, pp, batches)
-    return layout, [rank_order(layout, rank, batches) for rank in range(pp)]
+    return layout, [unpaired(without_transfers(actions)) for actions in all_actions(layout, batches)]
 
 
 def rules_that_deadlock(ranks):
@@ -34,9 +36,42 @@ def rules_that_deadlock(ranks):
 def test_every_micro_batch_goes_forward_and_backward_through_every_stage(schedule, pp, batches):
     layout, queues = orders(schedule, pp, batches)
     work = Counter(action.kind for queue in queues for action in queue)
-    assert work["forward"] == work["backward"] + work["backward_input"] == batches * len(layout.stages)
-    assert work["backward_weight"] == work["backward_input"]
-    assert bool(work["backward_weight"]) == (schedule in ("zero_bubble", "dualpipev"))
+    assert work[FORWARD] == work[BACKWARD] + work[DGRAD] == batches * len(layout.stages)
+    assert work[WGRAD] == work[DGRAD]
+    assert bool(work[WGRAD]) == (schedule in ("zero_bubble", "dualpipev"))
+
+
+def most_receive_buffers(actions, stages):
+    """The most messages at a time whose receive has been posted, and which no computation has taken yet."""
+    held, most = set(), 0
+    for action in unpaired(actions):
+        if isinstance(action, Receive):
+            held.add(action.message)
+        elif isinstance(action, StageWork):
+            held.discard(input_of(action, stages))
+        most = max(most, len(held))
+    return most
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("pp", [2, 3, 4, 5, 8])
+def test_the_computations_and_pairs_are_torchs_and_hold_no_more_receive_buffers(schedule, pp):
+    layout = bare_layout(schedule, pp)
+    stages, compared = len(layout.stages), 0
+    for batches in [3, 8, 17, 18] if pp == 8 else [*range(1, 2 * pp + 3), 4 * pp]:
+        try:
+            expected = torchs_actions(layout, batches)
+        except ValueError:  # too few micro-batches, or uneven rounds
+            with pytest.raises(ValueError, match="micro-batches"):
+                rank_schedule(schedule, pp, 0, batches)
+            continue
+        for rank, (ours, torchs) in enumerate(zip(all_actions(layout, batches), expected, strict=True)):
+            assert without_transfers(ours) == without_transfers(torchs), (batches, rank)
+            assert most_receive_buffers(ours, stages) <= most_receive_buffers(torchs, stages), (batches, rank)
+            planners = [(work.kind, work.stage // pp) for work in unpaired(without_transfers(torchs))]
+            assert list(computations(schedule, pp, rank, batches)) == planners
+        compared += 1
+    assert compared
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -85,9 +120,9 @@ def test_the_replay_finds_receives_posted_in_another_order_than_their_sends():
 
 def test_the_replay_finds_the_deadlock_of_the_real_runtime_if_it_posts_all_receives_first():
     def receives_first(*args):
-        return sorted(rank_order(*args), key=lambda action: not action.kind.startswith("receive"))
+        return sorted(rank_actions(*args), key=lambda action: not isinstance(action, Receive))
 
-    with mock.patch.object(pipeline, "rank_order", receives_first):
+    with mock.patch.object(pipeline, "rank_actions", receives_first):
         ranks = record(layout_of("1f1b", 2, 4), 4)
     assert messages_match(ranks)
     assert rules_that_deadlock(ranks) == list(RULES)[1:]
@@ -97,6 +132,6 @@ def test_1f1b_holds_no_more_micro_batches_than_stages_remain():
     for rank, queue in enumerate(orders("1f1b", 4, 12)[1]):
         held = peak = 0
         for action in queue:
-            held += {"forward": 1, "backward": -1}.get(action.kind, 0)
+            held += {FORWARD: 1, BACKWARD: -1}.get(action.kind, 0)
             peak = max(peak, held)
         assert peak == 4 - rank

@@ -1,27 +1,18 @@
-"""The planner's schedules against the trainer's."""
+"""The planner's closed forms for the bubble, against the trainer's schedules played through."""
 
 import pytest
 
-from megatrain.config.layout import Layout
-from megatrain.parallel.schedules import rank_order
-from megatrain.plan.schedules import idle_time, order
+from megatrain.config.schedules import unpaired
+from megatrain.parallel.actions import all_actions
+from megatrain.plan.bubble import bubble_time
 from megatrain.plan.search import SCHEDULES
-from megatrain.schema.parallel import ParallelConfig
-
-LETTERS = {"forward": "F", "backward": "B", "backward_input": "I", "backward_weight": "W"}
+from tests.parallel.orders import bare_layout, without_transfers
 
 
-def trainers_orders(schedule, pp, batches):
-    parallel = ParallelConfig(pp=pp, schedule=schedule)
-    layout = Layout(parallel, 1, 1, tuple(range(stage, stage + 1) for stage in range(parallel.stages)))
-    orders = [rank_order(layout, rank, batches) for rank in range(pp)]
-    return [[(LETTERS[a.kind], a.stage, a.batch) for a in actions if a.kind in LETTERS] for actions in orders]
-
-
-def simulate(orders, forward, to_input, to_weight):
+def simulate(orders, forward, dgrad, wgrad):
     """When the last rank finishes, if each action waits for its neighbour's."""
     stages = 1 + max(stage for actions in orders for _, stage, _ in actions)
-    cost = {"F": forward, "B": to_input + to_weight, "I": to_input, "W": to_weight}
+    cost = {"F": forward, "B": dgrad + wgrad, "I": dgrad, "W": wgrad}
     clocks, ended = [0.0] * len(orders), {}
     while any(orders):
         for rank, actions in enumerate(orders):
@@ -39,12 +30,10 @@ def simulate(orders, forward, to_input, to_weight):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize(("pp", "batches"), [(2, 1), (2, 4), (3, 2), (3, 6), (4, 5), (4, 10), (5, 15)])
-def test_orders_and_idle_time(schedule, pp, batches):
+def test_bubble_time(schedule, pp, batches):
     batches = max(batches, 2 * pp) if schedule == "dualpipev" else batches
-    orders = trainers_orders(schedule, pp, batches)
-    for rank, actions in enumerate(orders):
-        assert order(schedule, pp, rank, batches) == tuple((kind, stage >= pp) for kind, stage, _ in actions)
+    orders = [unpaired(without_transfers(order)) for order in all_actions(bare_layout(schedule, pp), batches)]
     for parts in [(1, 1, 1), (1, 1.5, 0.5)]:
-        estimate = batches * sum(parts) + idle_time(schedule, pp, batches, *parts)
+        estimate = batches * sum(parts) + bubble_time(schedule, pp, batches, *parts)
         exact = schedule in ("1f1b", "interleaved")
         assert estimate == pytest.approx(simulate(list(map(list, orders)), *parts), rel=1e-9 if exact else 0.05)
