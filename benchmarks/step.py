@@ -27,8 +27,8 @@ import torch
 from peers import STEPS
 
 from megatrain.config import Config, load_config
-from megatrain.config.account import count_parameters, training_flops
 from megatrain.precision.backends import triton_obstacle
+from megatrain.spec.model import count_parameters, training_flops
 from megatrain.train.hardware import peak_flops_of
 
 SHAPES = {

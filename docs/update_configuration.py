@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
-from pydantic import BaseModel
 
 from megatrain.config import Config
 from megatrain.config.loading import sections_in
+from megatrain.schema.fields import Section
 
 PAGE = Path(__file__).with_name("configuration.md")
 MARK = "<!-- The rest of this page is written by docs/update_configuration.py. -->\n"
@@ -20,8 +20,8 @@ def _shown(value: Any) -> str:
     return yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]
 
 
-def _rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
+def _rows(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in section.all_fields().items():
         if field.description:
             default = "required" if field.is_required() else f"`{_shown(field.default)}`"
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()

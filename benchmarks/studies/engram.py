@@ -3,7 +3,7 @@
 from runs import Study, changes, spread, table
 
 from megatrain.config import load_config
-from megatrain.config.account import count_parameters
+from megatrain.spec.model import count_parameters
 
 
 def main() -> None:

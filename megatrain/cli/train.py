@@ -12,8 +12,8 @@ LARGEST_SAMPLED_MODEL = 10**9
 def train(arguments: Settings = None) -> None:
     """Train a model, or resume run.dir. CONFIG is a YAML file, a preset (by default tiny) or a run."""
     with catch_signals() as stops:
-        from megatrain.config.account import count_parameters
         from megatrain.parallel.launchers import read_launch
+        from megatrain.spec.model import count_parameters
         from megatrain.train.display import Display, refuse_once
         from megatrain.train.setup import set_up
 

@@ -1,5 +1,6 @@
 """Typed configuration, and what follows from it by arithmetic alone. Nothing here imports torch."""
 
+import megatrain.spec.layers  # noqa: F401  (it adds the layers' keys to the schema)
 from megatrain.config.loading import load_config, with_overrides
 from megatrain.schema.config import Config
 from megatrain.schema.model import ModelConfig

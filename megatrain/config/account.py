@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from megatrain.schema.model import ModelConfig
+from megatrain.spec.layers.engram import EngramSpec
 
 
 class Weight(NamedTuple):
@@ -112,7 +113,7 @@ def _block(model: ModelConfig, index: int, seq_len: int) -> Unit:
     chained = depth > 0 and model.mtp_style == "chain"
     weights += [Weight(d, 2 * d), *_norms(d, d)] * chained + _norms(d) * (depth > 0)
     if index in model.engram_layers:
-        primes = model.engram_primes(index)
+        primes = EngramSpec(model, index).primes
         recalled = len(primes) * model.engram_head_dim
         weights += [Weight(sum(primes), model.engram_head_dim, "table", low_precision=False), Weight(2 * d, recalled)]
         weights += [Weight(d, 4, low_precision=False), *_norms(d, d, d)]

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from megatrain.config.text import MAX_FILE_BYTES, parse_yaml, read_mapping
 from megatrain.errors import UserError, did_you_mean
 from megatrain.files import expand_home, read_json
 from megatrain.schema.config import Config
+from megatrain.schema.fields import Section
 
-S = TypeVar("S", bound=BaseModel)
+S = TypeVar("S", bound=Section)
 Tree = dict[str, Any]
 PUBLISHED = "config.json"
 
@@ -174,21 +175,21 @@ def merge(*layers: Tree) -> Tree:
     return merged
 
 
-def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+def sections_in(annotation: Any) -> Iterator[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
         yield annotation
     for argument in get_args(annotation):
         yield from sections_in(argument)
 
 
-def known_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    for name, field in schema.model_fields.items():
+def known_keys(schema: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in schema.all_fields().items():
         yield prefix + name
         for section in sections_in(field.annotation):
             yield from known_keys(section, f"{prefix}{name}.")
 
 
-def _explain(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
+def _explain(schema: type[Section], problem: Mapping[str, Any]) -> str:
     names = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
     key, given = ".".join(names), problem["input"]
     if problem["type"] == "extra_forbidden":

@@ -13,6 +13,7 @@ from megatrain.model.convolution import earlier, short_convolution
 from megatrain.model.sequence_parallel import SequenceParallel
 from megatrain.model.table import Table
 from megatrain.precision import Linear, Precision, RMSNorm
+from megatrain.spec.layers.engram import EngramSpec
 
 CONVOLUTION_WIDTH = 4
 
@@ -20,7 +21,7 @@ CONVOLUTION_WIDTH = 4
 class Engram(nn.Module):
     def __init__(self, config: ModelConfig, block: int, precision: Precision) -> None:
         super().__init__()
-        d, self.primes = config.hidden_size, config.engram_primes(block)
+        d, self.primes = config.hidden_size, EngramSpec(config, block).primes
         self.padding, self.order, self.split = config.vocab, config.engram_max_ngram, SequenceParallel()
         # Odd, and small enough that no product overflows. Checkpoints depend on these.
         draws = (hashlib.sha256(f"engram/{block}/{lag}".encode()).digest() for lag in range(self.order))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatrain.config import Config, with_overrides
-from megatrain.config.account import count_parameters, training_flops
 from megatrain.config.layout import layout_problem
 from megatrain.errors import UserError
 from megatrain.files import expand_home
@@ -16,6 +15,7 @@ from megatrain.plan.job import Job
 from megatrain.plan.memory import fullest_rank
 from megatrain.plan.search import MOST_GPUS, MOST_LAYERS, SEARCHED, Search, overrides, settings
 from megatrain.plan.traffic import bytes_per_token
+from megatrain.spec.model import count_parameters, training_flops
 
 
 @dataclass(frozen=True)

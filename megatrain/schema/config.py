@@ -1,6 +1,7 @@
 """The whole config, and the checks that span its sections."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -15,6 +16,11 @@ from megatrain.schema.training import OptimizerConfig, TrainConfig
 
 
 class Config(Section):
+    """Everything that describes a run."""
+
+    layer_checks: ClassVar[list[Callable[["Config"], None]]] = []
+    """`megatrain.spec.layer.register_layer` adds to these."""
+
     run: RunConfig = Field(default_factory=RunConfig)
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
@@ -54,11 +60,6 @@ class Config(Section):
             )
         if self.train.freeze_trunk and not depth:
             raise UserError("train.freeze_trunk leaves nothing to train; try model.num_nextn_predict_layers=1")
-        if self.train.indexer_stage == "warmup" and (not self.model.index_topk or self.train.freeze_trunk):
-            raise UserError(
-                "train.indexer_stage=warmup trains the indexers: set model.index_topk, and not freeze_trunk"
-            )
-        if self.precision.rounds_indexer and self.model.index_topk and self.model.index_head_dim.bit_count() > 1:
-            size = 1 << self.model.index_head_dim.bit_length()
-            raise UserError(f"fp4_qat rotates the indexer by a Hadamard matrix; try model.index_head_dim={size}")
+        for check in self.layer_checks:
+            check(self)
         return self

@@ -6,6 +6,7 @@ from math import isqrt
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 LARGEST_FP32 = 3.4e38
 
@@ -16,6 +17,11 @@ class Section(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
+
+    @classmethod
+    def all_fields(cls) -> dict[str, FieldInfo]:
+        """Every key that the section takes."""
+        return cls.model_fields
 
     def replace(self, **keys: Any) -> Self:
         """A copy with other values, which are not checked."""

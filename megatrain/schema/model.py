@@ -1,14 +1,19 @@
-"""The model's shape, under the field names of transformers' DeepseekV3Config."""
+"""The `model` section: the model's shape, under the field names of transformers' DeepseekV3Config.
 
-from functools import cache
-from itertools import count, islice
-from math import isqrt
-from typing import Annotated, Any, Literal, Self
+These are the keys of DeepSeek-V3 itself. Other kinds of layer add theirs from `megatrain.spec.layers`.
+"""
 
-from pydantic import Field, model_validator
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from megatrain.schema.fields import Amount, AnyCase, Count, OptionalSize, Positive, Section, Size, nearest_divisor
+from pydantic import Field, field_validator, model_validator
 
+from megatrain.errors import did_you_mean
+from megatrain.schema.fields import Amount, AnyCase, Count, OptionalSize, Positive, Section, Size
+from megatrain.schema.layer_keys import ExtensibleSection
+
+FULL_ATTENTION = "full_attention"
+# Settings of transformers that a pasted config may hold, and the values of them that megatrain computes.
 _ONLY_VALUES = {
     "hidden_act": ("silu", "swish"),
     "attention_bias": ("false",),
@@ -45,7 +50,11 @@ class RopeParameters(Section):
         return self
 
 
-class ModelConfig(Section):
+class ModelConfig(ExtensibleSection):
+    # `megatrain.spec.layer.register_layer` adds to these two.
+    known_layer_types: ClassVar[list[str]] = []
+    layer_checks: ClassVar[list[Callable[["ModelConfig"], None]]] = []
+
     vocab_size: OptionalSize = None
     """Rows of the embedding and head. Defaults to the tokenizer's size, and may be larger."""
     hidden_size: Size = 128
@@ -103,35 +112,21 @@ class ModelConfig(Section):
     """Standard deviation of the initial weights."""
     mla_use_nope: bool = False
     """Keep the rotary channels but never rotate them, as Kimi-Linear does."""
-    index_topk: OptionalSize = None
-    """Sparse attention: the keys that the lightning indexer selects for each query. `null` is dense attention."""
-    index_n_heads: Size = 4
-    """Heads of the indexer."""
-    index_head_dim: Size = 64
-    """Channels of an indexer head. The first `qk_rope_head_dim` are rotated."""
-    layer_types: tuple[Literal["full_attention", "linear_attention"], ...] = ("full_attention",)
-    """Each trunk block's attention: latent, or Kimi's delta attention. A short list repeats. MTP blocks are latent."""
-    linear_num_heads: Size = 4
-    """Heads of delta attention."""
-    linear_head_dim: Size = 64
-    """Key and value channels of each."""
-    linear_conv_kernel_dim: Annotated[Size, Field(le=64)] = 4
-    """Width of delta attention's causal convolution."""
-    engram_layers: tuple[Count, ...] = ()
-    """The trunk blocks, from 0, that read an Engram table before their attention."""
-    engram_max_ngram: Annotated[Size, Field(ge=2, le=16)] = 3
-    """Engram looks up the n-grams of length 2 up to this that end at each token."""
-    engram_heads: Annotated[Size, Field(le=256)] = 4
-    """Hashes of each n-gram."""
-    engram_head_dim: Size = 16
-    """Channels of a table row."""
-    engram_table_size: Annotated[Size, Field(le=2**31)] = 4096
-    """Rows for each hash, at least: each gets a prime of its own from here up."""
+    layer_types: tuple[str, ...] = (FULL_ATTENTION,)
+    """Each trunk block's [kind of attention](layers.md). A short list repeats. MTP blocks have `full_attention`."""
+
+    @field_validator("layer_types")
+    @classmethod
+    def _layer_types_are_known(cls, layer_types: tuple[str, ...]) -> tuple[str, ...]:
+        for name in layer_types:
+            if name not in cls.known_layer_types:
+                raise ValueError(f"no kind of layer is named {name}. {did_you_mean(name, cls.known_layer_types)}")
+        return layer_types
 
     @model_validator(mode="before")
     @classmethod
     def _other_fields_of_transformers(cls, given: Any) -> Any:
-        """Its older spellings, and its settings of which only one value exists here."""
+        """Accepts transformers' older spellings, and its settings of which only one value exists here."""
         if not isinstance(given, dict):
             return given
         fields = dict(given)
@@ -171,61 +166,30 @@ class ModelConfig(Section):
         return block >= self.first_k_dense_replace
 
     def depth_of(self, block: int) -> int:
+        """A block's MTP depth, which is 0 in the trunk."""
         return max(0, block - self.num_hidden_layers + 1)
 
-    def attention_of(self, block: int) -> Literal["dense", "sparse", "linear"]:
-        if block < self.num_hidden_layers and self.layer_types[block % len(self.layer_types)] == "linear_attention":
+    def layer_type_of(self, block: int) -> str:
+        if self.depth_of(block):
+            return FULL_ATTENTION
+        return self.layer_types[block % len(self.layer_types)]
+
+    def attention_of(self, block: int) -> str:  # TEMPORARY
+        if self.layer_type_of(block) == "linear_attention":
             return "linear"
         return "sparse" if self.index_topk else "dense"
 
-    def engram_primes(self, block: int) -> tuple[int, ...]:
-        """The rows of each hash of this block's table, by n-gram length and then head. No prime is used twice."""
-        hashes, place = (self.engram_max_ngram - 1) * self.engram_heads, sorted(self.engram_layers).index(block)
-        return _primes(self.engram_table_size, hashes * (place + 1))[-hashes:]
-
     @model_validator(mode="after")
-    def _optional_parts_are_possible(self) -> Self:
+    def _shape_is_possible(self) -> Self:
         layers = self.num_hidden_layers
         if not 1 <= len(self.layer_types) <= layers:
             raise ValueError(f"layer_types has {len(self.layer_types)} entries; give 1 to num_hidden_layers={layers}")
-        if len(set(self.engram_layers) & set(range(layers))) != len(self.engram_layers):
-            raise ValueError(
-                f"engram_layers={list(self.engram_layers)} must be different blocks from 0 to {layers - 1}"
-            )
         if self.mla_use_nope and self.rope_parameters.rope_type == "yarn":
             raise ValueError("mla_use_nope leaves YaRN nothing to stretch; try model.rope_parameters.rope_type=default")
-        if self.index_topk and not self.q_lora_rank:
-            raise ValueError("index_topk needs the query latent, which the indexer reads; try model.q_lora_rank=128")
-        if self.index_topk and self.index_head_dim < self.qk_rope_head_dim:
-            raise ValueError(f"index_head_dim is less than qk_rope_head_dim; try {self.qk_rope_head_dim} or more")
-        if self.index_topk and all(self.attention_of(block) == "linear" for block in range(self.n_blocks)):
-            raise ValueError("index_topk has no effect, as every block has linear attention; try model.index_topk=null")
-        return self
-
-    @model_validator(mode="after")
-    def _shape_is_possible(self) -> Self:
-        experts, groups, chosen = self.n_routed_experts, self.n_group, self.num_experts_per_tok
         if self.qk_rope_head_dim % 2:
             raise ValueError(
                 f"qk_rope_head_dim must be even, as channels turn in pairs; try {self.qk_rope_head_dim + 1}"
             )
-        if experts % groups:
-            raise ValueError(
-                f"n_group={groups} does not divide n_routed_experts={experts}; "
-                f"try model.n_group={nearest_divisor(experts, groups)}"
-            )
-        if self.topk_group > groups:
-            raise ValueError(
-                f"topk_group={self.topk_group} is more than n_group={groups}; try model.topk_group={groups}"
-            )
-        if chosen > (within_reach := experts // groups * self.topk_group):
-            raise ValueError(
-                f"num_experts_per_tok={chosen}, but a token reaches only {within_reach} of n_routed_experts={experts} "
-                f"(topk_group={self.topk_group} of n_group={groups}); try model.num_experts_per_tok={within_reach}"
-            )
+        for check in self.layer_checks:
+            check(self)
         return self
-
-
-@cache
-def _primes(start: int, number: int) -> tuple[int, ...]:
-    return tuple(islice((n for n in count(max(start, 2)) if all(n % d for d in range(2, isqrt(n) + 1))), number))

@@ -17,6 +17,7 @@ from megatrain.schema.fields import (
     StepwiseRate,
     value_at,
 )
+from megatrain.schema.layer_keys import ExtensibleSection
 
 
 class BatchRamp(Section):
@@ -28,7 +29,7 @@ class BatchRamp(Section):
     """Steps between rises, until `global_batch_size` is reached."""
 
 
-class TrainConfig(Section):
+class TrainConfig(ExtensibleSection):
     steps: Size = 300
     """Optimizer steps in the whole run."""
     global_batch_size: Size = 8
@@ -56,8 +57,6 @@ class TrainConfig(Section):
     """A checkpoint, or a run for its newest, that this run branches from: it takes its config, state and step."""
     freeze_trunk: bool = False
     """Train the MTP modules alone, which gives an existing model a draft head."""
-    indexer_stage: Annotated[Literal["sparse", "warmup"], AnyCase] = "sparse"
-    """In `warmup`, attention is dense and only the indexers train. In `sparse`, everything trains."""
     compile: bool = False
     """Run each block through `torch.compile`."""
     profile: bool = False
@@ -94,7 +93,7 @@ class TrainConfig(Section):
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-class OptimizerConfig(Section):
+class OptimizerConfig(ExtensibleSection):
     lr: Rate = 1e-3
     """Peak learning rate."""
     min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
@@ -109,8 +108,6 @@ class OptimizerConfig(Section):
     """The step at which the decay ends. The default is the last."""
     lr_from_step: dict[Size, Rate] = Field(default={})
     """Constant rates that replace the schedule from a given step on, as `{step: rate}`."""
-    engram_lr_factor: Amount = 5.0
-    """The rate of Engram's tables, as a multiple of the others'. They do not decay."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """AdamW's decay rates."""
     eps: Positive = 1e-8

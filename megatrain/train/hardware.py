@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatrain.config import Config
-from megatrain.config.account import training_flops
 from megatrain.parallel.diagnosis import best_seconds
 from megatrain.parallel.world import World
 from megatrain.plan import peak_flops
+from megatrain.spec.model import training_flops
 from megatrain.train.metrics import Row
 
 

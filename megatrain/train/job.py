@@ -11,7 +11,6 @@ import torch
 from megatrain.checkpoint.folder import MILESTONE, checkpoint_path
 from megatrain.checkpoint.logs import read_journal
 from megatrain.config import Config
-from megatrain.config.account import count_parameters
 from megatrain.data.loader.verification import verify_shards
 from megatrain.data.tokenizer.vocabulary_compression import merge_vocabulary
 from megatrain.errors import TemporaryError
@@ -19,6 +18,7 @@ from megatrain.parallel.launchers import read_launch
 from megatrain.parallel.world import World, host_memory
 from megatrain.plan import check_memory
 from megatrain.removal import remove_recorded
+from megatrain.spec.model import count_parameters
 from megatrain.train import changes
 from megatrain.train.display import Display
 from megatrain.train.history import CheckpointManager, Progress

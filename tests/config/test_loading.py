@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain.config import Config, load_config, with_overrides
-from megatrain.config.account import count_parameters
 from megatrain.config.loading import presets, to_yaml
 from megatrain.errors import UserError
+from megatrain.spec.model import count_parameters
 
 
 def from_text(tmp_path, text, *overrides):

@@ -13,7 +13,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain.config import ModelConfig, load_config, with_overrides
-from megatrain.config.account import count_parameters
 from megatrain.config.layout import check_layout, layout_problem, resolve_layout, variations
 from megatrain.config.loading import presets
 from megatrain.errors import UserError
@@ -27,6 +26,7 @@ from megatrain.plan.speed import assumed_rates, step_time
 from megatrain.plan.training import with_vocabulary
 from megatrain.precision import Precision
 from megatrain.schema.precision import PrecisionConfig
+from megatrain.spec.model import count_parameters
 from tests.plan.commands import run
 from tests.ranks import run_ranks
 

@@ -1,0 +1,151 @@
+"""The description of a kind of layer: all that the rest of megatrain needs to know of it, without importing torch.
+
+A new kind of layer is a subclass of `LayerSpec`, a torch module that it names, and one call of `register_layer`.
+docs/extending.md has a worked example.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, ClassVar, NamedTuple
+
+from megatrain.schema.config import Config
+from megatrain.schema.layer_keys import LayerKeys, add_keys
+from megatrain.schema.model import ModelConfig
+from megatrain.spec.parameters import Normal, ParameterSpec
+
+
+class Slot(Enum):
+    """A layer's place in a block. Each layer adds its output to the residual stream."""
+
+    BEFORE_ATTENTION = auto()
+    """Any number of these run first. They get the residual stream as it is, with no norm."""
+    ATTENTION = auto()
+    """The one layer that mixes tokens."""
+    MLP = auto()
+    """The one feed-forward layer."""
+
+
+class Collective(Enum):
+    """What tensor parallelism does around a submodule. Between layers, each rank has a slice of the tokens."""
+
+    GATHER_INPUT = auto()
+    """An all-gather before it, so that it runs on all tokens."""
+    GATHER_OUTPUT = auto()
+    """An all-gather after it. Where the output is narrower than the input, this sends less."""
+    SCATTER_OUTPUT = auto()
+    """A reduce-scatter after it, which sums a row-parallel result and leaves each rank its slice."""
+
+
+class Addition(NamedTuple):
+    """A part of a layer that `train.init_from` may add to weights that were trained without it."""
+
+    path: str
+    """Of the part's module, within the layer."""
+    note: str
+    """What the user is told when it is added, with `{source}` for the path of those weights."""
+
+
+class LayerSpec(ABC):
+    """One layer of one block. The class describes the kind of layer, and an instance its sizes in a given model."""
+
+    module: ClassVar[str]
+    """The torch module, a subclass of `megatrain.model.layer.Layer`, as `package.module:Class`."""
+    slot: ClassVar[Slot] = Slot.ATTENTION
+    path: ClassVar[str] = "self_attn"
+    """The layer's name within its block, and so a part of its tensors' names."""
+    layer_type: ClassVar[str | None] = None
+    """The entry of `model.layer_types` that asks for it."""
+    config_keys: ClassVar[tuple[type[LayerKeys], ...]] = ()
+    auxiliary_loss: ClassVar[str | None] = None
+    """The metric's name, ending in `_loss`, if the layer adds a term of its own to the training loss."""
+    compiles: ClassVar[bool] = True
+    """Whether `train.compile` may trace it. One that loops over runs of tokens is better left eager."""
+    addition: ClassVar[Addition | None] = None
+
+    def __init__(self, model: ModelConfig, block: int) -> None:
+        self.model, self.block = model, block
+        self.normal = Normal(model.initializer_range)
+        """The usual initialiser of a matrix."""
+
+    @classmethod
+    def is_in(cls, model: ModelConfig, block: int) -> bool:
+        """Whether this block has such a layer. Of several kinds of attention or MLP, the last registered one counts."""
+        return model.layer_type_of(block) == cls.layer_type
+
+    @classmethod  # noqa: B027
+    def check_model(cls, model: ModelConfig) -> None:
+        """Raises ValueError if the kind's keys are impossible. It is called for every model, with the layer or not."""
+
+    @classmethod  # noqa: B027
+    def check_run(cls, config: Config) -> None:
+        """Raises UserError if the rest of the config does not suit the kind's keys. It too is called for every run."""
+
+    @classmethod
+    def keys_kept_from_run(cls, run: ModelConfig, source: ModelConfig, given: Collection[str]) -> dict[str, Any]:
+        """The kind's model keys that a run keeps under `train.init_from`. For all others, the source's values count.
+
+        `given` has the dotted keys that the user set.
+        """
+        return {}
+
+    @abstractmethod
+    def parameters(self) -> Sequence[ParameterSpec]:
+        """Every tensor of the module's `state_dict`, in that order."""
+
+    def trained_alone(self, config: Config) -> str | None:
+        """The path of a submodule, if this run trains only such submodules and freezes the rest of the model."""
+        return None
+
+    @abstractmethod
+    def collectives(self) -> Sequence[tuple[str, Collective]]:
+        """What tensor parallelism inserts around which submodule. The path "" is the layer itself.
+
+        A layer that treats each token by itself, and has no cut weight, needs none.
+        """
+
+    def tensor_parallel_heads(self) -> Mapping[str, int]:
+        """The counts that `parallel.tp` must divide, by config key. The sides of cut weights are checked anyway."""
+        return {}
+
+    @abstractmethod
+    def mixing_flops(self, seq_len: int) -> float:
+        """One token's forward FLOPs that involve no weight, such as attention's scores, averaged over a sequence.
+
+        Those of the weights are counted from `parameters`.
+        """
+
+    def active_size(self, parameter: ParameterSpec) -> int:
+        """How many values of one of its parameters a token uses."""
+        return parameter.size
+
+    @property
+    def cache_width(self) -> int:
+        """Values that generation keeps in the KV cache for each token."""
+        return 0
+
+    @property
+    def state_size(self) -> int:
+        """FP32 values that generation keeps for each request, however long it is."""
+        return 0
+
+    @property
+    def score_heads(self) -> int:
+        """How many scores generation holds at once for each pair of a query and a cached key."""
+        return 0
+
+
+LAYER_KINDS: list[type[LayerSpec]] = []
+"""Every registered kind of layer, in order."""
+
+
+def register_layer(kind: type[LayerSpec]) -> type[LayerSpec]:
+    """Makes a kind of layer available, with its config keys and their checks. Call it before a config is read."""
+    for keys in kind.config_keys:
+        add_keys(keys)
+    if kind.layer_type and kind.layer_type not in ModelConfig.known_layer_types:
+        ModelConfig.known_layer_types.append(kind.layer_type)
+    ModelConfig.layer_checks.append(kind.check_model)
+    Config.layer_checks.append(kind.check_run)
+    LAYER_KINDS.append(kind)
+    return kind

@@ -1,0 +1,98 @@
+"""The spec of Kimi's delta attention (KDA): linear attention, which keeps a state of fixed size in place of a KV cache.
+
+Under tensor parallelism a rank runs its share of the heads on all tokens. The convolution's filters and the decay's
+parameters are small, so each rank has them whole and reads its own heads' part.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from megatrain.schema.fields import Size
+from megatrain.schema.layer_keys import LayerKeys
+from megatrain.schema.model import ModelConfig
+from megatrain.spec.layer import Collective, LayerSpec
+from megatrain.spec.parameters import (
+    FILTERS,
+    SCALARS,
+    Cut,
+    LogicalMatrix,
+    Normal,
+    ParameterSpec,
+    Quantiles,
+    linear_weight,
+    norm_weight,
+)
+
+
+class DeltaAttentionKeys(LayerKeys):
+    extends = ModelConfig
+
+    linear_num_heads: Size = 4
+    """Heads of delta attention, in the blocks whose `layer_types` entry is `linear_attention`."""
+    linear_head_dim: Size = 64
+    """Key and value channels of each."""
+    linear_conv_kernel_dim: Annotated[Size, Field(le=64)] = 4
+    """Width of delta attention's causal convolution."""
+
+
+def _log_decay_rate(quantile: Any) -> Any:
+    """The rates are uniform from 1 to 16."""
+    return (1 + 15 * quantile).log()
+
+
+def _time_step_bias(quantile: Any) -> Any:
+    """After softplus, the time steps are log-uniform from 0.001 to 0.1."""
+    return (0.001 * 100**quantile).expm1().log()
+
+
+class DeltaAttentionSpec(LayerSpec):
+    module = "megatrain.model.layers.delta_attention:DeltaAttention"
+    layer_type = "linear_attention"
+    config_keys = (DeltaAttentionKeys,)
+    compiles = False
+
+    def __init__(self, model: ModelConfig, block: int) -> None:
+        super().__init__(model, block)
+        keys = DeltaAttentionKeys.of(model)
+        self.heads, self.head_dim, self.taps = keys.linear_num_heads, keys.linear_head_dim, keys.linear_conv_kernel_dim
+        self.channels = self.heads * self.head_dim
+
+    def parameters(self) -> Sequence[ParameterSpec]:
+        width, normal, size, channels = self.model.hidden_size, self.normal, self.head_dim, self.channels
+        filters = tuple(LogicalMatrix(f"{each}_conv1d.weight", channels) for each in "qkv")
+        qkv = {"q_proj": channels, "k_proj": channels, "v_proj": channels}
+        # The low-rank inputs of the decay (f) and of the output gate (g), and each head's β.
+        latents = {"f_a_proj": size, "g_a_proj": size, "b_proj": self.heads}
+        side = "linear attention (linear_num_heads × linear_head_dim)"
+        return [
+            ParameterSpec("conv_weight", (3 * channels, self.taps), Normal(self.taps**-0.5), FILTERS, stacks=filters),
+            ParameterSpec("dt_bias", (channels,), Quantiles(_time_step_bias), SCALARS),
+            ParameterSpec("A_log", (self.heads,), Quantiles(_log_decay_rate), SCALARS),
+            linear_weight("qkv_proj", width, qkv, normal, Cut.COLUMN_PARALLEL, side),
+            linear_weight("latent_proj", width, latents, normal),
+            linear_weight("f_b_proj", size, channels, normal, Cut.COLUMN_PARALLEL, side),
+            linear_weight("g_b_proj", size, channels, normal, Cut.COLUMN_PARALLEL, side),
+            norm_weight("o_norm", size),
+            linear_weight("o_proj", channels, width, normal, Cut.ROW_PARALLEL, side),
+        ]
+
+    def collectives(self) -> Sequence[tuple[str, Collective]]:
+        return [
+            ("latent_proj", Collective.GATHER_OUTPUT),
+            ("qkv_proj", Collective.GATHER_INPUT),
+            ("o_proj", Collective.SCATTER_OUTPUT),
+        ]
+
+    def tensor_parallel_heads(self) -> Mapping[str, int]:
+        return {"model.linear_num_heads": self.heads}
+
+    def mixing_flops(self, seq_len: int) -> float:
+        """Each head's state is read by the key, written, and read by the query."""
+        return 6 * self.heads * self.head_dim**2
+
+    @property
+    def state_size(self) -> int:
+        """Each head's matrix, and the last inputs of the three convolutions."""
+        return self.channels * (self.head_dim + 3 * (self.taps - 1))

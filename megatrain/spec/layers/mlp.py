@@ -1,0 +1,35 @@
+"""The spec of the dense SwiGLU MLP, which the first `first_k_dense_replace` blocks have in place of experts.
+
+Tensor parallelism cuts it as Megatron does: gate and up are column-parallel, and down is row-parallel.
+"""
+
+from collections.abc import Sequence
+
+from megatrain.schema.model import ModelConfig
+from megatrain.spec.layer import Collective, LayerSpec, Slot
+from megatrain.spec.parameters import Cut, ParameterSpec, linear_weight
+
+
+class MLPSpec(LayerSpec):
+    module = "megatrain.model.layers.mlp:MLP"
+    slot = Slot.MLP
+    path = "mlp"
+
+    @classmethod
+    def is_in(cls, model: ModelConfig, block: int) -> bool:
+        return not model.is_moe(block)
+
+    def parameters(self) -> Sequence[ParameterSpec]:
+        width, inner, side = self.model.hidden_size, self.model.intermediate_size, "model.intermediate_size"
+        gate_up = {"gate_proj": inner, "up_proj": inner}
+        return [
+            linear_weight("gate_up_proj", width, gate_up, self.normal, Cut.COLUMN_PARALLEL, side),
+            linear_weight("down_proj", inner, width, self.normal, Cut.ROW_PARALLEL, side),
+        ]
+
+    def collectives(self) -> Sequence[tuple[str, Collective]]:
+        """Around the whole layer, since its two GEMMs run as one fused operation."""
+        return [("", Collective.GATHER_INPUT), ("", Collective.SCATTER_OUTPUT)]
+
+    def mixing_flops(self, seq_len: int) -> float:
+        return 0

@@ -1,0 +1,125 @@
+"""The spec of DeepSeek-V3.2's sparse attention: latent attention over only the keys that a lightning indexer selects.
+
+With `model.index_topk` set, it takes the place of latent attention in every block. The indexer is whole on each
+tensor-parallel rank, and scores all tokens there, so that all ranks select the same keys.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any, Literal
+
+from megatrain.errors import UserError
+from megatrain.schema.config import Config
+from megatrain.schema.fields import AnyCase, OptionalSize, Size
+from megatrain.schema.layer_keys import LayerKeys
+from megatrain.schema.model import ModelConfig
+from megatrain.schema.training import TrainConfig
+from megatrain.spec.layer import Addition, Collective
+from megatrain.spec.layers.latent_attention import LatentAttentionSpec
+from megatrain.spec.parameters import SCALARS, Compute, Constant, ParameterSpec, linear_weight, norm_weight
+
+
+class IndexerKeys(LayerKeys):
+    extends = ModelConfig
+
+    index_topk: OptionalSize = None
+    """Sparse attention: the keys that the lightning indexer selects for each query. `null` is dense attention."""
+    index_n_heads: Size = 4
+    """Heads of the indexer."""
+    index_head_dim: Size = 64
+    """Channels of an indexer head. The first `qk_rope_head_dim` are rotated."""
+
+
+class IndexerTrainingKeys(LayerKeys):
+    extends = TrainConfig
+    fixed = ("indexer_stage",)
+
+    indexer_stage: Annotated[Literal["sparse", "warmup"], AnyCase] = "sparse"
+    """In `warmup`, attention is dense and only the indexers train. In `sparse`, everything trains."""
+
+
+def warms_up(config: Config) -> bool:
+    """Whether this run trains the indexers alone, to imitate dense attention."""
+    return IndexerTrainingKeys.of(config.train).indexer_stage == "warmup"
+
+
+class SparseAttentionSpec(LatentAttentionSpec):
+    module = "megatrain.model.layers.sparse_attention:SparseAttention"
+    config_keys = (IndexerKeys, IndexerTrainingKeys)
+    auxiliary_loss = "indexer_loss"
+    compiles = False
+    addition = Addition(
+        "indexer",
+        "{source} has dense attention; the indexers are newly initialised, for train.indexer_stage=warmup to train",
+    )
+
+    def __init__(self, model: ModelConfig, block: int) -> None:
+        super().__init__(model, block)
+        keys = IndexerKeys.of(model)
+        self.topk, self.index_heads, self.index_head_dim = keys.index_topk or 0, keys.index_n_heads, keys.index_head_dim
+
+    @classmethod
+    def is_in(cls, model: ModelConfig, block: int) -> bool:
+        return super().is_in(model, block) and IndexerKeys.of(model).index_topk is not None
+
+    @classmethod
+    def check_model(cls, model: ModelConfig) -> None:
+        keys = IndexerKeys.of(model)
+        if not keys.index_topk:
+            return
+        if not model.q_lora_rank:
+            raise ValueError("index_topk needs the query latent, which the indexer reads; try model.q_lora_rank=128")
+        if keys.index_head_dim < model.qk_rope_head_dim:
+            raise ValueError(f"index_head_dim is less than qk_rope_head_dim; try {model.qk_rope_head_dim} or more")
+        if not any(cls.is_in(model, block) for block in range(model.n_blocks)):
+            raise ValueError("index_topk has no effect, as no block has latent attention; try model.index_topk=null")
+
+    @classmethod
+    def check_run(cls, config: Config) -> None:
+        keys = IndexerKeys.of(config.model)
+        if warms_up(config) and (not keys.index_topk or config.train.freeze_trunk):
+            raise UserError(
+                "train.indexer_stage=warmup trains the indexers: set model.index_topk, and not freeze_trunk"
+            )
+        if keys.index_topk and config.precision.rounds_indexer and keys.index_head_dim.bit_count() > 1:
+            size = 1 << keys.index_head_dim.bit_length()
+            raise UserError(f"fp4_qat rotates the indexer by a Hadamard matrix; try model.index_head_dim={size}")
+
+    @classmethod
+    def keys_kept_from_run(cls, run: ModelConfig, source: ModelConfig, given: Collection[str]) -> dict[str, Any]:
+        """A run may select another number of keys than its source. It sizes the indexer only if the source has none."""
+        keys = IndexerKeys.of(run)
+        free = ["index_topk"] if IndexerKeys.of(source).index_topk else IndexerKeys.model_fields
+        return {name: getattr(keys, name) for name in free if keys.index_topk or f"model.{name}" in given}
+
+    def parameters(self) -> Sequence[ParameterSpec]:
+        width, normal, heads, size = self.model.hidden_size, self.normal, self.index_heads, self.index_head_dim
+        indexer = [
+            linear_weight("wq_b", self.model.q_lora_rank or 0, heads * size, normal),
+            linear_weight("wk", width, size, normal),
+            norm_weight("k_norm", size),
+            ParameterSpec("k_norm.bias", (size,), Constant(0), SCALARS),
+            linear_weight("weights_proj", width, heads, normal, compute=Compute.UNQUANTISED),
+        ]
+        return [*super().parameters(), *(parameter.under("indexer") for parameter in indexer)]
+
+    def trained_alone(self, config: Config) -> str | None:
+        return "indexer" if warms_up(config) else None
+
+    def collectives(self) -> Sequence[tuple[str, Collective]]:
+        gathered = [("indexer.wk", Collective.GATHER_OUTPUT), ("indexer.weights_proj", Collective.GATHER_OUTPUT)]
+        return [*super().collectives(), *gathered]
+
+    def mixing_flops(self, seq_len: int) -> float:
+        """The indexer scores every earlier key. The heads then read the selected ones in the latent space."""
+        model, top = self.model, min(self.topk, seq_len)
+        selected = top - top * (top - 1) / 2 / seq_len  # on average, as the first queries see fewer than `top` keys
+        scoring = self.index_heads * self.index_head_dim * (seq_len + 1)
+        return scoring + 2 * model.num_attention_heads * (2 * model.kv_lora_rank + model.qk_rope_head_dim) * selected
+
+    @property
+    def cache_width(self) -> int:
+        return super().cache_width + self.index_head_dim
+
+    @property
+    def score_heads(self) -> int:
+        return max(super().score_heads, self.index_heads)

@@ -1,0 +1,182 @@
+"""The description of one tensor of the model: its shape, initial values, optimizer group, and how it is cut and cast.
+
+Every tensor is a vector or a matrix. Matrices that share an input are stacked along rows, so that one GEMM runs them
+all: gate and up, say, or the same projection of every expert. The spec remembers these logical matrices, since tensor
+parallelism cuts each of them, and Hugging Face folders store each under a name of its own.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Any, NamedTuple, Self
+
+from megatrain.schema.training import OptimizerConfig
+
+
+@dataclass(frozen=True)
+class Normal:
+    """Initial values from a normal distribution around 0."""
+
+    std: float
+
+
+@dataclass(frozen=True)
+class Constant:
+    """The same initial value everywhere."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class Quantiles:
+    """Initial values from any distribution."""
+
+    inverse_cdf: Callable[[Any], Any]
+    """From an FP64 tensor of probabilities to the values at those quantiles."""
+
+
+@dataclass(frozen=True)
+class MergedVocabulary:
+    """For each token, an id that it shares with the tokens that differ from it only in case, accents or spacing."""
+
+
+Initialiser = Normal | Constant | Quantiles | MergedVocabulary
+
+
+@dataclass(frozen=True)
+class OptimizerGroup:
+    """Tensors that the optimizer treats alike."""
+
+    name: str
+    decays: bool
+    """Whether `optimizer.weight_decay` applies."""
+    lr_factor: Callable[[OptimizerConfig], float] | None = None
+    """Gives the group's learning rate as a multiple of the schedule's, if it is not 1."""
+
+
+MATRICES = OptimizerGroup("matrices", decays=True)
+EMBEDDINGS = OptimizerGroup("embedding and head", decays=True)
+FILTERS = OptimizerGroup("convolution filters", decays=True)
+NORMS = OptimizerGroup("norm weights", decays=False)
+SCALARS = OptimizerGroup("biases and scalars", decays=False)
+NOT_OPTIMIZED = OptimizerGroup("not optimized", decays=False)
+"""For state that is saved with the weights but has no gradient, such as a router's bias."""
+
+
+class Cut(Enum):
+    """How the ranks of a pipeline stage divide a tensor. Data parallelism then shards what each rank is left with."""
+
+    WHOLE = auto()
+    """Each tensor-parallel rank has all of it, and their gradients are summed."""
+    COLUMN_PARALLEL = auto()
+    """Tensor parallelism cuts the outputs, which are the rows of the stored matrix. It cuts each logical matrix."""
+    ROW_PARALLEL = auto()
+    """Tensor parallelism cuts the inputs, which are the stored columns, so each rank's output is a partial sum."""
+    EXPERT_PARALLEL = auto()
+    """Expert parallelism gives each rank whole experts."""
+    LOOKUP_TABLE = auto()
+    """All ranks of the stage share the rows. It is never gathered, and only the rows that were read get a gradient."""
+
+
+class Compute(Enum):
+    """The format in which a tensor is used. Its master copy is always FP32."""
+
+    FP32 = auto()
+    """The master itself, as for norms and the router."""
+    UNQUANTISED = auto()
+    """The dtype of the activations, as for the embedding and head."""
+    QUANTISED = auto()
+    """The recipe's format for weights."""
+
+
+class LogicalMatrix(NamedTuple):
+    """One of the matrices that a tensor stacks."""
+
+    name: str
+    """As published. In a stack of experts, `{expert}` stands for the expert's number."""
+    rows: int
+
+
+@dataclass(frozen=True)
+class ParameterSpec:
+    """One tensor, whole, as a checkpoint holds it."""
+
+    name: str
+    """Its path within whatever lists it, as in `state_dict`."""
+    shape: tuple[int, ...]
+    init: Initialiser
+    group: OptimizerGroup
+    cut: Cut = Cut.WHOLE
+    compute: Compute = Compute.FP32
+    stacks: tuple[LogicalMatrix, ...] = ()
+    """The logical matrices from top to bottom, of one expert if it has experts. By default it is one, named alike."""
+    experts: int = 0
+    """The number of routed experts that it stacks."""
+    cut_side: str = ""
+    """What tensor parallelism cuts, in terms of config keys, for the error when it does not divide."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.init, Initialiser):
+            raise TypeError(f"{self.name} has no initialiser; give it one, such as Normal(0.02) or Constant(0)")
+        if not isinstance(self.group, OptimizerGroup):
+            raise TypeError(f"{self.name} has no optimizer group; give it one, such as MATRICES or SCALARS")
+        if len(self.shape) not in (1, 2):
+            raise TypeError(f"{self.name} has the shape {self.shape}; flatten it to a vector or a matrix")
+        if self.stacks and (self.experts or 1) * sum(matrix.rows for matrix in self.stacks) != self.rows:
+            raise TypeError(f"the logical matrices of {self.name} do not add up to its {self.rows} rows")
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0]
+
+    @property
+    def columns(self) -> int:
+        """A vector counts as a single column."""
+        return math.prod(self.shape[1:])
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def is_optimized(self) -> bool:
+        return self.group != NOT_OPTIMIZED
+
+    def logical_matrices(self) -> Iterator[tuple[str, range]]:
+        """The published name and the rows of each logical matrix, over all experts."""
+        start = 0
+        for expert in range(self.experts or 1):
+            for name, rows in self.stacks or [LogicalMatrix(self.name, self.rows)]:
+                yield name.format(expert=expert), range(start, start + rows)
+                start += rows
+
+    def under(self, path: str) -> Self:
+        """The same tensor, named from the module that holds its layer at `path`."""
+        stacks = tuple(LogicalMatrix(f"{path}.{name}", rows) for name, rows in self.stacks)
+        return replace(self, name=f"{path}.{self.name}", stacks=stacks)
+
+
+def norm_weight(name: str, width: int) -> ParameterSpec:
+    """The weight of the norm at `name`."""
+    return ParameterSpec(f"{name}.weight", (width,), Constant(1), NORMS)
+
+
+def linear_weight(
+    name: str,
+    inputs: int,
+    outputs: int | dict[str, int],
+    init: Initialiser,
+    cut: Cut = Cut.WHOLE,
+    cut_side: str = "",
+    compute: Compute = Compute.QUANTISED,
+    experts: int = 0,
+) -> ParameterSpec:
+    """The weight [outputs, inputs] of the linear layer at `name`, or one such for each of several experts.
+
+    To stack logical matrices, give `outputs` as the published name and the size of each. Those of size 0 are left out.
+    """
+    sizes = {name: outputs} if isinstance(outputs, int) else outputs
+    stacks = tuple(LogicalMatrix(f"{published}.weight", rows) for published, rows in sizes.items() if rows)
+    shape = (experts or 1) * sum(sizes.values()), inputs
+    return ParameterSpec(f"{name}.weight", shape, init, MATRICES, cut, compute, stacks, experts, cut_side)
