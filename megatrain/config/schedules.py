@@ -58,7 +58,11 @@ RankSchedule = list[Computation | Pair[Computation]]
 
 
 def rank_schedule(schedule: str, pp: int, rank: int, micro_batches: int) -> RankSchedule:
-    """Returns what one of `pp` ranks computes in a step, in order. `schedule` is a value of `parallel.schedule`."""
+    """Returns what one of `pp` ranks computes in a step, in order. `schedule` is a value of `parallel.schedule`.
+
+    The order is right only for a number of micro-batches that `config/layout.py` accepts for the schedule. Others are
+    not refused here, as the planner sizes up a layout before it checks it.
+    """
     if pp == 1:  # plain gradient accumulation
         return _one_forward_one_backward(pp, rank, micro_batches)
     return _SCHEDULES[schedule](pp, rank, micro_batches)
@@ -97,9 +101,7 @@ def _interleaved(pp: int, rank: int, micro_batches: int) -> RankSchedule:
     backward through them in the opposite order.
     """
     rounds = max(1, micro_batches // pp)
-    round_size, left_over = divmod(micro_batches, rounds)
-    if left_over:
-        raise ValueError(f"interleaved cannot deal {micro_batches} micro-batches into {rounds} even rounds")
+    round_size = micro_batches // rounds
     forwards = ([F0] * round_size + [F1] * round_size) * rounds
     backwards = ([B1] * round_size + [B0] * round_size) * rounds
 
@@ -148,8 +150,6 @@ def _dualpipev(pp: int, rank: int, micro_batches: int) -> RankSchedule:
     The stages lie as in ZB-V. In the steady state, each forward on one chunk is paired with a backward on the other.
     Backward is split only while the pipeline fills and drains.
     """
-    if micro_batches < 2 * pp:
-        raise ValueError(f"dualpipev needs {2 * pp} micro-batches on {pp} ranks, and has {micro_batches}")
     later_ranks = pp - 1 - rank
 
     warmup = [F0] * (2 * later_ranks)  # until the first micro-batch has come back up the V

@@ -146,4 +146,6 @@ def _numbered(layout: Layout, rank: int, micro_batches: int) -> deque[Scheduled]
             numbered.append(Pair(number(entry.forward), number(entry.backward)))
         else:
             numbered.append(number(entry))
+    if any(next(counter) != micro_batches for counter in (*forwards, *backwards)):
+        raise ValueError(f"{layout.parallel.schedule} cannot run {micro_batches} micro-batches on this layout")
     return numbered

@@ -6,7 +6,7 @@ import torch
 
 from megatrain.config import load_config
 from megatrain.config.layout import resolve_layout
-from megatrain.config.schedules import BACKWARD, DGRAD, FORWARD, WGRAD, computations, rank_schedule, unpaired
+from megatrain.config.schedules import BACKWARD, DGRAD, FORWARD, WGRAD, computations, unpaired
 from megatrain.errors import UserError
 from megatrain.parallel import pipeline
 from megatrain.parallel.actions import Receive, StageWork, all_actions, input_of, rank_actions
@@ -41,6 +41,12 @@ def test_every_micro_batch_goes_forward_and_backward_through_every_stage(schedul
     assert bool(work[WGRAD]) == (schedule in ("zero_bubble", "dualpipev"))
 
 
+@pytest.mark.parametrize(("schedule", "batches"), [("interleaved", 9), ("dualpipev", 5)])
+def test_a_number_of_micro_batches_that_a_schedule_cannot_run_is_refused(schedule, batches):
+    with pytest.raises(ValueError, match=f"{schedule} cannot run {batches} micro-batches"):
+        all_actions(bare_layout(schedule, 4), batches)
+
+
 def most_receive_buffers(actions, stages):
     """The most messages at a time whose receive has been posted, and which no computation has taken yet."""
     held, most = set(), 0
@@ -62,8 +68,6 @@ def test_the_computations_and_pairs_are_torchs_and_hold_no_more_receive_buffers(
         try:
             expected = torchs_actions(layout, batches)
         except ValueError:  # too few micro-batches, or uneven rounds
-            with pytest.raises(ValueError, match="micro-batches"):
-                rank_schedule(schedule, pp, 0, batches)
             continue
         for rank, (ours, torchs) in enumerate(zip(all_actions(layout, batches), expected, strict=True)):
             assert without_transfers(ours) == without_transfers(torchs), (batches, rank)
