@@ -229,8 +229,8 @@ def published_config(config: ModelConfig, kind: str) -> dict[str, Any]:
         tree |= {"n_group": 1, "topk_group": 1}
     if kind == KIMI:
         linear = {theirs: tree.pop(ours) for ours, theirs in _KIMI_LINEAR_NAMES.items()}
-        for key, attention in (("kda_layers", "linear"), ("full_attn_layers", "dense")):
-            linear[key] = [block + 1 for block in range(config.n_blocks) if config.attention_of(block) == attention]
+        for key, attention in (("kda_layers", "linear_attention"), ("full_attn_layers", "full_attention")):
+            linear[key] = [block + 1 for block in range(config.n_blocks) if config.layer_type_of(block) == attention]
         renamed = {_KIMI_NAMES.get(key, key): value for key, value in tree.items()}
         return renamed | {"linear_attn_config": linear, "pad_token_id": None}
     tree["rope_theta"] = config.rope_parameters.rope_theta

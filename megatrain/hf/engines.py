@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from megatrain.config import ModelConfig
 from megatrain.hf.config import KIMI, V2
 from megatrain.hf.names import PublishedTensor
-from megatrain.model.attention import LATENT_NORM_EPS
+from megatrain.spec.layers.latent_attention import LATENT_NORM_EPS
 from megatrain.spec.sizes import TILE
 
 KIMI_OUTPUT_NORM_EPS = 1e-5
@@ -26,7 +26,7 @@ def misread_in_fp8(name: str, config: ModelConfig, kind: str) -> bool:
     """
     if kind != KIMI or ".self_attn." not in name:
         return False
-    linear = config.attention_of(int(name.split(".")[1])) == "linear"
+    linear = config.layer_type_of(int(name.split(".")[1])) == "linear_attention"
     return name.endswith(("qkv_proj.weight", "latent_proj.weight") if linear else "kv_b_proj.weight")
 
 

@@ -65,7 +65,7 @@ def parts(name: str, shape: tuple[int, ...], config: ModelConfig, kind: str) -> 
     parent, _, layer = published.removesuffix(".weight").rpartition(".")
     rank, size, names = config.q_lora_rank or 0, config.linear_head_dim, None
     sizes = None  # equal, unless they are given
-    if layer == "latent_proj" and config.attention_of(int(block)) == "linear":
+    if layer == "latent_proj" and config.layer_type_of(int(block)) == "linear_attention":
         names, sizes = ["f_a_proj", "g_a_proj", "b_proj"], [size, size, config.linear_num_heads]
     elif layer == "latent_proj":
         names, sizes = ["q_a_proj", "kv_a_proj_with_mqa"], [rank, shape[0] - rank]

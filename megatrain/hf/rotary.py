@@ -13,7 +13,7 @@ Read = Callable[[str, range], Tensor]
 def interleaved_order(name: str, rows: int, config: ModelConfig) -> Tensor | None:
     """For a matrix that makes rotary channels in two halves, the order of its rows that puts each pair side by side."""
     layer = name.removesuffix(".weight").partition(".self_attn.")[2]
-    if layer not in ("q_proj", "latent_proj") or config.attention_of(int(name.split(".")[1])) == "linear":
+    if layer not in ("q_proj", "latent_proj") or config.layer_type_of(int(name.split(".")[1])) == "linear_attention":
         return None
     # The rotary channels end each head's query, and end the latent projection.
     order, width = (
