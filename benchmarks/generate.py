@@ -31,7 +31,8 @@ import torch
 import transformers
 
 from megatrain.infer.export import export
-from megatrain.infer.generation import GenerationReport, Generator, Options, make_requests
+from megatrain.infer.generation import GenerationReport, Generator, Options
+from megatrain.infer.request import make_requests
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import Saved, open_model
 from megatrain.infer.sequences import validation_sequences

@@ -59,8 +59,8 @@ def generate(
     if cache_gib is not None and not cache_gib > 0:
         raise UserError(f"--cache-gib {cache_gib} must be positive")
 
-    from megatrain.infer.drafting import Request
-    from megatrain.infer.generation import Generator, Options, make_requests
+    from megatrain.infer.generation import Generator, Options
+    from megatrain.infer.request import Request, make_requests
     from megatrain.infer.sampling import Sampling
     from megatrain.infer.saved import open_model
     from megatrain.infer.text import TextStream, encode_prompts

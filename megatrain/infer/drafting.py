@@ -1,43 +1,14 @@
 """Requests, and the MTP chain's drafts for them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from megatrain.infer.request import Request
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.stage import InferenceStage, Row
 from megatrain.model.model import Pass
-
-
-@dataclass(eq=False)
-class Request:
-    number: int
-    tokens: list[int]
-    """The prompt, then what has been generated."""
-    prompt_length: int
-    max_length: int
-    slot: int = 0
-    start: int = 0
-    """Its first row of the cache."""
-    cached: int = 0
-    """Tokens in the trunk's cache. After the prompt, that is all but the last."""
-    settled: list[int] = field(default_factory=list)
-    """For each MTP depth, the positions of its cache that rest on no draft."""
-    finish_reason: str | None = None
-
-    @property
-    def new_tokens(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
-
-    @property
-    def left(self) -> int:
-        return self.max_length - len(self.tokens)
-
-    def lag(self, depth: int) -> int:
-        """Positions that the first `depth` modules must read before they can draft."""
-        return self.cached - min(self.settled[:depth])
 
 
 def _chain(stage: InferenceStage, windows: list[Row], sequences: list[list[int]], depth: int) -> Iterator[Tensor]:
@@ -55,16 +26,16 @@ def _chain(stage: InferenceStage, windows: list[Row], sequences: list[list[int]]
 
 
 def _window(request: Request, depth: int, count: int) -> Row:
-    first = request.cached - request.lag(depth)
+    first = request.cached - request.mtp_lag(depth)
     return Row(request.slot, request.start, first, request.tokens[first : first + count])
 
 
 def catch_up(stage: InferenceStage, requests: list[Request], depth: int, chunk: int) -> None:
     """Brings the chain near the end of each sequence that it is far behind on, after a prompt or plain decoding."""
-    while behind := [request for request in requests if request.lag(depth) > 3 * depth + 1]:
-        behind.sort(key=lambda request: -request.lag(depth))
-        group = behind[: max(1, chunk // behind[0].lag(depth))]
-        windows = [_window(request, depth, min(chunk, request.lag(depth) - depth)) for request in group]
+    while behind := [request for request in requests if request.mtp_lag(depth) > 3 * depth + 1]:
+        behind.sort(key=lambda request: -request.mtp_lag(depth))
+        group = behind[: max(1, chunk // behind[0].mtp_lag(depth))]
+        windows = [_window(request, depth, min(chunk, request.mtp_lag(depth) - depth)) for request in group]
         list(_chain(stage, windows, [request.tokens for request in group], depth))
         for request, window in zip(group, windows, strict=True):
             request.settled[:depth] = [window.cached + len(window.ids)] * depth
@@ -74,12 +45,12 @@ def draft(
     stage: InferenceStage, requests: list[Request], depth: int, sampling: Sampling, vocab: int
 ) -> tuple[list[list[int]], Tensor]:
     """Each request's next `depth` tokens, and the weights [B, depth, V] that they were drawn from."""
-    windows = [_window(request, depth, request.lag(depth)) for request in requests]
+    windows = [_window(request, depth, request.mtp_lag(depth)) for request in requests]
     width = max(len(window.ids) for window in windows)
     last = [i * width + len(window.ids) - 1 for i, window in enumerate(windows)]
     sequences, weights = [request.tokens for request in requests], []
     for k, hidden in enumerate(_chain(stage, windows, sequences, depth)):
-        weights.append(sampling.weigh(stage.logits(hidden, last, vocab)))
+        weights.append(sampling.distribution(stage.logits(hidden, last, vocab)))
         picks = sampling.draw(weights[-1], [(request.number, len(request.tokens)) for request in requests])
         for request, token in zip(requests, picks.tolist(), strict=True):
             request.tokens.append(token)  # for the next depth to read

@@ -1,5 +1,14 @@
-"""Continuous batching: admits requests, forms passes, keeps several in flight, and samples at the last stage."""
+"""Continuous batching: decides which requests go through the model together, and samples their tokens.
 
+The scheduler runs on rank 0, which holds the last pipeline stage. A request waits until the KV cache has room for it,
+and is then running until it finishes. A running request is either ready for a forward pass or in one.
+
+There are two kinds of pass, and prefill goes first. A prefill pass reads chunks of prompts. A decode pass reads each
+request's last token, followed by the MTP modules' drafts if there are any, and gains the accepted drafts and one token
+more. Several passes are in flight at once, so that every stage of a pipeline has one to work on.
+"""
+
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -7,92 +16,129 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from megatrain.infer.drafting import Request, catch_up, draft
+from megatrain.infer.drafting import catch_up, draft
 from megatrain.infer.pacing import Pacer
+from megatrain.infer.request import Request
 from megatrain.infer.ring import Ring
-from megatrain.infer.sampling import Sampling
+from megatrain.infer.sampling import Place, Sampling
 from megatrain.infer.stage import Row
 
 
 @dataclass(frozen=True)
 class Policy:
+    """How the scheduler samples, drafts and prefills."""
+
     sampling: Sampling
     vocab: int
     """Ids from here on are never drawn."""
     eos_id: int | None
     depths: int
+    """The most tokens to draft for a request in one pass."""
     adaptive: bool
-    """Draft less than `depths` when that is quicker."""
-    chunk: int
-    """Most tokens of prompts in one pass."""
+    """Whether to draft fewer than `depths` when that is quicker."""
+    prefill_chunk: int
+    """The most tokens in a prefill pass, padding included."""
 
 
 @dataclass
-class Counts:
+class DecodeCounts:
+    """What the scheduler counts for the report. The two lists are by MTP depth."""
+
     drafted: list[int]
     accepted: list[int]
     decoded: int = 0
-    """Tokens from passes after the prompt's."""
+    """The tokens that decode passes gained."""
     sequence_passes: int = 0
-    """Those passes, counted once for each sequence in them."""
+    """The decode passes, each counted once for every request in it."""
     most_running: int = 0
+
+    @property
+    def acceptance(self) -> list[float | None]:
+        """By depth, the share of the drafts that were kept, or None if there were no drafts."""
+        return [kept / made if made else None for kept, made in zip(self.accepted, self.drafted, strict=True)]
+
+    @property
+    def tokens_per_pass(self) -> float:
+        """The tokens that a request gained from a decode pass, on average."""
+        return self.decoded / self.sequence_passes if self.sequence_passes else 1.0
 
 
 @dataclass
-class _Flight:
+class _PassInFlight:
+    """A forward pass that has been formed and not yet sampled from. Its lists have one entry for each request."""
+
     requests: list[Request]
     rows: list[Row]
     drafts: list[list[int]]
-    weights: Tensor | None = None
-    decoding: bool = False
-    seconds: float = 0.0
-    catch_up: float = 0.0
-    compilations: int = 0  # before it began
-    arrive: Callable[[], Tensor | None] = field(init=False)
+    draft_distributions: Tensor | None = None  # [requests, depth, vocab]
+    is_decode: bool = False
+    draft_seconds: float = 0.0
+    catch_up_seconds: float = 0.0
+    compilations_before: int = 0
+    wait_for_input: Callable[[], Tensor | None] = field(init=False)  # of the last stage
+
+    @property
+    def depth(self) -> int:
+        """How many tokens were drafted for each request."""
+        return len(self.drafts[0])
 
 
 class Scheduler:
+    """Takes requests through the model until all have finished."""
+
     def __init__(self, ring: Ring, policy: Policy, requests: list[Request]) -> None:
-        self.ring, self.stage, self.policy = ring, ring.stage, policy
-        self.waiting, self.ready = deque(requests), list[Request]()
-        self.running: list[Request] = []  # in the order of their rows of the cache
+        self.ring = ring
+        self.stage = ring.stage
+        self.policy = policy
+        self.waiting = deque(requests)
+        self.running: list[Request] = []  # in the order of their rows of the KV cache
+        self.ready: list[Request] = []  # running, and in no pass
         self.free_slots = list(range(self.stage.storage.slots))
-        self.counts = Counts([0] * policy.depths, [0] * policy.depths)
-        passes = max(request.max_length - request.prompt_length for request in requests)
-        self.pacer = Pacer(policy.depths, passes) if policy.adaptive and policy.depths else None
+        self.counts = DecodeCounts([0] * policy.depths, [0] * policy.depths)
+        most_new_tokens = max(request.max_length - request.prompt_length for request in requests)
+        self.pacer = Pacer(policy.depths, most_new_tokens) if policy.adaptive and policy.depths else None
 
     def run(self) -> Iterator[Request]:
-        """Yields a request each time that it has grown."""
-        flights = deque[_Flight]()
+        """Completes the requests, and yields one each time that it has gained tokens."""
+        in_flight = deque[_PassInFlight]()
         while self.waiting or self.running:
             self._admit()
-            while self.ready and len(flights) < self.ring.max_in_flight:
+            while self.ready and len(in_flight) < self.ring.max_in_flight:
                 with self.stage.working():
-                    flights.append(flight := self._prefill() or self._decode())
-                flight.arrive = self.ring.submit(flight.rows)
-            flight, start = flights.popleft(), time.perf_counter()
-            hidden = flight.arrive()
+                    newest = self._form_prefill() or self._form_decode()
+                newest.wait_for_input = self.ring.submit(newest.rows)
+                in_flight.append(newest)
+            oldest = in_flight.popleft()
+            start = time.perf_counter()
+            hidden = oldest.wait_for_input()
             with self.stage.working():
-                grown = self._finish(flight, self.stage.run(flight.rows, hidden), start)
+                grown = self._finish(oldest, self.stage.run(oldest.rows, hidden), start)
             yield from grown
 
     def _admit(self) -> None:
-        """First come, first served, into the first gap of the cache that holds the request at its longest."""
+        """Admits requests in the order given, each into the first gap of the KV cache that holds it at its longest."""
+        depths = self.policy.depths  # a request needs rows for its drafts too
         while self.waiting and self.free_slots:
-            request, depths = self.waiting[0], self.policy.depths
+            request = self.waiting[0]
+            # Gap i lies before running request i, and the last gap ends at the spare row.
             starts = [0, *(other.start + other.max_length + depths for other in self.running)]
             ends = [*(other.start for other in self.running), self.stage.spare]
             gap = next((i for i, end in enumerate(ends) if end - starts[i] >= request.max_length + depths), None)
             if gap is None:
                 return
-            request.slot, request.start, request.settled = self.free_slots.pop(), starts[gap], [0] * depths
+            request.slot = self.free_slots.pop()
+            request.start = starts[gap]
+            request.settled = [0] * depths
             self.running.insert(gap, self.waiting.popleft())
             self.ready.append(request)
             self.counts.most_running = max(self.counts.most_running, len(self.running))
 
-    def _prefill(self) -> _Flight | None:
-        """The next chunks of as many prompts as fit into one pass, padding included."""
-        requests, rows, width, chunk = [], list[Row](), 0, self.policy.chunk
+    def _form_prefill(self) -> _PassInFlight | None:
+        """Takes the next chunks of as many prompts as fit into one pass, padding included. None if no prompt is due."""
+        chunk = self.policy.prefill_chunk
+        requests: list[Request] = []
+        rows: list[Row] = []
+        width = 0
         for request in self.ready:
             if request.cached < request.prompt_length:
                 ids = request.tokens[request.cached : request.cached + chunk]
@@ -103,75 +149,92 @@ class Scheduler:
         if not requests:
             return None
         self.ready = [request for request in self.ready if request not in requests]
-        return _Flight(requests, rows, [[] for _ in requests])
+        return _PassInFlight(requests, rows, drafts=[[] for _ in requests])
 
-    def _decode(self) -> _Flight:
-        share = -(-len(self.running) // self.ring.max_in_flight)
+    def _form_decode(self) -> _PassInFlight:
+        """Takes an even share of the running requests, so that there are some for every pass in flight, and drafts."""
+        share = math.ceil(len(self.running) / self.ring.max_in_flight)
         requests, self.ready = self.ready[:share], self.ready[share:]
-        flight, policy = _Flight(requests, [], [[] for _ in requests], decoding=True), self.policy
-        flight.compilations = self._compilations()
-        if depth := self._depth(requests):
+        batch = _PassInFlight(requests, rows=[], drafts=[[] for _ in requests], is_decode=True)
+        batch.compilations_before = self._compilations()
+        if depth := self._draft_depth(requests):
+            policy = self.policy
             start = time.perf_counter()
-            catch_up(self.stage, requests, depth, policy.chunk)
+            catch_up(self.stage, requests, depth, policy.prefill_chunk)
             caught_up = time.perf_counter()
-            flight.drafts, flight.weights = draft(self.stage, requests, depth, policy.sampling, policy.vocab)
-            flight.catch_up, flight.seconds = caught_up - start, time.perf_counter() - caught_up
-        flight.rows = [
-            Row(r.slot, r.start, r.cached, r.tokens[-1:] + d) for r, d in zip(requests, flight.drafts, strict=True)
-        ]
-        return flight
+            batch.drafts, batch.draft_distributions = draft(self.stage, requests, depth, policy.sampling, policy.vocab)
+            batch.catch_up_seconds = caught_up - start
+            batch.draft_seconds = time.perf_counter() - caught_up
+        for request, drafts in zip(requests, batch.drafts, strict=True):
+            batch.rows.append(Row(request.slot, request.start, request.cached, [request.tokens[-1], *drafts]))
+        return batch
 
-    def _depth(self, requests: list[Request]) -> int:
-        left = [request.left for request in requests]
-        depth = min(self.pacer.choose() if self.pacer else self.policy.depths, max(left) - 1)
+    def _draft_depth(self, requests: list[Request]) -> int:
+        """Returns how many tokens to draft for each of these requests."""
+        left = [request.tokens_left for request in requests]
+        depth = self.pacer.choose() if self.pacer else self.policy.depths
+        depth = min(depth, max(left) - 1)  # the trunk itself gives one token
         if self.pacer and depth:
-            # The chain must first read what it has not seen, and a short answer cannot repay a long prompt.
-            layers = self.stage.model.config.num_hidden_layers
-            return depth if sum(request.lag(depth) for request in requests) <= layers * sum(left) else 0
+            # The MTP modules must first read what they have not seen, and a short answer cannot repay a long prompt.
+            unread = sum(request.mtp_lag(depth) for request in requests)
+            if unread > self.stage.model.config.num_hidden_layers * sum(left):
+                return 0
         return depth
 
-    def _finish(self, flight: _Flight, hidden: Tensor, start: float) -> list[Request]:
-        """Samples for the requests whose prompts are read, and returns those."""
-        width, depth = len(hidden) // len(flight.rows), len(flight.drafts[0])
-        grown, wanted, places = [], list[int](), list[tuple[int, int]]()
-        for i, (request, row) in enumerate(zip(flight.requests, flight.rows, strict=True)):
+    def _finish(self, batch: _PassInFlight, hidden: Tensor, start: float) -> list[Request]:
+        """Samples for each request of a pass whose prompt is now read, and returns those requests.
+
+        `hidden` [requests · width, d] is the trunk's output, and `start` is when rank 0 began to wait for the pass.
+        """
+        width = len(hidden) // len(batch.rows)
+        predictions = batch.depth + 1  # for each request: one to check each draft, and one more
+        grown: list[Request] = []
+        wanted: list[int] = []  # rows of `hidden`
+        places: list[Place] = []
+        for index, (request, row) in enumerate(zip(batch.requests, batch.rows, strict=True)):
             request.cached += len(row.ids)
             if request.cached >= request.prompt_length:
                 grown.append(request)
-                wanted += range(i * width + len(row.ids) - depth - 1, i * width + len(row.ids))
-                places += ((request.number, len(request.tokens) + k) for k in range(depth + 1))
+                end = index * width + len(row.ids)
+                wanted += range(end - predictions, end)
+                places += ((request.number, len(request.tokens) + ahead) for ahead in range(predictions))
         if grown:
             sampling = self.policy.sampling
-            weights = sampling.weigh(self.stage.logits(hidden, wanted, self.policy.vocab))
-            results = sampling.verify(weights, flight.weights, flight.drafts[: len(grown)], places)
-            if flight.decoding:
-                self._count(flight, [len(tokens) - 1 for tokens in results], time.perf_counter() - start)
+            distributions = sampling.distribution(self.stage.logits(hidden, wanted, self.policy.vocab))
+            results = sampling.verify(distributions, batch.draft_distributions, batch.drafts[: len(grown)], places)
+            if batch.is_decode:
+                self._record_decode(batch, [len(tokens) - 1 for tokens in results], time.perf_counter() - start)
             for request, tokens in zip(grown, results, strict=True):
-                self.counts.decoded += self._extend(request, tokens) * flight.decoding
-        self.ready += (request for request in flight.requests if not request.finish_reason)
+                gained = self._extend(request, tokens)
+                if batch.is_decode:
+                    self.counts.decoded += gained
+        self.ready += (request for request in batch.requests if not request.finish_reason)
         return grown
 
-    def _count(self, flight: _Flight, accepted: list[int], seconds: float) -> None:
-        depth = len(flight.drafts[0])
+    def _record_decode(self, batch: _PassInFlight, accepted: list[int], trunk_seconds: float) -> None:
+        """Counts each request's `accepted` drafts, and gives the pacer the pass's time unless it compiled a kernel."""
         self.counts.sequence_passes += len(accepted)
-        for k in range(depth):
+        for k in range(batch.depth):
             self.counts.drafted[k] += len(accepted)
             self.counts.accepted[k] += sum(count > k for count in accepted)
-        if self.pacer and flight.compilations == self._compilations():
-            gain = sum(accepted) / len(accepted)
+        if self.pacer and batch.compilations_before == self._compilations():
+            passes_saved = sum(accepted) / len(accepted)
             if not self.waiting:  # then the batch lasts as long as its slowest request
-                left = [request.left for request in flight.requests]
-                gain = max(left) - max(n - count for n, count in zip(left, accepted, strict=True))
-            self.pacer.record(depth, accepted, gain, flight.seconds + seconds, flight.catch_up)
+                left = [request.tokens_left for request in batch.requests]
+                passes_saved = max(left) - max(tokens - kept for tokens, kept in zip(left, accepted, strict=True))
+            seconds = batch.draft_seconds + trunk_seconds
+            self.pacer.record(batch.depth, accepted, passes_saved, seconds, batch.catch_up_seconds)
 
     def _compilations(self) -> int:
         return self.stage.model.precision.kernels.compilations()
 
     def _extend(self, request: Request, tokens: list[int]) -> int:
-        tokens = tokens[: request.left]
+        """Appends tokens to a request, up to its end, and returns how many. A finished request frees its cache."""
+        tokens = tokens[: request.tokens_left]
         if self.policy.eos_id in tokens:
-            tokens, request.finish_reason = tokens[: tokens.index(self.policy.eos_id) + 1], "eos"
-        elif len(tokens) == request.left:
+            tokens = tokens[: tokens.index(self.policy.eos_id) + 1]
+            request.finish_reason = "eos"
+        elif len(tokens) == request.tokens_left:
             request.finish_reason = "length"
         request.tokens += tokens
         request.cached = len(request.tokens) - 1  # the rows of rejected drafts are simply written again

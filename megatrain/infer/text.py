@@ -7,8 +7,8 @@ import torch
 
 from megatrain.data import Tokenizer
 from megatrain.errors import UserError
-from megatrain.infer.drafting import Request
-from megatrain.infer.generation import Generator, Options, make_requests
+from megatrain.infer.generation import Generator, Options
+from megatrain.infer.request import Request, make_requests
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import open_model
 from megatrain.parallel.world import World

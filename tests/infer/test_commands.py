@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain.data import load_tokenizer
-from megatrain.infer.drafting import Request
 from megatrain.infer.evaluation import evaluate
+from megatrain.infer.request import Request
 from megatrain.infer.saved import open_model
 from megatrain.infer.sequences import given_sequences
 from megatrain.infer.text import TextStream, sample

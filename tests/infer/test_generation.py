@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatrain.infer import drafting, generation, scheduler
-from megatrain.infer.drafting import Request
-from megatrain.infer.generation import Generator, Options, make_requests
+from megatrain.infer.generation import Generator, Options
+from megatrain.infer.request import Request, make_requests
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import open_model
 from megatrain.infer.stage import InferenceStage
@@ -82,7 +82,7 @@ def test_drafts_are_the_training_chains_however_the_depth_varies(saved, uncached
         turns = itertools.cycle(depths)
         patch.setattr(scheduler.Pacer, "choose", lambda _: next(turns))
         patch.setattr(scheduler, "draft", checked)
-        patch.setattr(generation, "CHUNK", chunk)
+        patch.setattr(generation, "MAX_PREFILL_TOKENS", chunk)
         assert tokens(run(saved[1], Options(batch_size=batch_size), chosen=chosen)) == [uncached[i] for i in chosen]
 
 

@@ -15,12 +15,12 @@ def test_filters_match_transformers(temperature, top_k, top_p, seed):
     logits = want = torch.randn(3, 30, generator=torch.Generator().manual_seed(seed))
     for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 30), TopPLogitsWarper(top_p)):
         want = warper(None, want)
-    torch.testing.assert_close(Sampling(temperature, top_k, top_p).weigh(logits), want.softmax(-1))
+    torch.testing.assert_close(Sampling(temperature, top_k, top_p).distribution(logits), want.softmax(-1))
 
 
 def test_a_vanishing_temperature_is_greedy():
     sampling = Sampling(1e-300)
-    assert sampling.draw(sampling.weigh(torch.tensor([[1.0, 3e10, -2.0]])), [(0, 0)]).tolist() == [1]
+    assert sampling.draw(sampling.distribution(torch.tensor([[1.0, 3e10, -2.0]])), [(0, 0)]).tolist() == [1]
 
 
 def test_rejection_sampling_keeps_the_overlap_and_draws_from_p():
