@@ -5,14 +5,15 @@ docs/extending.md has a worked example.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
 from megatrain.schema.config import Config
 from megatrain.schema.layer_keys import LayerKeys, add_keys
 from megatrain.schema.model import ModelConfig
-from megatrain.spec.parameters import Normal, ParameterSpec
+from megatrain.spec.costs import NO_FOOTPRINT, ExpertExchange, Footprint, Workload
+from megatrain.spec.parameters import MATRICES, Cut, Normal, ParameterSpec
 
 
 class Slot(Enum):
@@ -62,6 +63,8 @@ class LayerSpec(ABC):
     compiles: ClassVar[bool] = True
     """Whether `train.compile` may trace it. One that loops over runs of tokens is better left eager."""
     addition: ClassVar[Addition | None] = None
+    recomputed_projections: ClassVar[tuple[str, ...]] = ()
+    """The paths of the linear layers that the module runs again in backward under `train.recompute=projections`."""
 
     def __init__(self, model: ModelConfig, block: int) -> None:
         self.model, self.block = model, block
@@ -133,6 +136,66 @@ class LayerSpec(ABC):
     def score_heads(self) -> int:
         """How many scores generation holds at once for each pair of a query and a cached key."""
         return 0
+
+    def decoding_flops(self, context: int) -> float:
+        """The `mixing_flops` of one generated token that sees `context` tokens, itself included."""
+        return self.mixing_flops(2 * context - 1)  # in a sequence this long, the average token sees as many
+
+    @abstractmethod
+    def footprint(self, work: Workload) -> Footprint:
+        """The bytes of activations that one micro-batch makes the layer hold on one rank, with the norm before it.
+
+        For a first estimate, return `self.norm_and_linear_footprint(work)`, followed by
+        `.then(work.activations(rows, width))` for each other tensor that backward needs.
+        """
+
+    def norm_and_linear_footprint(self, work: Workload) -> Footprint:
+        """The footprint of the block's norm before the layer, and of the layer's linear layers apart from experts."""
+        total = NO_FOOTPRINT
+        if self.slot is not Slot.BEFORE_ATTENTION:
+            total = work.activations(work.own_tokens, self.model.hidden_size)
+        for weight in self.parameters():
+            if weight.group != MATRICES:
+                continue
+            if weight.cut is Cut.WHOLE:
+                total = total.then(work.linear(work.own_tokens, weight.columns, weight.rows))
+            elif weight.cut is Cut.COLUMN_PARALLEL:
+                total = total.then(work.linear(work.tokens, weight.columns, weight.rows // work.tp))
+            elif weight.cut is Cut.ROW_PARALLEL:
+                total = total.then(work.linear(work.tokens, weight.columns // work.tp, weight.rows))
+        return total
+
+    def exchanged_width(self, path: str, collective: Collective) -> int:
+        """The values of each token that one of `collectives` moves, read off the weight of the submodule at `path`."""
+        if not path:
+            return self.model.hidden_size
+        for weight in self.parameters():
+            is_linear_or_norm = weight.group == MATRICES or len(weight.shape) == 1
+            if weight.name == f"{path}.weight" and is_linear_or_norm:
+                return weight.shape[-1] if collective is Collective.GATHER_INPUT else weight.rows
+        raise TypeError(
+            f"{type(self).__name__} has a collective at {path}, which is no linear layer or norm; "
+            "override exchanged_width to say how many values of each token it moves"
+        )
+
+    def extra_tensor_bytes(self, work: Workload) -> float:
+        """What a rank sends to its tensor-parallel peers in forward, besides `collectives`, that has no gradient."""
+        return 0
+
+    def expert_exchange(self, work: Workload) -> ExpertExchange | None:
+        """What a rank sends to other ranks' experts and back. A layer with expert-parallel weights must override it."""
+        if any(parameter.cut is Cut.EXPERT_PARALLEL for parameter in self.parameters()):
+            raise TypeError(f"{type(self).__name__} has experts; override expert_exchange to say what they are sent")
+        return None
+
+    def cost_key(self) -> Hashable:
+        """Equal for two blocks' layers of this kind only if they cost the same, as the planner then sizes just one."""
+        shapes = tuple(parameter.shape for parameter in self.parameters())
+        return shapes, self.mixing_flops(self.model.max_position_embeddings)
+
+    def plan_notes(self, config: Config) -> Sequence[str]:
+        """Sentences to add to the assumptions of `megatrain plan`, where its estimate is poor for this run."""
+        return ()
 
 
 LAYER_KINDS: list[type[LayerSpec]] = []

@@ -53,8 +53,16 @@ class Unit:
 
     def flops(self, seq_len: int) -> float:
         """Of one token's forward pass: 2 for each multiply-add of a GEMM, with attention counted causally."""
-        head = 2 * self.model.hidden_size * self.model.vocab if self.predicts else 0
-        return 2 * self._multiplied_size + self.mixing_flops(seq_len) + head
+        return 2 * self._multiplied_size + self.mixing_flops(seq_len) + self.head_flops
+
+    def decoding_flops(self, context: int) -> float:
+        """Like `flops`, for one generated token that sees `context` tokens."""
+        return 2 * self._multiplied_size + sum(layer.decoding_flops(context) for layer in self.layers) + self.head_flops
+
+    @property
+    def head_flops(self) -> int:
+        """The part of `flops` that is the head's GEMM."""
+        return 2 * self.model.hidden_size * self.model.vocab if self.predicts else 0
 
     def cache_bytes(self, tokens: int, bits: float) -> float:
         """What generation keeps for one request of this length, at so many bits for each value of the KV cache."""

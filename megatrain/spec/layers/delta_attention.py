@@ -12,6 +12,7 @@ from pydantic import Field
 from megatrain.schema.fields import Size
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
+from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec
 from megatrain.spec.parameters import (
     FILTERS,
@@ -24,6 +25,11 @@ from megatrain.spec.parameters import (
     linear_weight,
     norm_weight,
 )
+
+RULE_CHUNK = 64
+"""Tokens that the delta rule takes at a time."""
+RULE_COPIES = 6 * 3 + 12
+"""The FP32 copies of a channel in its backward: three for each of a chunk's six merges, and the inputs and results."""
 
 
 class DeltaAttentionKeys(LayerKeys):
@@ -96,3 +102,26 @@ class DeltaAttentionSpec(LayerSpec):
     def state_size(self) -> int:
         """Each head's matrix, and the last inputs of the three convolutions."""
         return self.channels * (self.head_dim + 3 * (self.taps - 1))
+
+    def footprint(self, work: Workload) -> Footprint:
+        """That of the rule in plain torch. fla's kernel would have a lower peak."""
+        width, value = self.model.hidden_size, work.value_bytes
+        values = work.tokens * self.channels // work.tp  # in one tensor [tokens, this rank's channels]
+
+        # The bytes that are saved for each of those values.
+        convolutions = 3 * (value * (self.taps + 1) + FP32_BYTES)  # each tap's input; SiLU's input and output
+        widened_queries_and_keys = 2 * FP32_BYTES if value < FP32_BYTES else 0
+        normed_queries_and_keys = 2 * FP32_BYTES
+        decay = 3 * FP32_BYTES  # its three steps
+        output = 3 * value + work.saved_bytes  # as it is, normed, its gate, and gated for o_proj
+        saved = values * (convolutions + widened_queries_and_keys + normed_queries_and_keys + decay + output)
+        gathered_tokens = work.tokens if work.tp > 1 else 0
+        saved += (work.own_tokens + gathered_tokens) * width * value  # the input, for latent_proj and qkv_proj
+
+        # Backward runs the rule again, and holds its steps, each chunk's state, and the scores within a chunk.
+        states, scores = 2 * self.head_dim / RULE_CHUNK, 3 * RULE_CHUNK / self.head_dim
+        in_rule = values * (FP32_BYTES * (RULE_COPIES + states + scores))
+
+        # The gradients of q, k, v, the decay and the gate, and o_proj's input; the input twice, and o_proj's gradient.
+        wgrad_operands = 6 * values + 3 * work.tokens * width
+        return Footprint(saved, saved + in_rule, wgrad_operands * work.operand_bytes)

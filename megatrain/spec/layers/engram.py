@@ -4,7 +4,7 @@ All ranks of a pipeline stage share the table's rows. Under tensor parallelism a
 the short convolution at the end needs the others'.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache, cached_property
 from itertools import count, islice
 from math import isqrt
@@ -16,6 +16,7 @@ from megatrain.schema.fields import Amount, Count, Size
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
 from megatrain.schema.training import OptimizerConfig
+from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec, Slot
 from megatrain.spec.parameters import (
     FILTERS,
@@ -112,6 +113,17 @@ class EngramSpec(LayerSpec):
 
     def active_size(self, parameter: ParameterSpec) -> int:
         return self.recalled_width if parameter.cut is Cut.LOOKUP_TABLE else parameter.size
+
+    def footprint(self, work: Workload) -> Footprint:
+        """This counts only what is saved. It leaves out the gradients of the rows, and kv_proj's operands."""
+        width, value = self.model.hidden_size, work.value_bytes
+        gating = work.own_tokens * width * (5 * value + FP32_BYTES)  # keys, values, and the gate's inputs and result
+        convolution = work.tokens * width * (CONVOLUTION_TAPS * value + FP32_BYTES)  # each tap's input, and SiLU's
+        return Footprint(gating + convolution, gating + convolution, 0)
+
+    def cost_key(self) -> Hashable:
+        """Every table is planned as the first. They differ only in their primes, which lie close together."""
+        return ()
 
 
 @cache

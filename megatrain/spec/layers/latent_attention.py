@@ -5,8 +5,10 @@ parallelism a rank computes the latents of its own tokens, gathers them, and run
 """
 
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from megatrain.schema.model import FULL_ATTENTION
+from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec
 from megatrain.spec.parameters import Cut, ParameterSpec, linear_weight, norm_weight
 
@@ -17,6 +19,7 @@ LATENT_NORM_EPS = 1e-6
 class LatentAttentionSpec(LayerSpec):
     module = "megatrain.model.layers.latent_attention:LatentAttention"
     layer_type = FULL_ATTENTION
+    recomputed_projections: ClassVar[tuple[str, ...]] = ("q_proj", "kv_b_proj")
 
     def parameters(self) -> Sequence[ParameterSpec]:
         model, normal = self.model, self.normal
@@ -55,3 +58,46 @@ class LatentAttentionSpec(LayerSpec):
     @property
     def score_heads(self) -> int:
         return self.model.num_attention_heads
+
+    def decoding_flops(self, context: int) -> float:
+        """Decoding attends in the latent space: each head scores a token's whole cache, and sums the latents."""
+        model = self.model
+        return 2 * model.num_attention_heads * (2 * model.kv_lora_rank + model.qk_rope_head_dim) * context
+
+    def footprint(self, work: Workload) -> Footprint:
+        model, tokens, value = self.model, work.tokens, work.value_bytes
+        width, q_rank = model.hidden_size, model.q_lora_rank or 0
+        qk_dim, v_dim = model.qk_head_dim, model.v_head_dim
+        latent_width = q_rank + model.kv_lora_rank + model.qk_rope_head_dim
+        heads = model.num_attention_heads // work.tp
+        head_rows = tokens * heads
+
+        norm_input = work.own_tokens * width * value
+        latents = tokens * latent_width * value
+        log_sum_exp = head_rows * FP32_BYTES
+        gathered_input = tokens * width * value if work.tp > 1 and not q_rank else 0  # which q_proj reads
+        qkv = head_rows * (2 * qk_dim + v_dim) * value
+        up_to_qkv = norm_input + latents + log_sum_exp + gathered_input + qkv
+        output = head_rows * v_dim * value
+        quantized_output = head_rows * v_dim * work.saved_bytes if work.quantized else 0  # o_proj saves this or that
+        saved = up_to_qkv + output + quantized_output
+
+        # Backward peaks in one of three places. A tensor's gradient is as large as the tensor.
+        tiles = work.gradient_bytes if work.quantized else 0
+        gathered = value if work.tp > 1 else 0
+        layer_gradient = tokens * width * (gathered + tiles)
+        in_o_proj = saved + layer_gradient + output + work.widened(tokens, width, heads * v_dim)
+        in_attention = up_to_qkv + output + (qkv + output)
+        query_gradient = head_rows * qk_dim * (value + tiles)
+        in_q_proj = up_to_qkv + query_gradient + work.widened(tokens, heads * qk_dim, q_rank or width)
+
+        wgrad_operands = (
+            work.own_tokens * (width + latent_width)  # of latent_proj
+            + tokens * ((q_rank or width) + heads * qk_dim)  # of q_proj
+            + tokens * (model.kv_lora_rank + heads * (model.qk_nope_head_dim + v_dim))  # of kv_b_proj
+            + tokens * width  # o_proj's gradient; its input is the tensor that it saved
+        )
+        delayed = wgrad_operands * work.operand_bytes + (quantized_output or output)
+        if work.recompute == "projections":
+            saved -= gathered_input + qkv
+        return Footprint(saved, max(in_o_proj, in_attention, in_q_proj), delayed)

@@ -6,6 +6,7 @@ Tensor parallelism cuts it as Megatron does: gate and up are column-parallel, an
 from collections.abc import Sequence
 
 from megatrain.schema.model import ModelConfig
+from megatrain.spec.costs import Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec, Slot
 from megatrain.spec.parameters import Cut, ParameterSpec, linear_weight
 
@@ -33,3 +34,10 @@ class MLPSpec(LayerSpec):
 
     def mixing_flops(self, seq_len: int) -> float:
         return 0
+
+    def footprint(self, work: Workload) -> Footprint:
+        width = self.model.hidden_size
+        mlp = work.swiglu_mlp(work.tokens, width, self.model.intermediate_size // work.tp)
+        gathered_input = work.tokens * width * work.value_bytes
+        gathered_gradient = gathered_input if work.tp > 1 else 0
+        return Footprint(mlp.saved + gathered_input, mlp.peak + (gathered_input + gathered_gradient), mlp.delayed)

@@ -7,8 +7,11 @@ from collections.abc import Sequence
 
 from megatrain.schema.fields import nearest_divisor
 from megatrain.schema.model import ModelConfig
+from megatrain.spec.costs import FP32_BYTES, ExpertExchange, Footprint, Workload, share_sent
 from megatrain.spec.layer import Collective, LayerSpec, Slot
 from megatrain.spec.parameters import MATRICES, NOT_OPTIMIZED, Constant, Cut, ParameterSpec, linear_weight
+from megatrain.spec.routing import ranks_visited
+from megatrain.spec.sizes import TILE
 
 ROUTER_BIAS = "gate.e_score_correction_bias"
 
@@ -67,3 +70,55 @@ class MoESpec(LayerSpec):
         if parameter.experts:
             return parameter.size // parameter.experts * self.model.num_experts_per_tok
         return parameter.size
+
+    def footprint(self, work: Workload) -> Footprint:
+        """That of evenly loaded experts."""
+        model, tokens, value = self.model, work.own_tokens, work.value_bytes
+        width, inner, chosen = model.hidden_size, model.moe_intermediate_size, model.num_experts_per_tok
+        experts = model.n_routed_experts // work.ep
+        received = tokens * ranks_visited(model, work.ep)  # a token comes to a rank once, for all its experts there
+        assignments = tokens * chosen
+        rows = _padded_rows(assignments, experts, work)
+        routed = work.swiglu_mlp(rows, width, inner, experts)
+        shared = work.swiglu_mlp(tokens, width, model.n_shared_experts * inner)
+
+        norm_input_and_output = 2 * tokens * width * value
+        router_scores = tokens * model.n_routed_experts * FP32_BYTES
+        route = 8 * chosen + 24 if work.ep > 1 else 0  # 64-bit indices by which a token goes out and comes back
+        indices_and_routing_weights = 20 * assignments + 8 * rows + received * (12 * chosen + route)
+        shared_input = tokens * width * work.saved_bytes if work.quantized and model.n_shared_experts else 0
+        routed_input = received * width * work.saved_bytes if work.quantized or work.ep > 1 else 0
+        saved = norm_input_and_output + router_scores + indices_and_routing_weights
+        saved = saved + (shared_input + shared.saved) + routed_input
+
+        arriving_gradient = received * width * work.operand_bytes if work.quantized or work.ep > 1 else 0
+        returning_gradient = received * width * 3 * value if work.ep > 1 else 0  # as made, as sent and as received
+        peak = saved + max(routed.peak + arriving_gradient, returning_gradient, shared.peak - shared.saved)
+        delayed = routed.delayed + (shared.delayed if model.n_shared_experts else 0)
+        return Footprint(saved + routed.saved, peak, delayed)
+
+    def expert_exchange(self, work: Workload) -> ExpertExchange:
+        """Tokens and output gradients go out in the recipe's format, and sums come back unquantised."""
+        model, tokens = self.model, work.tokens / work.tp
+        width, chosen = model.hidden_size, model.num_experts_per_tok
+        rows = tokens * ranks_visited(model, work.ep) * share_sent(work.ep)
+        routing_weights, expert_ids = FP32_BYTES * chosen, 2 * chosen
+        shared_flops = 6 * width * model.moe_intermediate_size * model.n_shared_experts
+        return ExpertExchange(
+            tokens=rows * (work.recipe.activations.nbytes(1, width) + routing_weights + expert_ids),
+            outputs=rows * width * work.value_bytes,
+            output_gradients=rows * work.recipe.gradients.nbytes(1, width),
+            routing_gradients=rows * FP32_BYTES * chosen,
+            overlapped_flops=shared_flops * tokens,
+        )
+
+
+def _padded_rows(assignments: int, experts: int, work: Workload) -> float:
+    """The rows of a grouped GEMM, in which each expert's are padded to whole tiles."""
+    busy_experts = min(experts, assignments)
+    worst = assignments + busy_experts * (TILE - 1)
+    if work.gpu:  # it cannot wait for the counts, so it allows for the worst
+        return worst
+    if work.quantized:
+        return max((assignments + worst) / 2, busy_experts * TILE)
+    return assignments

@@ -13,9 +13,11 @@ from megatrain.schema.fields import AnyCase, OptionalSize, Size
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
 from megatrain.schema.training import TrainConfig
+from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
 from megatrain.spec.layer import Addition, Collective
 from megatrain.spec.layers.latent_attention import LatentAttentionSpec
 from megatrain.spec.parameters import SCALARS, Compute, Constant, ParameterSpec, linear_weight, norm_weight
+from megatrain.spec.sizes import SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU
 
 
 class IndexerKeys(LayerKeys):
@@ -47,6 +49,7 @@ class SparseAttentionSpec(LatentAttentionSpec):
     config_keys = (IndexerKeys, IndexerTrainingKeys)
     auxiliary_loss = "indexer_loss"
     compiles = False
+    recomputed_projections = ()
     addition = Addition(
         "indexer",
         "{source} has dense attention; the indexers are newly initialised, for train.indexer_stage=warmup to train",
@@ -123,3 +126,42 @@ class SparseAttentionSpec(LatentAttentionSpec):
     @property
     def score_heads(self) -> int:
         return max(super().score_heads, self.index_heads)
+
+    def decoding_flops(self, context: int) -> float:
+        """It attends in the latent space in training too, so this is the average of a sequence twice as long."""
+        return self.mixing_flops(2 * context - 1)
+
+    def footprint(self, work: Workload) -> Footprint:
+        model, tokens, value = self.model, work.tokens, work.value_bytes
+        heads, top = model.num_attention_heads // work.tp, min(self.topk, work.seq_len)
+        q_rank, kv_rank = model.q_lora_rank or 0, model.kv_lora_rank
+        key_width = kv_rank + model.qk_rope_head_dim
+        index_width = self.index_heads * self.index_head_dim
+
+        # The bytes that are saved for each token.
+        latents_and_key = (q_rank + 2 * key_width) * value
+        queries = heads * (model.qk_head_dim + key_width) * value  # before and after they absorb the keys' projection
+        summed_latents = heads * kv_rank * value
+        indexer_gradient = index_width * value  # which its loss forms in forward
+        selection = 4 * top  # 32-bit positions
+        linear_inputs = (heads * model.v_head_dim + q_rank) * work.saved_bytes  # of o_proj and the indexer's wq_b
+        saved = tokens * (latents_and_key + queries + summed_latents + indexer_gradient + selection + linear_inputs)
+        # The norm's input, and its output for the indexer's weights_proj and wk.
+        saved += work.own_tokens * model.hidden_size * (2 * value + (work.saved_bytes if work.quantized else 0))
+
+        # The kernels take a run of queries at a time, and hold its selected keys and two copies of their gradient.
+        run = min(SPARSE_RUN_ON_GPU if work.gpu else SPARSE_RUN_ON_CPU, tokens * top * max(heads, key_width))
+        selected_keys = run * (2 * (work.widened_bytes or value) + FP32_BYTES)
+        head_gradients = tokens * heads * (key_width + kv_rank) * value  # of the queries and the summed latents
+        in_indexer_loss = tokens * (index_width * (FP32_BYTES + 3 * value) + FP32_BYTES * top)
+        peak = saved + selected_keys + max(head_gradients, in_indexer_loss)
+        return Footprint(saved, peak, super().footprint(work).delayed + head_gradients)
+
+    def extra_tensor_bytes(self, work: Workload) -> float:
+        """The indexer's target is the attention of all heads, so the ranks gather their FP32 sums for each key."""
+        return (work.tp - 1) * FP32_BYTES * work.tokens * min(self.topk, work.seq_len)
+
+    def plan_notes(self, config: Config) -> Sequence[str]:
+        if warms_up(config):
+            return ["The indexers' warm-up is counted as a forward pass alone, which understates it."]
+        return []

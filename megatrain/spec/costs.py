@@ -1,0 +1,122 @@
+"""The terms in which a layer's spec tells the planner its memory and traffic.
+
+The planner hands a layer a `Workload`, which is one micro-batch on one rank, and gets back a `Footprint` in bytes.
+`Workload` has building blocks for the usual tensors, and `Footprint.then` joins parts that run one after the other.
+
+A GPU's kernels write their results straight in the recipe's format. A CPU emulates: it saves the same tensors for
+backward, but holds quantised operands as BF16, and widens whatever it multiplies or rounds to FP32.
+"""
+
+from typing import NamedTuple
+
+from megatrain.recipes import FP32, Recipe
+from megatrain.spec.sizes import ELEMENTS_AT_ONCE, TILE
+
+FP32_BYTES = 4
+
+
+class Footprint(NamedTuple):
+    """The bytes of activations that one micro-batch makes a part of the model hold on one rank."""
+
+    saved: float
+    """Held from its forward until its backward."""
+    peak: float
+    """The most at any time in its forward or backward, with whatever of `saved` is held then."""
+    delayed: float
+    """The operands of its wgrad GEMMs, held from backward until those run, if the schedule puts them off."""
+
+    def then(self, later: "Footprint") -> "Footprint":
+        """The footprint of this part followed by another, which runs while this one's saved tensors are held."""
+        peak = max(self.peak, self.saved + later.peak)
+        return Footprint(self.saved + later.saved, peak, self.delayed + later.delayed)
+
+
+NO_FOOTPRINT = Footprint(0, 0, 0)
+
+
+class ExpertExchange(NamedTuple):
+    """The bytes that one rank sends in a layer's all-to-alls for one micro-batch."""
+
+    tokens: float
+    """Forward's dispatch: the tokens, with their routing weights and expert ids."""
+    outputs: float
+    """Forward's combine. The tokens' gradients, which come back in backward, are as large."""
+    output_gradients: float
+    """Backward's dispatch."""
+    routing_gradients: float
+    """The gradients of the routing weights, which come back with those of the tokens."""
+    overlapped_flops: float
+    """Not bytes, but the FLOPs that the rank computes while a dispatch is under way."""
+
+
+class Workload:
+    """One micro-batch on one rank: its tokens, how the ranks share it, and the bytes of a value in each role."""
+
+    def __init__(
+        self, tokens: int, seq_len: int, recipe: Recipe, tp: int, ep: int, recompute: str, gpu: bool = True
+    ) -> None:
+        self.tokens = tokens
+        """All of the micro-batch. A column-parallel or row-parallel GEMM runs on this many."""
+        self.own_tokens = tokens // tp
+        """The slice that a tensor-parallel rank has between layers."""
+        self.seq_len = seq_len
+        self.recipe = recipe
+        self.tp, self.ep = tp, ep
+        self.recompute = recompute
+        """The value of `train.recompute`. The planner allows for `blocks`, so a layer minds only `projections`."""
+        self.gpu = gpu
+        """False for a run on CPUs."""
+
+        self.quantized = recipe.quantized
+        self.value_bytes = recipe.dtype.bits // 8
+        """Of an activation that is not quantised."""
+        self.saved_bytes = recipe.activations.nbytes(1, TILE) / TILE
+        """Of a GEMM's input that is saved for backward, with its share of a scale."""
+        self.operand_bytes = 2 if self.quantized and not gpu else self.saved_bytes
+        """Of an operand that is about to be multiplied."""
+        self.gradient_bytes = 2 * self.operand_bytes if self.quantized else self.value_bytes
+        """Of a gradient that enters dgrad and wgrad. A quantised one is tiled twice: by rows, and by columns."""
+        self.widened_bytes = 0 if gpu or recipe.dtype == FP32 else FP32_BYTES
+        """Of the FP32 copy that a CPU multiplies, or 0 if there is none."""
+
+    def activations(self, rows: float, width: float) -> Footprint:
+        """An unquantised tensor [rows, width] that is saved for backward, where a gradient as large joins it."""
+        size = rows * width * self.value_bytes
+        return Footprint(size, 2 * size, 0)
+
+    def linear(self, rows: float, inputs: float, outputs: float) -> Footprint:
+        """A linear layer from [rows, inputs] to [rows, outputs]. It saves its input in the recipe's format."""
+        saved = rows * inputs * self.saved_bytes
+        gradients = rows * (outputs * self.gradient_bytes + inputs * self.value_bytes)
+        peak = saved + gradients + self.widened(rows, inputs, outputs)
+        return Footprint(saved, peak, rows * (inputs + outputs) * self.operand_bytes)
+
+    def swiglu_mlp(self, rows: float, width: int, inner: int, experts: int = 0) -> Footprint:
+        """A fused SwiGLU MLP on [rows, width], apart from its input. With `experts`, they share the rows evenly."""
+        saved = rows * 2 * inner * self.saved_bytes  # gate and up, from which backward forms their product again
+        gate_up_gradient = rows * 2 * inner * self.gradient_bytes
+
+        # The output's gradient is copied only to be quantised, or to be sorted by expert.
+        output_gradient = width * self.gradient_bytes if experts or self.quantized else 0
+        product_and_its_gradient = inner * (self.value_bytes + self.operand_bytes)
+        in_down_backward = rows * (output_gradient + product_and_its_gradient) + gate_up_gradient
+        if not self.gpu:  # SwiGLU's backward works in FP32 on a chunk at a time, and then joins the chunks
+            chunk = min(rows * 2 * inner, ELEMENTS_AT_ONCE)
+            temporaries = 4.5 if self.quantized else 3
+            in_down_backward += max(FP32_BYTES * chunk * temporaries, gate_up_gradient * 1.25)
+
+        input_gradient = rows * width * self.value_bytes
+        widened = self.widened(rows / max(1, experts), 2 * inner, width)
+        in_gate_up_backward = gate_up_gradient + input_gradient + widened
+
+        wgrad_operands = rows * (2 * width + 3 * inner) * self.operand_bytes  # each GEMM's input and output gradient
+        return Footprint(saved, saved + max(in_down_backward, in_gate_up_backward), wgrad_operands)
+
+    def widened(self, rows: float, inputs: float, outputs: float) -> float:
+        """The bytes of a CPU's FP32 copies of a GEMM's input, output and weight. They are 0 on a GPU."""
+        return self.widened_bytes * (rows * (inputs + outputs) + inputs * outputs)
+
+
+def share_sent(ranks: int) -> float:
+    """The share of a tensor that each rank sends in an all-gather or a reduce-scatter over a ring, or an all-to-all."""
+    return (ranks - 1) / ranks
