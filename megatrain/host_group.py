@@ -15,9 +15,10 @@ LAZY_CONNECTIONS = "TORCH_GLOO_LAZY_INIT"
 
 
 class HostGroup:
-    """All ranks create one together and call its methods in the same order, each group from one thread at a time.
+    """A group of all ranks that broadcasts (`share`) and gathers (`collect`) Python objects, from and to rank 0.
 
-    In a process that has no other ranks it sends nothing.
+    All ranks create one together and call its methods in the same order, each group from one thread at a time. In a
+    process that has no other ranks it sends nothing.
     """
 
     def __init__(self) -> None:
@@ -57,14 +58,25 @@ class HostGroup:
 
 
 def tree_neighbours(rank: int, size: int) -> tuple[int | None, list[int]]:
-    """Returns a rank's parent and children. A rank and its children's subtrees, in order, are consecutive ranks."""
-    subtree = rank & -rank if rank else size
-    children = [rank + 2**level for level in range(size.bit_length()) if 2**level < min(subtree, size - rank)]
-    return rank - subtree if rank else None, children
+    """Returns a rank's parent, which is None for rank 0, and its children, in the binomial tree over `size` ranks.
+
+    A rank and its children's subtrees, in order, are consecutive ranks. Of 8 ranks, 0 has the children 1, 2 and 4, and
+    4 has 5 and 6.
+    """
+    if rank == 0:
+        parent, subtree_size = None, size
+    else:
+        lowest_set_bit = rank & -rank
+        parent, subtree_size = rank - lowest_set_bit, min(lowest_set_bit, size - rank)
+    children = [rank + 2**level for level in range(size.bit_length()) if 2**level < subtree_size]
+    return parent, children
 
 
 def _lazy_gloo_group() -> dist.ProcessGroup:
-    """Gloo reads the variable when a group is created, so other groups are not affected."""
+    """Returns a Gloo group of all ranks that connects two of them when they first talk.
+
+    Gloo reads the variable when a group is created, so other groups are not affected.
+    """
     if LAZY_CONNECTIONS in os.environ:
         return dist.new_group(backend="gloo")
     os.environ[LAZY_CONNECTIONS] = "1"

@@ -1,4 +1,7 @@
-"""`megatrain eval`: score a model on held-out or given text."""
+"""`megatrain eval` scores a model on its validation split or on given text.
+
+This file chooses the sequences and prints the scores, and `infer/evaluation.py` computes them.
+"""
 
 import json
 import sys
@@ -12,7 +15,7 @@ from megatrain.cli.options import AsJson, Backend, Model, SplitOn
 from megatrain.errors import UserError
 from megatrain.recipes import RecipeName
 
-USUAL_SEQ_LEN = 2048
+DEFAULT_SEQ_LEN = 2048  # for a model that does not say what it was trained on
 
 
 def eval(
@@ -42,12 +45,14 @@ def eval(
     from megatrain.parallel.world import join
 
     saved = open_model(model, backend)
-    tokenizer, context = saved.tokenizer(), saved.model.max_position_embeddings
-    length = seq_len or saved.trained_on.get("seq_len") or min(USUAL_SEQ_LEN, context)
+    tokenizer = saved.tokenizer()
+    context = saved.model.max_position_embeddings
+    length = seq_len or saved.trained_on.get("seq_len") or min(DEFAULT_SEQ_LEN, context)
     if length > context:
         raise UserError(f"--seq-len {length} is more than the model's max_position_embeddings; try --seq-len {context}")
     if data:
-        name, reading = ", ".join(data), (text_field or "text", split_on, quoting)
+        data_name = ", ".join(data)
+        reading = (text_field or "text", split_on, quoting)
         notes = check_inputs(data, *reading)
         if max_sequences:
             streams = [given_sequences([one], tokenizer, length, *reading) for one in data]
@@ -55,20 +60,22 @@ def eval(
         else:
             sequences = given_sequences(data, tokenizer, length, *reading)
     else:
-        name = "the run's validation split" if saved.run else "the embedded corpus's validation split"
-        sequences, notes = validation_sequences(saved, tokenizer, length), []
+        data_name = "the run's validation split" if saved.run else "the embedded corpus's validation split"
+        notes = []
+        sequences = validation_sequences(saved, tokenizer, length)
     with join() as world:
         scores = evaluate(saved, tokenizer, islice(sequences, max_sequences), length, world, stages, precision)
-    if world.rank:
+    if world.rank != 0:
         return
     for note in notes:
         print(note, file=sys.stderr)
     if as_json:
-        print(json.dumps({"model": str(saved.path), "data": name, "seq_len": length, **asdict(scores)}))
+        print(json.dumps({"model": str(saved.path), "data": data_name, "seq_len": length, **asdict(scores)}))
         return
-    print(f"{saved.path} on {name}: {scores.tokens:,} tokens in sequences of {length:,}")
+    print(f"{saved.path} on {data_name}: {scores.tokens:,} tokens in sequences of {length:,}")
     print(f"loss {scores.loss:.4f}, perplexity {scores.perplexity:,.2f}, bits per byte {_show(scores.bits_per_byte)}")
-    for depth, (loss, accuracy) in enumerate(zip([scores.loss, *scores.mtp_loss], scores.accuracy, strict=True)):
+    losses = [scores.loss, *scores.mtp_loss]
+    for depth, (loss, accuracy) in enumerate(zip(losses, scores.accuracy, strict=True)):
         print(f"depth {depth}: loss {_show(loss)}, accuracy {_show(accuracy, '.2%')}")
 
 

@@ -1,1 +1,1 @@
-"""Using a trained model: loading, export, evaluation and generation."""
+"""Uses a trained model: loads it, exports it, scores it on text (`evaluation.py`), and generates (`generation.py`)."""

@@ -1,4 +1,11 @@
-"""Data parallelism with FSDP2. This is the one module that uses its private API."""
+"""Data parallelism with FSDP2, as ZeRO stage 1, 2 or 3. This is the one module that uses FSDP's private API.
+
+Master weights are sharded at every stage. The stages differ in what FSDP is told to do between micro-batches: stage 1
+keeps the gathered weights and the unreduced gradients until the step ends, stage 2 reduce-scatters the gradients after
+each backward, and stage 3 also drops a block's gathered weights after each use.
+
+Weights are gathered in FP32, because autograd would round the gradient of a narrower copy.
+"""
 
 import torch
 from torch import nn
@@ -11,23 +18,31 @@ from megatrain.private_api import require_private_api
 
 
 class DataParallel:
-    """Weights are gathered in FP32: autograd would round the gradient of a narrower copy."""
+    """Shards a rank's part of the model in place, and tells FSDP when to reduce. A step is `accumulate` to `finish`.
+
+    Each block is gathered as a whole, but for routed experts that have a mesh of their own, which are gathered apart.
+    The root module has the rest, such as the embedding and the head. `some_mesh` is the dense weights' data-parallel
+    mesh or the experts', whichever exists: FSDP needs a root with a mesh even if only the experts are sharded.
+    """
 
     def __init__(self, part: ModelPart, some_mesh: DeviceMesh) -> None:
-        model, dense, sparse = part.model, part.mesh.dense_copies, part.mesh.expert_copies
-        self.zero_stage, self.pipelined = part.layout.parallel.zero_stage, part.layout.parallel.pp > 1
-        # On a mesh of one rank FSDP would only keep a second copy.
+        dense_mesh, expert_mesh = part.mesh.dense_copies, part.mesh.expert_copies
+        self.zero_stage = part.layout.parallel.zero_stage
+        self.pipelined = part.layout.parallel.pp > 1
+        # FSDP leaves these alone: with no other rank to share them with, it would only keep a second copy.
         self.unshared = {
             parameter
-            for name, parameter in model.named_parameters()
-            if (sparse if part.placements[name].cut_by == "ep" else dense) is None
+            for name, parameter in part.model.named_parameters()
+            if (expert_mesh if part.placements[name].cut_by == "ep" else dense_mesh) is None
         }
-        for _, block in model.blocks():
-            if isinstance(block.mlp, MoE) and sparse is not None and sparse is not dense:
-                self._shard(block.mlp.experts, sparse, self.zero_stage == 3)
-            if dense is not None:
-                self._shard(block, dense, self.zero_stage == 3)
-        self.root = self._shard(part.objective, some_mesh if dense is None else dense, False)
+        reshard_after_forward = self.zero_stage == 3
+        for _, block in part.model.blocks():
+            if isinstance(block.mlp, MoE) and expert_mesh is not None and expert_mesh is not dense_mesh:
+                self._shard(block.mlp.experts, expert_mesh, reshard_after_forward)
+            if dense_mesh is not None:
+                self._shard(block, dense_mesh, reshard_after_forward)
+        root_mesh = some_mesh if dense_mesh is None else dense_mesh
+        self.root = self._shard(part.objective, root_mesh, reshard=False)
         require_private_api("torch", self.root, "_get_fsdp_state")
         require_private_api("torch", self.root._get_fsdp_state(), "_register_root_post_backward_final_callback")
 
@@ -39,7 +54,7 @@ class DataParallel:
         return sharded
 
     def accumulate(self) -> None:
-        """Until `reduce_next`, keep whatever the ZeRO stage does not shard."""
+        """Starts a step. Until `reduce_next`, each backward keeps whatever the ZeRO stage does not shard."""
         self.root.set_is_last_backward(self.zero_stage > 1)
         self.root.set_requires_gradient_sync(self.zero_stage > 1)
         self.root.set_reshard_after_backward(self.zero_stage > 2)
@@ -47,7 +62,7 @@ class DataParallel:
         self.root.set_requires_all_reduce(self.pipelined)
 
     def reduce_next(self) -> None:
-        """The next backward reduces each block's gradients as it leaves the block."""
+        """Makes the next backward the step's last, which reduces each block's gradients as it leaves the block."""
         self.root.set_is_last_backward(True)
         self.root.set_requires_gradient_sync(True)
         self.root.set_reshard_after_backward(True)
@@ -60,6 +75,7 @@ class DataParallel:
         The public `finalize_backward` of torch 2.16 does not serve: it may not follow a forward without a backward.
         """
         self.reduce_next()
-        state, nothing = self.root._get_fsdp_state(), torch.zeros((), requires_grad=True)
+        state = self.root._get_fsdp_state()
+        nothing = torch.zeros((), requires_grad=True)
         nothing.register_hook(lambda _: state._register_root_post_backward_final_callback())
         nothing.backward()

@@ -1,8 +1,14 @@
-"""Which ranks share what.
+"""Arranges the job's ranks in a grid, and makes a process group for each kind of parallelism.
 
-Ranks run through tensor parallelism fastest, then data parallelism, then the pipeline. Experts cut the ranks of a
-stage anew, with expert parallelism fastest. So the two kinds that move activations in every layer fall on
-neighbouring ranks, inside a node, and the pipeline, which moves least, spans the most.
+There are two grids over the same ranks, with the axis along which the rank number changes fastest last:
+
+    dense mesh    pp × replicate × shard × tp    for everything but the routed experts
+    expert mesh   pp × replicate × shard × ep    for the routed experts, which tensor parallelism does not cut
+
+Data parallelism is `replicate × shard`: FSDP shards weights along `shard`, and keeps replicas along `replicate`. The
+expert mesh cuts the same `shard × tp` ranks anew, so its `shard` axis has another size, as in Megatron's expert data
+parallelism. The two kinds that move activations in every layer thus fall on neighbouring ranks, inside a node, and the
+pipeline, which moves least, spans the most.
 """
 
 from dataclasses import dataclass
@@ -16,42 +22,62 @@ from megatrain.parallel.world import World
 
 @dataclass(frozen=True)
 class Axis:
+    """One kind of parallelism as this rank sees it: its rank in the group, and the group. The default is unused."""
+
     rank: int = 0
     size: int = 1
     group: ProcessGroup | None = None
 
 
 class Mesh:
+    """This rank's place on each axis. All ranks create one together, as that creates the process groups.
+
+    `pp`, `tp`, `ep`, `replicate` and `dp` are axes. `dp` has no group: it only says which samples a rank reads.
+
+    `dense_copies` and `expert_copies` are the meshes that FSDP works on: the ranks that compute with the same dense
+    weights, or the same experts, on different tokens. Each is None if this rank is the only such one, and they are the
+    same object if the two grids are the same.
+    """
+
     def __init__(self, layout: Layout, world: World) -> None:
-        p, shard = layout.parallel, layout.shard_size
-        outer = {"pp": p.pp, "replicate": layout.dp // shard}
-        dense = _mesh(world, outer | {"shard": shard, "tp": p.tp})
-        sparse = _mesh(world, outer | {"shard": shard * p.tp // p.ep, "ep": p.ep}) if p.tp * p.ep > 1 else dense
-        self.pp, self.replicate, self.tp = (_axis(dense, name) for name in ("pp", "replicate", "tp"))
-        self.ep = _axis(sparse, "ep") if p.ep > 1 else Axis()
-        self.dp = Axis(world.rank // p.tp % layout.dp, layout.dp)
-        self.dense_copies = _copies(dense)
-        self.expert_copies = self.dense_copies if sparse is dense else _copies(sparse)
+        parallel, shard = layout.parallel, layout.shard_size
+        outer = {"pp": parallel.pp, "replicate": layout.dp // shard}
+        dense_mesh = _device_mesh(world, outer | {"shard": shard, "tp": parallel.tp})
+        expert_mesh = dense_mesh
+        if parallel.tp > 1 or parallel.ep > 1:
+            expert_mesh = _device_mesh(world, outer | {"shard": shard * parallel.tp // parallel.ep, "ep": parallel.ep})
+
+        self.pp = _axis(dense_mesh, "pp")
+        self.replicate = _axis(dense_mesh, "replicate")
+        self.tp = _axis(dense_mesh, "tp")
+        self.ep = _axis(expert_mesh, "ep") if parallel.ep > 1 else Axis()
+        self.dp = Axis(rank=world.rank // parallel.tp % layout.dp, size=layout.dp)
+        self.dense_copies = _data_parallel_mesh(dense_mesh)
+        self.expert_copies = self.dense_copies if expert_mesh is dense_mesh else _data_parallel_mesh(expert_mesh)
         self._world = world
 
     def whole_stage(self) -> Axis:
-        """All ranks of this pipeline stage. Every rank of the job must call this together."""
-        return _axis(_mesh(self._world, {"pp": self.pp.size, "stage": self._world.size // self.pp.size}), "stage")
+        """Returns an axis over all ranks of this pipeline stage. Every rank of the job must call this together."""
+        sizes = {"pp": self.pp.size, "stage": self._world.size // self.pp.size}
+        return _axis(_device_mesh(self._world, sizes), "stage")
 
 
-def _mesh(world: World, sizes: dict[str, int]) -> DeviceMesh | None:
+def _device_mesh(world: World, sizes: dict[str, int]) -> DeviceMesh | None:
+    """Returns a grid with these axes, or None in a job of one rank, which has no process groups."""
     if world.size == 1:
         return None
     return init_device_mesh(world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def _axis(mesh: DeviceMesh | None, name: str) -> Axis:
-    return Axis() if mesh is None else Axis(mesh.get_local_rank(name), mesh[name].size(), mesh.get_group(name))
+    if mesh is None:
+        return Axis()
+    return Axis(mesh.get_local_rank(name), mesh[name].size(), mesh.get_group(name))
 
 
-def _copies(mesh: DeviceMesh | None) -> DeviceMesh | None:
-    """The ranks that compute with the same weights on different tokens, if there are several."""
+def _data_parallel_mesh(mesh: DeviceMesh | None) -> DeviceMesh | None:
+    """Returns a grid's data-parallel axes, if they hold several ranks. FSDP takes two axes to mean hybrid sharding."""
     if mesh is None:
         return None
-    copies = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
-    return copies if copies.size() > 1 else None
+    data_parallel = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+    return data_parallel if data_parallel.size() > 1 else None

@@ -1,4 +1,8 @@
-"""Prepares a rank's sockets: how many it may open, and the network interface on which Gloo listens."""
+"""Prepares a rank's sockets before it joins the others: how many it may open, and where Gloo listens.
+
+The defaults of both work on one machine and fail on a cluster. The usual soft limit of 1,024 open files is too low for
+a large job, and Gloo may pick a network interface that other nodes cannot reach.
+"""
 
 import ipaddress
 import os
@@ -19,7 +23,7 @@ GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 # that carry tensors are Gloo's too, and each of them connects every pair of its ranks.
 SOCKETS_PER_RANK = {"cuda": 2, "cpu": 6}
 OTHER_FILES = 128  # the least that a rank needs for libraries, data, logs and its own few sockets
-MACOS_MOST_FILES = 10240  # macOS reports no hard limit, but refuses a soft one above this
+MACOS_MAX_OPEN_FILES = 10240  # macOS reports no hard limit, but refuses a soft one above this
 
 
 def raise_open_file_limit(launch: Launch, device_type: str) -> None:
@@ -28,13 +32,14 @@ def raise_open_file_limit(launch: Launch, device_type: str) -> None:
     Every rank connects to a key-value store, which rank 0 serves, or the torchrun that started it.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = max(soft, MACOS_MOST_FILES) if hard == resource.RLIM_INFINITY else hard
+    limit = max(soft, MACOS_MAX_OPEN_FILES) if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and sys.platform == "linux":
+        # The store is in torchrun, this process's parent, so that needs the higher limit too.
         with suppress(OSError):  # in a container, the parent may be out of reach
             resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE, (limit, hard))
     needed = OTHER_FILES + SOCKETS_PER_RANK[device_type] * launch.size
-    if 0 <= limit < needed:
+    if 0 <= limit < needed:  # no limit at all can be a negative number
         raise UserError(
             f"a job of {launch.size} ranks needs at least {needed} open files, and the hard limit (ulimit -Hn) on "
             f"{socket.gethostname()} is {limit}. Raise it: `nofile` in limits.conf, LimitNOFILE for slurmd, or "
@@ -50,7 +55,8 @@ def choose_gloo_interface(launch: Launch, master: tuple[str, int], store: "Store
     address = _source_address(*master)
     store.set(f"address/{launch.rank}", address)
     if chosen := os.environ.get(GLOO_INTERFACE):
-        if not set(chosen.split(",")) <= (interfaces := _interfaces()).keys():
+        interfaces = _interfaces()
+        if any(name not in interfaces for name in chosen.split(",")):
             here = socket.gethostname()
             raise UserError(f"{GLOO_INTERFACE}={chosen}, but the interfaces of {here} are {', '.join(interfaces)}")
         return
@@ -75,6 +81,7 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interface_with(address: str) -> str:
+    """Returns the name of the network interface that has this address."""
     for name, addresses in _interfaces().items():
         if address in addresses:
             return name

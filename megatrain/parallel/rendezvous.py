@@ -1,4 +1,9 @@
-"""Connects the ranks to the key-value store through which their process groups find each other."""
+"""Connects the ranks to the key-value store through which their process groups find each other.
+
+torchrun keeps its store when it restarts the ranks, and with it the addresses of ranks that are dead. So at each start
+the ranks agree on a new random prefix for their keys. Rank 0 draws it, and each other rank asks for it with a random
+ticket, so that it cannot mistake an answer from an earlier start for its own.
+"""
 
 import os
 import time
@@ -12,19 +17,17 @@ POLL_SECONDS = 0.02
 
 
 def meet(launch: Launch, master: tuple[str, int], time_limit: timedelta) -> dist.Store:
-    """Waits for all ranks, and returns a part of the store that is empty.
-
-    torchrun keeps its store when it restarts the ranks, and with it the addresses of ranks that are dead.
-    """
+    """Waits for all ranks at `master`'s address and port, and returns a part of the store that is empty."""
     os.environ.update(MASTER_ADDR=master[0], MASTER_PORT=str(master[1]))
     store, _, _ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=time_limit))
     store = dist.PrefixStore("megatrain", store)
-    prefix = _ask_for_prefix(store, launch.rank) if launch.rank else _hand_out_prefix(store, launch.size, time_limit)
-    return dist.PrefixStore(prefix, store)
+    if launch.rank == 0:
+        return dist.PrefixStore(_hand_out_prefix(store, launch.size, time_limit), store)
+    return dist.PrefixStore(_ask_for_prefix(store, launch.rank), store)
 
 
 def _ask_for_prefix(store: dist.Store, rank: int) -> str:
-    """The answer comes under a random ticket, so it cannot be one that was left from an earlier start."""
+    """Posts a ticket, waits for rank 0's answer to it, and counts this rank as arrived."""
     ticket = os.urandom(8).hex()
     store.set(f"ticket/{rank}", ticket)
     prefix = store.get(f"answer/{ticket}").decode()
@@ -33,10 +36,11 @@ def _ask_for_prefix(store: dist.Store, rank: int) -> str:
 
 
 def _hand_out_prefix(store: dist.Store, size: int, time_limit: timedelta) -> str:
-    """Rank 0 answers every ticket that it sees, old or new, until all other ranks have taken the answer."""
-    prefix, answered = os.urandom(8).hex(), set[bytes]()
+    """Draws the prefix, and answers every ticket, old or new, until all other ranks have arrived under it."""
+    prefix = os.urandom(8).hex()
+    answered: set[bytes] = set()
     deadline = time.monotonic() + time_limit.total_seconds()
-    while (arrived := store.add(f"arrived/{prefix}", 0)) < size - 1:
+    while (arrived := store.add(f"arrived/{prefix}", 0)) < size - 1:  # adding 0 reads, and does not wait
         if time.monotonic() > deadline:
             raise TimeoutError(f"only {arrived + 1} of {size} ranks have started after {time_limit}")
         if tickets := set(store.multi_get([f"ticket/{rank}" for rank in range(1, size)])) - answered:

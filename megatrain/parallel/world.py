@@ -2,6 +2,8 @@
 
 The default process group, and so every group made from it, has the device's back end alone: NCCL on GPUs, and Gloo on
 CPUs. Python objects and other messages between hosts go through a `HostGroup`.
+
+torch is imported only inside functions, so that a command can check its input before it pays for that import.
 """
 
 import os
@@ -30,12 +32,17 @@ _joined_other_ranks = False
 
 
 def host_memory() -> int:
+    """Returns this node's physical memory in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @dataclass(frozen=True)
 class World:
-    """All ranks of the job, which call each method together. With one rank nothing is sent."""
+    """This rank's view of the whole job. All ranks call each method together, and with one rank nothing is sent.
+
+    `sum` and `stack` are collectives on the device. `share`, `collect` and `gather` pickle Python objects, and send
+    them between the hosts.
+    """
 
     rank: int
     size: int
@@ -43,7 +50,7 @@ class World:
     hosts: "HostGroup | None" = None
 
     def sum(self, tensor: "torch.Tensor") -> "torch.Tensor":
-        """Adds up a tensor on `device` over all ranks, in place."""
+        """All-reduces a tensor on `device` over all ranks, in place, and returns it."""
         import torch.distributed as dist
 
         if self.size > 1:
@@ -74,7 +81,7 @@ class World:
 
 @contextmanager
 def join(time_limit: timedelta = DEFAULT_TIME_LIMIT) -> Iterator[World]:
-    """Uses the process group that exists, or starts the launcher's and ends it afterwards.
+    """Yields the `World`. It uses the process group that exists, or starts the launcher's and ends it afterwards.
 
     `time_limit` is the longest that a rank waits for another, in any group that is created inside.
     """
@@ -84,28 +91,31 @@ def join(time_limit: timedelta = DEFAULT_TIME_LIMIT) -> Iterator[World]:
 
     launch = read_launch()
     use_local_kernel_cache()
-    device, starts = _choose_device(launch), launch.size > 1 and not dist.is_initialized()
+    device = _choose_device(launch)
+    starts_group = launch.size > 1 and not dist.is_initialized()
     with _default_time_limit(time_limit):
-        if starts:
+        if starts_group:
             _start_process_group(launch, device, time_limit)
         hosts = HostGroup()
         yield World(hosts.rank, hosts.size, device, hosts)
-    if starts:  # not after an error, when it would wait for the other ranks
+    if starts_group:  # not after an error, when it would wait for the other ranks
         dist.destroy_process_group()
 
 
 def started_process_groups() -> bool:
-    """Whether this process has started a process group. DeepSpeed needs one even for a single rank."""
+    """Returns whether this process has started a process group. DeepSpeed starts one even for a single rank."""
     return _joined_other_ranks or "deepspeed" in sys.modules
 
 
 def _choose_device(launch: Launch) -> "torch.device":
+    """Returns the local rank's GPU, after making it the current one, or the CPU if there is no GPU."""
     import torch
 
     if not torch.cuda.is_available():
         return torch.device("cpu")
     visible = torch.cuda.device_count()
-    one_bound_to_each_rank = visible == 1 and launch.launcher != "torchrun"  # as srun, or a wrapper under mpirun, can
+    # srun, or a wrapper under mpirun, can show each rank only its own GPU.
+    one_bound_to_each_rank = visible == 1 and launch.launcher != "torchrun"
     if launch.local_rank >= visible and not one_bound_to_each_rank:
         raise UserError(f"this node has {visible} GPUs, but more ranks than that; start at most {visible} on it")
     device = torch.device("cuda", launch.local_rank % visible)
@@ -131,7 +141,7 @@ def _start_process_group(launch: Launch, device: "torch.device", time_limit: tim
 
 @contextmanager
 def _default_time_limit(time_limit: timedelta) -> Iterator[None]:
-    """Replaces torch's defaults for new groups: 10 minutes for NCCL, and 30 for Gloo.
+    """Replaces torch's default timeouts for new groups, which are 10 minutes for NCCL and 30 for Gloo.
 
     A group does not inherit the default group's limit, and DeviceMesh and DeepSpeed create theirs without giving one.
     """
