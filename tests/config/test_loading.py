@@ -95,7 +95,7 @@ def test_a_mistake_is_named(arguments, message):
         (b"run:\n  dir: caf\xe9\n", "cannot read"),
         ("base: my run.yaml\n", "its own base"),
         ("run: !!python/object/apply:os.getcwd []\n", "cannot read"),
-        ("run: &a [*a, *a]\n", "more than 100000 values"),
+        ("run: &a [*a, *a]\n", "aliases expand it"),
         ("# " + "x" * 2**20, "larger than 1 MiB"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -103,6 +103,21 @@ def test_a_mistake_is_named(arguments, message):
 def test_a_bad_file_is_named(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         from_text(tmp_path, text)
+
+
+@pytest.mark.parametrize("level", ["[*a{0}, *a{0}]", "{{<<: [*a{0}, *a{0}]}}", "{{[*a{0}, *a{0}]: 1}}"])
+def test_aliases_that_double_at_each_level_are_refused(tmp_path, level):
+    text = "a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {level.format(i)}\n" for i in range(60))
+    with pytest.raises(UserError, match=r"aliases expand it|a key must be plain text"):
+        from_text(tmp_path, text)
+
+
+def test_ordinary_anchors_are_followed(tmp_path):
+    first = "  - &first {path: a, weight: &ramp {1: 1, 9: 2}}\n  - &second {<<: *first, path: b}\n"
+    rest = "".join(f"  - {{<<: *second, path: c{i}, weight: *ramp}}\n" for i in range(200))
+    sources = from_text(tmp_path, f"data:\n  path:\n{first}{rest}").data.sources
+    assert [source.path for source in sources] == ["a", "b", *(f"c{i}" for i in range(200))]
+    assert all(source.weight == {1: 1, 9: 2} for source in sources)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
