@@ -1,8 +1,12 @@
-"""`megatrain generate`: continue prompts."""
+"""`megatrain generate`: continues prompts, and streams the text to standard output or prints it as JSON.
+
+This file checks the options, reads the prompts and prints. The decoding itself is in `infer/generation.py`.
+"""
 
 import json
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -16,8 +20,9 @@ from megatrain.recipes import RecipeName
 
 if TYPE_CHECKING:
     from megatrain.infer.generation import GenerationReport
+    from megatrain.infer.text import TextStream
 
-MAX_PROMPTS_BYTES = 256 << 20
+MAX_PROMPTS_CHARS = 256 << 20
 Format = Literal["fp32", "bf16", "fp8"]
 
 
@@ -60,37 +65,28 @@ def generate(
         raise UserError(f"--cache-gib {cache_gib} must be positive")
 
     from megatrain.infer.generation import Generator, Options
-    from megatrain.infer.request import Request, make_requests
+    from megatrain.infer.request import make_requests
     from megatrain.infer.sampling import Sampling
     from megatrain.infer.saved import open_model
     from megatrain.infer.text import TextStream, encode_prompts
     from megatrain.parallel.world import join
 
     if temperature is None:
-        temperature = 0.0 if top_k is top_p is seed is None else 1.0
+        wants_sampling = any(option is not None for option in (top_k, top_p, seed))
+        temperature = 1.0 if wants_sampling else 0.0
     sampling = Sampling(temperature, top_k, 1.0 if top_p is None else top_p, seed)
     split = [int(count) for count in layers.split(",")] if layers else None
     options = Options(speculative, draft_depth, precision, cache, cache_gib, batch_size, split)
     saved = open_model(model, backend)
     tokenizer = saved.tokenizer()
     requests = make_requests(encode_prompts(texts, tokenizer), max_new_tokens, saved.model.max_position_embeddings)
-    streams, shown = [TextStream(request, tokenizer) for request in requests], -1
-
-    def show(_: Request) -> None:
-        """Streams the first unfinished request. The others wait their turn."""
-        nonlocal shown
-        while shown < len(requests):
-            if shown >= 0:
-                _write(streams[shown].read() + "\n" * bool(requests[shown].finish_reason))
-                if not requests[shown].finish_reason:
-                    return
-            if (shown := shown + 1) < len(requests):
-                _write(f"=== prompt {shown + 1}\n" * (len(requests) > 1) + texts[shown])
+    streams = [TextStream(request, tokenizer) for request in requests]
+    on_tokens = None if as_json else _StreamPrinter(texts, streams).update
 
     with join() as world:
         eos_id = None if ignore_eos else tokenizer.eos_id
         generator = Generator(saved, world, options)
-        report = generator.run(requests, sampling, tokenizer.vocab_size, eos_id, None if as_json else show)
+        report = generator.run(requests, sampling, tokenizer.vocab_size, eos_id, on_tokens)
     if report and as_json:
         print(json.dumps(_as_tree(report, [stream.read() for stream in streams])))
     elif report:
@@ -98,24 +94,50 @@ def generate(
 
 
 def _read_prompts(path: Path) -> list[str]:
+    """The prompts of a text or JSONL file, one for each line that is not blank."""
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_PROMPTS_BYTES + 1)
-        if len(content) > MAX_PROMPTS_BYTES:
-            raise ValueError("it is larger than 256 MiB")
-        if "\0" in (text := content.decode("utf-8-sig")):
-            raise ValueError("it is not UTF-8 text")
-    except (OSError, ValueError) as error:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_PROMPTS_CHARS + 1)
+    except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"cannot read prompts from {path}: {error}. Give a UTF-8 file") from None
-    lines = {number: line for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
+    if len(text) > MAX_PROMPTS_CHARS:
+        raise UserError(f"{path} is larger than 256 MiB; divide the prompts among several files")
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         return list(lines.values())
-    for number, line in lines.items():
-        try:
-            lines[number] = json.loads(line)["prompt"] + ""
-        except (ValueError, TypeError, KeyError):
-            raise UserError(f'line {number} of {path} is not of the form {{"prompt": "some text"}}') from None
-    return list(lines.values())
+    return [_prompt_of_record(line, f"line {number} of {path}") for number, line in lines.items()]
+
+
+def _prompt_of_record(line: str, where: str) -> str:
+    with suppress(ValueError, TypeError, KeyError):
+        if isinstance(prompt := json.loads(line)["prompt"], str):
+            return prompt
+    raise UserError(f'{where} is not of the form {{"prompt": "some text"}}')
+
+
+class _StreamPrinter:
+    """Prints each prompt and its continuation as it grows. Requests run together, but are printed one after another."""
+
+    def __init__(self, prompts: list[str], streams: list["TextStream"]) -> None:
+        self._prompts = prompts
+        self._streams = streams
+        self._current = 0
+        self._prompt_printed = False
+
+    def update(self, _changed_request: object) -> None:
+        """Prints all new text, up to the end of the first request that is still running."""
+        while self._current < len(self._streams):
+            if not self._prompt_printed:
+                heading = f"=== prompt {self._current + 1}\n" if len(self._prompts) > 1 else ""
+                _write(heading + self._prompts[self._current])
+                self._prompt_printed = True
+            stream = self._streams[self._current]
+            _write(stream.read())
+            if not stream.request.finish_reason:
+                return
+            _write("\n")
+            self._current += 1
+            self._prompt_printed = False
 
 
 def _write(text: str) -> None:
@@ -123,6 +145,7 @@ def _write(text: str) -> None:
 
 
 def _as_tree(report: "GenerationReport", texts: list[str]) -> dict[str, Any]:
+    """What `--json` prints. With one prompt its results are plain values, and with several they are lists."""
     each: dict[str, list[Any]] = {
         "text": texts,
         "token_ids": [request.new_tokens for request in report.requests],
@@ -134,9 +157,11 @@ def _as_tree(report: "GenerationReport", texts: list[str]) -> dict[str, Any]:
 
 
 def _summary(report: "GenerationReport") -> str:
+    """The closing line: speed, how often MTP's drafts were kept, and how busy the pipeline's stages were."""
     facts = [f"{sum(len(r.new_tokens) for r in report.requests):,} tokens", f"{report.tokens_per_s:,.0f} tokens/s"]
     for depth, (share, drafts) in enumerate(zip(report.acceptance, report.drafts, strict=True), 1):
-        facts += [f"depth {depth} kept {share:.0%} of {drafts:,} drafts"] if drafts else []
+        if drafts:
+            facts.append(f"depth {depth} kept {share:.0%} of {drafts:,} drafts")
     if len(report.busy) > 1:
         facts.append(f"stages busy {' '.join(f'{share:.0%}' for share in report.busy)}")
     return ", ".join(facts)

@@ -1,10 +1,13 @@
-"""Refuses a file that is plainly not the text to train on, and says what it is."""
+"""Refuses a file that is plainly not the text to train on, with an error that says what the file is.
 
+A file of unknown name is read as plain text, so without these checks a model would silently train on JSON syntax, web
+archive headers or a Git LFS pointer. They only ever refuse a file, and never change how one is read.
+"""
+
+import json
 import re
 from contextlib import suppress
 from typing import Any, NoReturn
-
-import orjson
 
 from megatrain.data.file_formats import LFS_POINTER, open_unpacked
 from megatrain.data.inputs.parts import MAX_DOCUMENT_BYTES, InputPart
@@ -26,22 +29,25 @@ BINARY_FORMATS = {
     rb"\x80[\x02-\x05]": "a Python pickle; export its text as JSONL",
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image",
 }
-# Formats that are valid UTF-8, by how they begin.
+# Formats that wrap text in markup and are valid UTF-8 themselves, by how they begin.
 WRAPPED_TEXT = {
     r"WARC/\d\.\d\n": "a web archive (WARC or WET)",
     r"(<\?xml[^>]*>\s*)?<mediawiki\b": "a MediaWiki dump",
     r"%PDF-\d": "a PDF document",
     r"\{\\rtf\d": "an RTF document",
 }
-_END = r"<\|endoftext\|>|<\|end_of_text\|>|<｜end▁of▁sentence｜>"
-# Prose and code that speak of such a token put it in quotes, or after a space in the middle of a line.
-SEPARATOR = re.compile(rf"^(?:{_END}|</s>$|<eos>$)|(?:{_END})$|(?<=\S)(?:{_END})(?=\w)", re.MULTILINE)
+_END_OF_TEXT = r"<\|endoftext\|>|<\|end_of_text\|>|<｜end▁of▁sentence｜>"
+# Matches an end-of-text token that separates documents: one at the start or end of a line, or squeezed between words.
+# Prose and code that only speak of such a token put it in quotes, or after a space in the middle of a line.
+SEPARATOR = re.compile(
+    rf"^(?:{_END_OF_TEXT}|</s>$|<eos>$)|(?:{_END_OF_TEXT})$|(?<=\S)(?:{_END_OF_TEXT})(?=\w)", re.MULTILINE
+)
 # Code and its documentation also show a model's output, separators and all, and they indent it.
 INDENTED_LINE = re.compile(r"^(?:  |\t).*", re.MULTILINE)
 
 
 def check_downloaded(part: InputPart) -> None:
-    """`git clone` without Git LFS leaves a few lines of text under the name of each large file."""
+    """Refuses a Git LFS pointer: the few lines that `git clone` without LFS leaves under the name of a large file."""
     if part.size < 1024 and not part.start and not part.earlier_rules:
         with open_unpacked(part.path, None) as (file, _):
             if file.read(len(LFS_POINTER)) == LFS_POINTER:
@@ -49,6 +55,7 @@ def check_downloaded(part: InputPart) -> None:
 
 
 def refuse_binary(part: InputPart, problem: str) -> NoReturn:
+    """Raises an error that names the file's binary format, or that states `problem` if the format is unknown."""
     with open_unpacked(part.path, part.compression) as (_, stream):
         head = stream.read(512)
     for pattern, what in BINARY_FORMATS.items():
@@ -58,7 +65,7 @@ def refuse_binary(part: InputPart, problem: str) -> NoReturn:
 
 
 def refuse_encoding(part: InputPart) -> NoReturn:
-    """Call it once decoding has failed. It reads the file again to find the line."""
+    """Raises the error for a file that has failed to decode. It reads the file again to find the line."""
     number = 0
     with open_unpacked(part.path, part.compression) as (_, stream), suppress(UnicodeDecodeError):
         while line := stream.readline(MAX_DOCUMENT_BYTES):
@@ -68,13 +75,15 @@ def refuse_encoding(part: InputPart) -> NoReturn:
 
 
 def _record(line: str) -> dict[str, Any] | None:
-    with suppress(orjson.JSONDecodeError):
-        if isinstance(record := orjson.loads(line), dict):
+    """The JSON object that the line holds, if it holds one."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict):
             return record
     return None
 
 
 def _check_not_records(start: str, part: InputPart) -> None:
+    """Refuses JSONL, a JSON list or a table under a name that says plain text."""
     first, second, *_ = [*start.lstrip().split("\n", 2), ""]
     # Prose may follow one line of JSON, as front matter.
     if (record := _record(first)) and (part.field in record or not second or _record(second)):
@@ -85,15 +94,29 @@ def _check_not_records(start: str, part: InputPart) -> None:
         )
     if re.match(r'\s*\[\s*\{\s*"[^"\n]*"\s*:', start):
         raise UserError(f"{part.path} holds a JSON list, but its name says plain text; rename it to end in .json")
-    for mark, suffix in ((",", ".csv"), ("\t", ".tsv")):
-        names = [name.strip('"').lower() for name in first.split(mark)]
+    for delimiter, suffix in ((",", ".csv"), ("\t", ".tsv")):
+        names = [name.strip('"').lower() for name in first.split(delimiter)]
         is_header = part.field.lower() in names and all(re.fullmatch(r"(\w[\w :.-]*)?", name) for name in names)
-        if is_header and len(names) > 1 and second.count(mark) >= len(names) - 1:
+        if is_header and len(names) > 1 and second.count(delimiter) >= len(names) - 1:
             raise UserError(f"{part.path} holds a table, but its name says plain text; rename it to end in {suffix}")
 
 
+def _check_no_separators(start: str, part: InputPart) -> None:
+    """Refuses text whose documents are joined by a spelt-out token such as <|endoftext|>, unless it is split there."""
+    splits_at_a_token = re.search("<.+>", part.split_on or "")
+    if splits_at_a_token or not re.search(rf"{_END_OF_TEXT}|</s>|<eos>", start):
+        return
+    found = SEPARATOR.findall(INDENTED_LINE.sub("", start))
+    # A single one counts only if it has a line to itself.
+    if len(found) > 1 or (found and f"\n{found[0]}\n" in start):
+        raise UserError(
+            f"{part.path} holds documents that {found[0]} separates, which would be trained on as text; "
+            f"add --split-on '{found[0]}' (data.split_on when training)"
+        )
+
+
 def check_plain_text(start: str, part: InputPart) -> None:
-    """Looks at the beginning of a file that is to be read as plain text."""
+    """Refuses a file that is to be read as plain text and is something else. `start` is its first block."""
     if "\0" in start[:1024]:
         refuse_binary(part, f"{part.path} starts with NUL bytes, so it is not UTF-8 text")
     if part.earlier_rules:
@@ -102,9 +125,4 @@ def check_plain_text(start: str, part: InputPart) -> None:
         if re.match(pattern, start):
             raise UserError(f"{part.path} is {name}, and not plain text; extract its text first")
     _check_not_records(start, part)
-    found = SEPARATOR.findall(INDENTED_LINE.sub("", start)) if re.search(rf"{_END}|</s>|<eos>", start) else []
-    if found and (len(found) > 1 or f"\n{found[0]}\n" in start) and not re.search("<.+>", part.split_on or ""):
-        raise UserError(
-            f"{part.path} holds documents that {found[0]} separates, which would be trained on as text; "
-            f"add --split-on '{found[0]}' (data.split_on when training)"
-        )
+    _check_no_separators(start, part)

@@ -1,15 +1,22 @@
-"""Documents out of each input format. A batch is cut cheaply here, and decoded by whoever loads it."""
+"""Reads the documents of one `InputPart`, in any input format, in batches of about a megabyte.
+
+`read_part` picks the reader for the part's kind. JSONL, the usual format of a large corpus, is only cut into blocks of
+whole lines here; a block is parsed when its batch is loaded, which `prepare` does in a worker process. The other
+formats are parsed here, and their batches hold finished strings.
+
+All text is decoded strictly as UTF-8, with or without a byte-order mark. An error names the file and the line or
+record.
+"""
 
 import codecs
 import io
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
-
-import orjson
 
 from megatrain.data.file_formats import open_unpacked
 from megatrain.data.inputs.csv_reader import refuse_missing_field, table_documents
@@ -20,22 +27,25 @@ from megatrain.errors import UserError
 
 BATCH_BYTES = 1 << 20
 Texts = list[str | None]
+Loader = Callable[[], Texts]
 
 
 @dataclass(frozen=True)
 class TextBatch:
-    load: Callable[[], Texts]
-    """Picklable. Gives None or "" for a record without text."""
+    """Consecutive documents of one part, which may not be parsed yet."""
+
+    load: Loader
+    """Returns the texts, with None or "" for a record that has none. It can be pickled, to run in a worker."""
     position: int
-    """Bytes of the part read so far."""
+    """How many bytes of the part have been read, up to the end of this batch."""
 
 
-def _too_large(where: str, advice: str = "cut it into smaller documents") -> NoReturn:
+def _refuse_too_large(where: str, advice: str = "cut it into smaller documents") -> NoReturn:
     raise UserError(f"{where}: a document may have at most {MAX_DOCUMENT_BYTES >> 20} MiB; {advice}")
 
 
-def _text(value: Any) -> str | None:
-    """Raises ValueError with a reason, to which the caller adds the place."""
+def _checked_text(value: Any) -> str | None:
+    """Returns a record's value if it is usable text or None. Otherwise raises ValueError; the caller adds the place."""
     if value is not None and not isinstance(value, str):
         raise ValueError(f"the text field holds {type(value).__name__} {str(value)[:40]}, not text")
     try:
@@ -53,21 +63,22 @@ def _decoded(stream: Any, part: InputPart, by_line: bool = False) -> Iterator[st
     try:
         while block := text.readline(MAX_DOCUMENT_BYTES + 1) if by_line else text.read(BATCH_BYTES):
             if len(block) > MAX_DOCUMENT_BYTES:
-                _too_large(part.path)
+                _refuse_too_large(part.path)
             yield block
     except UnicodeDecodeError:
         refuse_encoding(part)
     finally:
-        if not stream.closed:
+        if not stream.closed:  # The wrapper would close the stream, which the caller still needs.
             text.detach()
 
 
-def _paragraphs(texts: list[str]) -> list[str]:
-    """Blank lines around a separator belong to no document."""
+def _trim_documents(texts: list[str]) -> list[str]:
+    """Drops the blank lines on either side of a separator, and the documents that are blank throughout."""
     return [re.sub(r"\A\s*\n", "", text).rstrip("\n") for text in texts if text.strip()]
 
 
 def _text_documents(stream: Any, part: InputPart) -> Iterator[str]:
+    """A plain text file as one document, or cut at each `part.split_on`."""
     advice = "say what separates its documents, as in --split-on '\\n\\n' (data.split_on when training)"
     pending: list[str] = []
     size = 0
@@ -75,23 +86,21 @@ def _text_documents(stream: Any, part: InputPart) -> Iterator[str]:
         if not number:
             check_plain_text(block, part)
             if not (part.split_on or part.compression) and part.size > MAX_DOCUMENT_BYTES:
-                _too_large(part.path, advice)
+                _refuse_too_large(part.path, advice)
         pending.append(block)
         size += len(block.encode())
+        # A separator may straddle two blocks.
         if part.split_on and part.split_on in "".join(pending[-2:]):
             *whole, rest = "".join(pending).split(part.split_on)
-            yield from _paragraphs(whole)
+            yield from _trim_documents(whole)
             pending, size = [rest], len(rest.encode())
         if size > MAX_DOCUMENT_BYTES:
-            _too_large(part.path, advice)
-    yield from _paragraphs(["".join(pending)]) if part.split_on else ["".join(pending)]
+            _refuse_too_large(part.path, advice)
+    yield from _trim_documents(["".join(pending)]) if part.split_on else ["".join(pending)]
 
 
-def _csv_documents(stream: Any, part: InputPart) -> Iterator[str]:
-    return table_documents(_decoded(stream, part, by_line=True), part)
-
-
-def _column_documents(file: Any, part: InputPart) -> Iterator[Any]:
+def _arrow_documents(file: Any, part: InputPart) -> Iterator[Any]:
+    """The text column of a Parquet file, or of an Arrow file in either its file or its stream format."""
     import pyarrow as pa
     import pyarrow.parquet
 
@@ -114,7 +123,8 @@ def _column_documents(file: Any, part: InputPart) -> Iterator[Any]:
         raise UserError(f"cannot read {part.path} as {part.kind}: {error}") from None
 
 
-def _field(record: Any, part: InputPart, where: Callable[[], str]) -> Any:
+def _text_field(record: Any, part: InputPart, where: Callable[[], str]) -> Any:
+    """The value of a record's text field. `where` names the record, and is called only for an error."""
     if not isinstance(record, dict):
         raise UserError(f'{where()} is not a record such as {{"{part.field}": "..."}}')
     if part.field not in record:
@@ -124,44 +134,49 @@ def _field(record: Any, part: InputPart, where: Callable[[], str]) -> Any:
 
 def _dataset_documents(part: InputPart) -> Iterator[Any]:
     for record in dataset_records(part.path, part.revision, part.stamp, part.start):
-        yield _field(record, part, lambda: part.path)
+        yield _text_field(record, part, lambda: part.path)
 
 
-def _array_documents(stream: Any, part: InputPart) -> Iterator[Any]:
-    """A JSON file that is one list of records."""
+def _json_list_documents(stream: Any, part: InputPart) -> Iterator[Any]:
+    """The texts of a JSON file that is one list of records."""
+    content = stream.read(MAX_DOCUMENT_BYTES + 1)
+    if len(content) > MAX_DOCUMENT_BYTES:
+        _refuse_too_large(part.path, "so may a JSON list. Write one record a line, as with `jq -c '.[]'`")
     try:
-        if len(content := stream.read(MAX_DOCUMENT_BYTES + 1)) > MAX_DOCUMENT_BYTES:
-            _too_large(part.path, "so may a JSON list. Write one record a line, as with `jq -c '.[]'`")
-        records = json.loads("".join(_decoded(io.BytesIO(content), part)))
+        records = json.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        refuse_encoding(part)
     except json.JSONDecodeError as error:
         raise UserError(f"{part.path}, line {error.lineno}: broken JSON: {error.msg}") from None
     for number, record in enumerate(records, 1):
-        yield _field(record, part, partial("{}, record {}".format, part.path, number))
+        yield _text_field(record, part, partial("{}, record {}".format, part.path, number))
 
 
-def _line_at(part: InputPart, offset: int, lines_after: int) -> str:
-    """Counted only for an error, since a range of bytes does not know on which line it starts."""
+def _describe_line(part: InputPart, offset: int, lines_after: int) -> str:
+    """Names the line that comes `lines_after` lines after byte `offset`.
+
+    A range of bytes does not know on which line it starts, so this reads the file from its start. Use it only for
+    errors.
+    """
     with open_unpacked(part.path, part.compression) as (_, stream):
         blocks = (stream.read(min(BATCH_BYTES, offset - done)) for done in range(0, offset, BATCH_BYTES))
         number = sum(block.count(b"\n") for block in blocks) + lines_after + 1
     return f"{part.path}, line {number}"
 
 
-def _parse_lines(block: bytes, part: InputPart, offset: int) -> Texts:
+def _parse_jsonl(block: bytes, part: InputPart, offset: int) -> Texts:
+    """The texts of a block of whole lines, which begins at byte `offset` of the unpacked file."""
     texts: Texts = []
-    lines, number = block.splitlines(), 0
+    number = 0
 
     def where() -> str:
-        return _line_at(part, offset, number)
+        return _describe_line(part, offset, number)
 
     try:
-        for number, line in enumerate(lines):  # noqa: B007
-            try:
-                texts.append(_text(_field(orjson.loads(line), part, where)))
-            except orjson.JSONDecodeError:
-                # Python writes NaN and huge integers, which orjson refuses, into many a corpus's metadata.
-                if line_text := line.decode("utf-8-sig").strip():
-                    texts.append(_text(_field(json.loads(line_text), part, where)))
+        for number, line in enumerate(block.splitlines()):  # noqa: B007
+            # Any line may begin with a byte-order mark, where files were joined with `cat`.
+            if record := line.decode("utf-8-sig").strip():
+                texts.append(_checked_text(_text_field(json.loads(record), part, where)))
     except UserError:
         raise
     except UnicodeDecodeError:
@@ -175,52 +190,69 @@ def _parse_lines(block: bytes, part: InputPart, offset: int) -> Texts:
     return texts
 
 
-def _line_loaders(stream: Any, part: InputPart) -> Iterator[Callable[[], Texts]]:
-    offset, stop = part.start, 1 << 62 if part.compression else part.start + part.size
+def _jsonl_loaders(stream: Any, part: InputPart) -> Iterator[Loader]:
+    """Cuts JSONL into blocks of whole lines. A line belongs to the part in whose byte range it begins."""
+    offset = part.start
+    # The unpacked size of a compressed file is unknown, and such a file is never cut into ranges.
+    stop = sys.maxsize if part.compression else part.start + part.size
     if offset:
+        # Skip the rest of the line that began in the range before.
         stream.seek(offset - 1)
         offset += len(stream.readline(MAX_DOCUMENT_BYTES + 1)) - 1
     while offset < stop and (block := stream.read(min(BATCH_BYTES, stop - offset))):
-        last = block.rfind(b"\n") + 1
-        if last < len(block):
+        last_line_start = block.rfind(b"\n") + 1
+        if last_line_start < len(block):
             block += stream.readline(MAX_DOCUMENT_BYTES + 1)
-        if len(block) - last > MAX_DOCUMENT_BYTES:
-            _too_large(_line_at(part, offset + last, 0))
-        yield partial(_parse_lines, block, part, offset)
+        if len(block) - last_line_start > MAX_DOCUMENT_BYTES:
+            _refuse_too_large(_describe_line(part, offset + last_line_start, 0))
+        yield partial(_parse_jsonl, block, part, offset)
         offset += len(block)
 
 
-def _loaders(values: Iterable[Any], part: InputPart) -> Iterator[Callable[[], Texts]]:
+def _value_loaders(values: Iterable[Any], part: InputPart) -> Iterator[Loader]:
+    """Checks values that are parsed already, and groups them into batches."""
     texts: Texts = []
     size = 0
     for number, value in enumerate(values, 1):
         try:
-            texts.append(_text(value))
+            texts.append(_checked_text(value))
         except ValueError as error:
             raise UserError(f"{part.path}, record {number}: {error}") from None
-        if (size := size + len(value or "") + 1) >= BATCH_BYTES:
+        size += len(value or "") + 1
+        if size >= BATCH_BYTES:
             yield partial(list, texts)
             texts, size = [], 0
     if texts:
         yield partial(list, texts)
 
 
+def _file_loaders(stream: Any, part: InputPart) -> Iterator[Loader]:
+    """Chooses the reader for a file's format. `stream` has the file's unpacked bytes."""
+    if part.kind == "text":
+        return _value_loaders(_text_documents(stream, part), part)
+    if part.kind == "csv":
+        return _value_loaders(table_documents(_decoded(stream, part, by_line=True), part), part)
+    if part.kind != "json":
+        return _value_loaders(_arrow_documents(stream, part), part)
+    # Datasets use the name .json both for one list of records and for a record on each line.
+    is_list = stream.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+    if not is_list:
+        return _jsonl_loaders(stream, part)
+    # A list cannot be read by ranges, so the file's first range reads all of it.
+    return _value_loaders(() if part.start else _json_list_documents(stream, part), part)
+
+
 def read_part(part: InputPart) -> Iterator[TextBatch]:
+    """The part's documents in batches. The same bytes always give the same batches, so a reader can resume by count."""
     if part.kind == "dataset":
-        yield from (TextBatch(load, 0) for load in _loaders(_dataset_documents(part), part))
+        yield from (TextBatch(load, 0) for load in _value_loaders(_dataset_documents(part), part))
         return
     check_downloaded(part)
     with open_unpacked(part.path, part.compression) as (file, stream):
-        if part.kind != "json":
-            read = {"text": _text_documents, "csv": _csv_documents}.get(part.kind, _column_documents)
-            loaders = _loaders(read(stream, part), part)
-        elif stream.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
-            loaders = _loaders(() if part.start else _array_documents(stream, part), part)
-        else:
-            loaders = _line_loaders(stream, part)
-        for load in loaders:
+        for load in _file_loaders(stream, part):
             yield TextBatch(load, min(max(file.tell() - part.start, 0), part.size))
 
 
 def read_texts(parts: Sequence[InputPart]) -> Iterator[str]:
+    """Every document of the parts that is not empty, in order, read in this process."""
     return (text for part in parts for batch in read_part(part) for text in batch.load() if text)
