@@ -1,4 +1,8 @@
-"""Names on the Hugging Face hub, turned into local folders."""
+"""Tells names on the Hugging Face hub from local paths, and downloads a model's files into the hub's cache.
+
+It also sorts the hub's failures into two kinds: an outage is a `TemporaryError`, which the launch scripts retry, and
+anything else is a `UserError`.
+"""
 
 import os
 import re
@@ -11,6 +15,7 @@ from megatrain.files import expand_home
 
 PREFIX = "hf:"
 ANSWER_SECONDS = 10
+# Patterns for `download`.
 CONFIG_FILES = ("config.json",)
 WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
 TOKENIZER_FILES = (
@@ -38,7 +43,9 @@ def hub_name(given: str | Path, owner_optional: bool = False) -> str | None:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) or text.endswith(_FILE_SUFFIXES):
         return None
     owner, slash, _ = text.partition("/")
-    return text if (not os.path.exists(owner) if slash else owner_optional) else None
+    if slash:
+        return None if os.path.exists(owner) else text
+    return text if owner_optional else None
 
 
 def _is_outage(error: BaseException | None) -> bool:
@@ -69,7 +76,10 @@ def hub_errors(what: str) -> Iterator[None]:
 
 
 def download(name: str, patterns: Sequence[str]) -> Path:
-    """The folder in the hub's cache that holds these files of a model. Offline, an earlier download serves."""
+    """Downloads the files of a model that match the patterns, and returns their folder in the hub's cache.
+
+    If the hub cannot be reached, an earlier download serves.
+    """
     from huggingface_hub import model_info, snapshot_download
 
     unreachable = None

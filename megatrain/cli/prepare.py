@@ -1,4 +1,7 @@
-"""`megatrain prepare`: text to token shards."""
+"""`megatrain prepare`: tokenizes raw text into a folder of shards.
+
+This file checks the options and prints the result. The work is in `data/prepare/folder.py`.
+"""
 
 import json
 import os
@@ -42,24 +45,30 @@ def prepare(
         raise UserError("--tokenizer uses a tokenizer and --vocab-size trains one; give only one of them")
     if task >= tasks:
         raise UserError(f"--task {task} is not among --tasks {tasks}, which are numbered from 0 to {tasks - 1}")
-    check_vocab_size(size := 32768 if vocab_size is None else vocab_size, "--vocab-size")
+    size = 32768 if vocab_size is None else vocab_size
+    check_vocab_size(size, "--vocab-size")
     find = partial(find_inputs, inputs, text_field, split_on, quoting)
-    found, out = find(), expand_home(out)
+    found = find()
+    out = expand_home(out)
     check_split_on(split_on, found.parts, "--split-on")
     check_quoting(quoting, found.parts, "--quoting")
-    given = size if tokenizer is None else load_tokenizer(tokenizer)
-    found, given = repeats_earlier_release(out, partial(find, earlier_rules=True), given) or (found, given)
-    repeated = os.path.exists(out / "manifest.json") and tasks == 1
+    tokenizer_or_size = size if tokenizer is None else load_tokenizer(tokenizer)
+    found, tokenizer_or_size = repeats_earlier_release(out, partial(find, earlier_rules=True), tokenizer_or_size) or (
+        found,
+        tokenizer_or_size,
+    )
+    was_prepared = os.path.exists(out / "manifest.json") and tasks == 1
     with show_progress() as progress:
-        manifest = prepare_folder(found, out, given, workers, task, tasks, progress)
+        manifest = prepare_folder(found, out, tokenizer_or_size, workers, task, tasks, progress)
     if manifest is None:
         waiting = f"task {task} of {tasks} is done; the last task to finish completes {out}"
         print(json.dumps({"out": str(out), "complete": False}) if as_json else printable(waiting))
         return
-    notes, pieces = found.notes(manifest), manifest.tokenizer.vocab_size
+    notes = found.notes(manifest)
+    pieces = manifest.tokenizer.vocab_size
     if tokenizer is None and pieces < size:
         notes.append(f"the text fills only {pieces:,} of the {size:,} pieces asked for")
-    if repeated:
+    if was_prepared:
         for shard in manifest.open_shards(out):
             shard.check_checksums()
         notes.append("it was already prepared, and its checksums match")

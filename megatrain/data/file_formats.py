@@ -1,4 +1,4 @@
-"""What a file's name says about its format, and how its bytes are opened."""
+"""Tells a file's format and compression from its name, opens it unpacked, and notices when it has changed."""
 
 import gzip
 import io
@@ -26,13 +26,24 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 def format_of(path: Path) -> tuple[str | None, str | None]:
-    """The kind of text file and its compression. Each is None where the name does not tell of one."""
+    """Returns (kind, compression), such as ("json", "zstd") for `a.jsonl.zst`.
+
+    Either is None if the name does not state it.
+    """
     compression = COMPRESSIONS.get(path.suffix.lower())
     return KINDS.get(Path(path.stem if compression else path.name).suffix.lower()), compression
 
 
+def bare_name(path: Path) -> str:
+    """The file's name without the suffixes of its format and compression: `a` for `a.jsonl.zst`."""
+    return Path(path.stem).stem if path.suffix.lower() in COMPRESSIONS else path.stem
+
+
 def stamp(path: str | Path) -> str:
-    """Changes whenever the file's content may have. It is quick to get, so it decides when a checksum is needed."""
+    """The file's size and dates, which change whenever its content may have.
+
+    It is quick to get, so it decides whether a slow checksum is needed.
+    """
     # The change time shows an edit even where a copy has put the old size and date back.
     status = os.stat(path)
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -40,8 +51,11 @@ def stamp(path: str | Path) -> str:
 
 @contextmanager
 def open_unpacked(path: str, compression: str | None) -> Iterator[tuple[Any, Any]]:
-    """Gives the file and the stream of its unpacked bytes. Failing to read either one is a UserError."""
-    damaged: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
+    """Yields the raw file and a stream of its unpacked bytes. Failing to read either one is a UserError.
+
+    The raw file's position shows how far the reading has got. Without compression the two are one object.
+    """
+    read_errors: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
     try:
         with open(path, "rb") as file:
             stream: Any = file
@@ -55,7 +69,8 @@ def open_unpacked(path: str, compression: str | None) -> Iterator[tuple[Any, Any
                 else:
                     from backports import zstd
 
-                damaged += (zstd.ZstdError,)
+                read_errors += (zstd.ZstdError,)
+                # The wide window admits files from `zstd --long=31`.
                 stream = zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
             elif compression == "bz2":
                 import pyarrow
@@ -66,5 +81,5 @@ def open_unpacked(path: str, compression: str | None) -> Iterator[tuple[Any, Any
             # Python's xz reader does the same between joined archives, and leaves the rest of the file unread.
             if compression == "xz" and not stream.peek(1) and file.read(1):
                 raise EOFError("what follows its first archive is damaged")
-    except damaged as error:
+    except read_errors as error:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None

@@ -1,4 +1,7 @@
-"""The sequences that `eval` scores."""
+"""Supplies the sequences that `eval` scores: a run's validation split, or the text and tokens given as `--data`.
+
+A sequence is an array of up to `seq_len + 1` ids, of which all but the first are targets.
+"""
 
 import os
 import tempfile
@@ -20,7 +23,8 @@ from megatrain.infer.saved import Saved
 
 def validation_sequences(saved: Saved, tokenizer: Tokenizer, seq_len: int) -> Iterator[np.ndarray]:
     """The run's validation split, in the order that training reads it. Without a run, the embedded corpus's."""
-    config, folder = saved.run or Config(), run_folder_of(saved.path) if saved.run else None
+    config = saved.run or Config()
+    folder = run_folder_of(saved.path) if saved.run else None
     if saved.run and seq_len != config.data.seq_len:  # it decides what is held out
         raise UserError(f"the validation split is cut for --seq-len {config.data.seq_len}; give --data to use another")
     state = saved.checkpoint.state if saved.checkpoint else {}
@@ -65,7 +69,10 @@ def given_sequences(
     split_on: str | None,
     quoting: str | None = None,
 ) -> Iterator[np.ndarray]:
-    """The documents end to end, as in training. A separator comes first, so that every token is a target once."""
+    """Cuts the inputs' documents, joined end to end as in training, into sequences. The last may be shorter.
+
+    A separator comes first and neighbours overlap by one token, so that every token is a target once.
+    """
     rest = np.array([tokenizer.eos_id])
     for name in inputs:
         prepared = _prepared_tokens(name, tokenizer)
@@ -86,15 +93,18 @@ def first_of_each(streams: Sequence[Iterator[np.ndarray]], limit: int) -> Iterat
 
 
 def _prepared_tokens(name: str, tokenizer: Tokenizer) -> Iterable[np.ndarray] | None:
+    """All tokens behind a name, in chunks, or None if the name is one of raw text."""
     if (source := open_token_source(name, with_held_out=True)) is None:
         return None
     mismatch = UserError(f"{name} was prepared with another tokenizer; give its text, or prepare it with the model's")
     if source.tokenizer_hash not in (None, tokenizer.fingerprint):
         raise mismatch
-    stream, step = TokenStream(source.shards, [(0, sum(shard.tokens for shard in source.shards))]), 1 << 16
+    stream = TokenStream(source.shards, [(0, sum(shard.tokens for shard in source.shards))])
+    step = 1 << 16
 
     def read(start: int) -> np.ndarray:
-        stream.read(start, piece := np.empty(min(step, stream.tokens - start), np.int64))
+        piece = np.empty(min(step, stream.tokens - start), np.int64)
+        stream.read(start, piece)
         if piece.min() < 0 or piece.max() >= tokenizer.vocab_size:
             raise mismatch
         return piece

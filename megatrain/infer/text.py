@@ -1,4 +1,4 @@
-"""Prompts to ids, and ids to a stream of text."""
+"""Connects generation to text: encodes prompts, and decodes a request's tokens while they are still arriving."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from megatrain.parallel.world import World
 
 
 def encode_prompts(prompts: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
-    """Each starts as a document does in training."""
+    """Each prompt's ids, starting as a document does in training. An empty prompt or invalid UTF-8 is refused."""
     encoded = []
     for number, prompt in enumerate(prompts, 1):
         name = f"prompt {number}" if len(prompts) > 1 else "the prompt"
@@ -30,21 +30,33 @@ def encode_prompts(prompts: Sequence[str], tokenizer: Tokenizer) -> list[list[in
 
 
 class TextStream:
-    """The text of a request's new tokens as it grows. A token may hold part of a character, or lose a leading space."""
+    """The text of a request's new tokens, as it grows.
+
+    Tokens cannot be decoded one by one: a token may hold part of a character, or lose its leading space at the start of
+    a text. So new tokens are decoded together with some before them, and the text of those is cut off.
+    """
 
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        self.request, self.decode, self.text = request, tokenizer.decode, ""
-        self.context, self.shown = 0, request.prompt_length
+        self.request = request
+        self.text = ""
+        self._decode = tokenizer.decode
+        # Positions in the request's tokens: where the context for decoding starts, and where the unread ones do.
+        self._context_start = 0
+        self._unread_start = request.prompt_length
 
     def read(self) -> str:
-        """What has become certain since the last call."""
+        """The text that has become certain since the last call. It is also added to `text`."""
         tokens = self.request.tokens
-        before, after = self.decode(tokens[self.context : self.shown]), self.decode(tokens[self.context :])
-        if len(after) <= len(before) or (after.endswith("\ufffd") and not self.request.finish_reason):
+        before = self._decode(tokens[self._context_start : self._unread_start])
+        after = self._decode(tokens[self._context_start :])
+        ends_inside_character = after.endswith("\ufffd") and not self.request.finish_reason
+        if len(after) <= len(before) or ends_inside_character:
             return ""
-        self.context, self.shown = self.shown, len(tokens)
-        self.text += after[len(before) :]
-        return after[len(before) :]
+        self._context_start = self._unread_start
+        self._unread_start = len(tokens)
+        new_text = after[len(before) :]
+        self.text += new_text
+        return new_text
 
 
 def sample(run_dir: Path, prompt: str, max_new_tokens: int) -> str:

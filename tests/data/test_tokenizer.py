@@ -119,7 +119,7 @@ RULES = {
     "llama": ([split_rules.LLAMA3], True),
     "qwen": ([split_rules.QWEN2], True),
     "kimi": ([split_rules.KIMI], True),
-    "deepseek": ([*split_rules.EARLIER_RULES, split_rules.DEEPSEEK_V3.replace(r"\r\n", "\r\n")], True),
+    "deepseek": ([*split_rules.DEEPSEEK_PRE_RULES, split_rules.DEEPSEEK_V3.replace(r"\r\n", "\r\n")], True),
     "only digits": ([r"\p{N}{1,3}"], False),
     "a rule for URLs": ([URLS], False),
     "underscores join words": ([r" ?\w+|[^\w]"], False),

@@ -1,4 +1,8 @@
-"""Finds the input files that hold the same documents as an earlier one, such as `a.jsonl` and `a.jsonl.gz`."""
+"""Finds the input files that hold the same documents as an earlier one, such as `a.jsonl` and `a.jsonl.gz`.
+
+Comparing whole files is slow, so the candidates are narrowed down in stages: by size or name, then by their first
+document, and only then by all their documents.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -17,7 +21,10 @@ T = TypeVar("T")
 
 
 def group_duplicates(items: Iterable[T], *keys: Callable[[T], Hashable]) -> list[list[T]]:
-    """The groups of two or more items that agree in every key. A key is taken only of items that still have a match."""
+    """The groups of two or more items that agree in every key.
+
+    A key is computed only for items that still have a match, so put the cheap keys first.
+    """
     groups = [list(items)]
     for key in keys:
         by_key = defaultdict(list)
@@ -29,17 +36,23 @@ def group_duplicates(items: Iterable[T], *keys: Callable[[T], Hashable]) -> list
 
 
 def _hash_documents(part: InputPart, count: int | None) -> Hashable:
-    """Files without any text are not copies of each other; they are counted as empty."""
+    """A key that is equal for parts whose first `count` documents are equal. None takes all documents."""
     total = hashlib.sha256()
     for text in islice(read_texts([part]), count):
         total.update(f"{len(text)} {text}".encode())
-    return part if total.digest() == hashlib.sha256().digest() else total.digest()
+    # Files without any text are not copies of each other; they are counted as empty.
+    is_empty = total.digest() == hashlib.sha256().digest()
+    return part if is_empty else total.digest()
 
 
 def find_copies(parts: Sequence[InputPart]) -> list[int]:
-    """The indices of the parts to leave out. Only files of one size, or one name in several formats, are compared."""
+    """The indices of the parts that repeat an earlier one.
+
+    Only files of one size, or of one name in several formats, are compared.
+    """
     files = [i for i, part in enumerate(parts) if part.kind != "dataset" and not part.earlier_rules]
-    first, whole = cache(lambda i: _hash_documents(parts[i], 1)), cache(lambda i: _hash_documents(parts[i], None))
+    first_document = cache(lambda i: _hash_documents(parts[i], 1))
+    all_documents = cache(lambda i: _hash_documents(parts[i], None))
 
     def bare_name(i: int) -> str:
         name = Path(parts[i].path)
@@ -51,12 +64,13 @@ def find_copies(parts: Sequence[InputPart]) -> list[int]:
         if len({(parts[i].kind, parts[i].compression) for i in group}) > 1
         for i in group
     ]
-    groups = group_duplicates(files, lambda i: parts[i].size, first, whole)
-    groups += group_duplicates(in_other_formats, bare_name, first, whole)
+    groups = group_duplicates(files, lambda i: parts[i].size, first_document, all_documents)
+    groups += group_duplicates(in_other_formats, bare_name, first_document, all_documents)
     return sorted({i for group in groups for i in group[1:]})
 
 
 def without(parts: Sequence[InputPart], copies: Iterable[int]) -> list[InputPart]:
+    """The parts other than those at the given indices."""
     left_out = set(copies)
     return [part for i, part in enumerate(parts) if i not in left_out]
 

@@ -1,4 +1,9 @@
-"""From a path or a glob to the files behind it. Every file is either chosen, or left out with a reason."""
+"""Decides which of the files behind a path or a glob are read. Every other file is left out with a reason.
+
+`FileSelection` walks the folders, gives each file a role by its name and its neighbours, and then chooses either the
+raw text or the tokens among them. A file that is named exactly is treated more leniently than one that is merely found
+in a folder, so a user can read almost anything by naming it.
+"""
 
 import glob
 import os
@@ -19,7 +24,7 @@ from megatrain.removal import WORK_MARKER, is_work_folder
 
 FLAT_SUFFIXES = (".bin", ".npy", ".ds")
 # What lies beside the records in a dataset's folder.
-CARD = re.compile(
+METADATA_NAMES = re.compile(
     r"(readme|license)\.(md|txt)|(dataset_infos?|dataset_dict|state|manifest|tokenizer(_config)?)\.json", re.IGNORECASE
 )
 ARROW_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
@@ -42,7 +47,7 @@ LeftOut = dict[str, str]
 
 
 def describe_left_out(left_out: Mapping[str, str]) -> list[str]:
-    """One line for each reason."""
+    """Lines for the user: one for each reason, with the first few paths that it applies to."""
     by_reason = defaultdict(list)
     for path, reason in left_out.items():
         by_reason[reason].append(path)
@@ -55,14 +60,18 @@ def describe_left_out(left_out: Mapping[str, str]) -> list[str]:
     return lines
 
 
-def matches(pattern: str) -> list[Path]:
-    """A path that exists is never read as a glob."""
+def matching_paths(pattern: str) -> list[Path]:
+    """The path itself if it exists, and otherwise what it matches as a glob, in name order."""
     pattern = os.path.expanduser(pattern)
     return [Path(p) for p in ([pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern, recursive=True)))]
 
 
 def is_arrow_cache(path: Path, saved_files: Callable[[Path], set[str] | None]) -> bool:
-    """`Dataset.map` writes its results beside the dataset, where `state.json` lists the real files, if it exists."""
+    """Whether the file is one that `Dataset.map` wrote beside a dataset, and not a part of the dataset.
+
+    `saved_files` is `saved_dataset_files`, usually cached. Where it knows the folder's real files, it decides;
+    otherwise the file's name does.
+    """
     if path.suffix != ".arrow":
         return False
     listed = saved_files(path.parent)
@@ -81,25 +90,27 @@ def saved_dataset_files(folder: Path) -> set[str] | None:
 
 
 @dataclass(frozen=True)
-class _Found:
+class _FoundFile:
     path: Path
     depth: int
     """0 for what the name or glob matched itself, 1 for what lies directly in a matched folder, and so on."""
     role: str
-    """For tokens `prepared` (a folder), `indexed` or `flat`; else `text` (a known format), `card` or `unknown`."""
+    """Tokens are `prepared` (a folder), `indexed` (a Megatron shard) or `flat`. Other files are `text` (of a known
+    format), `card` (a dataset's card or metadata) or `unknown`."""
 
 
 class FileSelection:
-    """All that lies behind one name. Call either `text_files` or `token_files`, and then read `left_out`.
+    """The files behind one name. Call either `text_files` or `token_files`, and then read `left_out`.
 
-    With `earlier_rules`, files are chosen as release 0.2 chose them, for the runs that it began. With
-    `with_held_out`, test and validation splits are chosen too.
+    `paths` are what the name matches. With `earlier_rules`, files are chosen as release 0.2 chose them, for the runs
+    that it began. With `with_held_out`, test and validation splits are chosen too.
     """
 
     def __init__(self, name: str, paths: Sequence[Path], earlier_rules: bool, with_held_out: bool) -> None:
         self.left_out: LeftOut = {}
         self.is_exact = len(paths) == 1 and paths[0] == Path(os.path.expanduser(name)) and not paths[0].is_dir()
-        self._earlier_rules, self._with_held_out = earlier_rules, with_held_out or earlier_rules
+        self._earlier_rules = earlier_rules
+        self._with_held_out = with_held_out or earlier_rules
         self._prepared_below: set[Path] = set()
         try:
             files = [found for path in paths for found in self._walk(path, ())]
@@ -108,7 +119,10 @@ class FileSelection:
         self._found = self._classify(files)
 
     def _walk(self, path: Path, parents: tuple[Path, ...]) -> Iterator[tuple[Path, int]]:
-        """Every visible file and every prepared folder, in name order, with its depth."""
+        """Yields every visible file and every prepared folder, in name order, with its depth.
+
+        `parents` are the real paths of the folders that the walk has come through.
+        """
         if not parents and UNFINISHED in path.parts and any(map(is_work_folder, (path, *path.parents))):
             self.left_out[str(path)] = OUTPUT
             return
@@ -122,6 +136,7 @@ class FileSelection:
         if prepared := MANIFEST in names and is_prepared(path):
             yield path, len(parents)
         is_run = "config.yaml" in names and bool({"metrics.jsonl", "tokenizer_config.json"} & set(names))
+        # megatrain's own output is not searched for text, unless the user named that very folder.
         if parents and (MARKER in names or WORK_MARKER in names or is_run):
             if not prepared:
                 self.left_out[str(path)] = OUTPUT
@@ -136,12 +151,13 @@ class FileSelection:
             else:
                 yield from self._walk(path / name, (*parents, real))
 
-    def _classify(self, files: Sequence[tuple[Path, int]]) -> list[_Found]:
+    def _classify(self, files: Sequence[tuple[Path, int]]) -> list[_FoundFile]:
+        """Gives each file its role. A manifest stands for its folder, and a Megatron index for its .bin file."""
         # OLMo lists the documents of x.npy in x.csv.gz.
         olmo_lists = {path.with_suffix(".csv.gz") for path, _ in files if path.suffix == ".npy"}
         indexes = {path for path, _ in files if path.suffix == ".idx" and is_megatron_index(path)}
         folders_of_indexes = {path.parent for path in indexes}
-        found: dict[Path, _Found] = {}
+        found: dict[Path, _FoundFile] = {}
         for path, depth in files:
             kind, compression = format_of(path)
             if path.name == MANIFEST and is_prepared(path.parent):
@@ -154,16 +170,16 @@ class FileSelection:
                 role = "indexed"
             elif path.suffix in FLAT_SUFFIXES:
                 role = "flat"
-            elif CARD.fullmatch(path.name) or path in olmo_lists:
+            elif METADATA_NAMES.fullmatch(path.name) or path in olmo_lists:
                 role = "card"
             else:
                 role = "text" if kind and not (self._earlier_rules and compression == "xz") else "unknown"
             if path not in found or depth < found[path].depth:
-                found[path] = _Found(path, depth, role)
+                found[path] = _FoundFile(path, depth, role)
         return list(found.values())
 
     def text_files(self) -> list[Path]:
-        """The files to tokenize."""
+        """The files of raw text to tokenize, in order."""
         has_records = any(found.role == "text" and format_of(found.path)[0] != "text" for found in self._found)
         by_name = self.is_exact or self._earlier_rules
         saved_files = cache(saved_dataset_files)
@@ -184,8 +200,8 @@ class FileSelection:
                 chosen.append(found.path)
         return self._without_held_out(chosen, plain_text=True)
 
-    def token_files(self) -> list[Path]:
-        """The prepared folders and files of tokens to read in place. It is empty if the name is one of text.
+    def _choose_tokens(self) -> list[_FoundFile]:
+        """The tokens that the name stands for, or none if it stands for text.
 
         Text is often the source of the tokens beside it, so one name never stands for both. Indexed tokens that lie
         directly in what is named come first, then text, and then any other tokens.
@@ -194,13 +210,19 @@ class FileSelection:
         below = self._prepared_below
         outside = [f for f in self._found if not (below and f.depth) or below.isdisjoint(f.path.parents)]
         indexed = [found for found in outside if found.role in ("prepared", "indexed")]
-        chosen = [found for found in indexed if found.depth <= (found.role == "indexed")]
+        # Named directly are a prepared folder that was matched itself, and shards in a matched folder too.
+        direct_depth = {"prepared": 0, "indexed": 1}
+        chosen = [found for found in indexed if found.depth <= direct_depth[found.role]]
         if not chosen and not any(found.role == "text" for found in outside):
             chosen = indexed or [found for found in outside if found.role == "flat"]
             # A glob's own matches are text whatever their names, unless it matches tokens as well.
             if all(found.depth for found in chosen) and any(f.role == "unknown" and not f.depth for f in self._found):
                 chosen = []
-        if not chosen:
+        return chosen
+
+    def token_files(self) -> list[Path]:
+        """The prepared folders and files of tokens to read in place. It is empty if the name is one of text."""
+        if not (chosen := self._choose_tokens()):
             return []
         # Of a prepared folder, only what its manifest lists is read.
         folders = {found.path for found in chosen if found.role == "prepared"}

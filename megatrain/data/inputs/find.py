@@ -1,4 +1,7 @@
-"""From what a user types (files, folders, globs, dataset names) to an ordered list of parts to read."""
+"""Resolves what a user types (files, folders, globs and dataset names) to an ordered list of parts to read.
+
+Each name is tried as a path, then as a glob, and then as a Hugging Face dataset. No document is read yet.
+"""
 
 import glob
 import os
@@ -17,7 +20,7 @@ from megatrain.data.inputs.file_selection import (
     FileSelection,
     LeftOut,
     describe_left_out,
-    matches,
+    matching_paths,
 )
 from megatrain.data.inputs.hf_datasets import PinnedDataset, dataset_name, find_dataset
 from megatrain.data.inputs.parts import InputPart, parts_key, place_of
@@ -25,25 +28,32 @@ from megatrain.data.inputs.split_names import find_held_out
 from megatrain.data.shards.manifest import Manifest
 from megatrain.errors import UserError, did_you_mean
 
-# A dataset does not say how large its shards are.
+# A dataset does not say how large its shards are, so each counts as this large.
 DATASET_SHARD_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The parts to read, in order, and each path that was found and is not read, with the reason."""
+
     parts: list[InputPart]
     left_out: LeftOut = field(default_factory=dict)
 
     @property
     def key(self) -> str:
+        """A quick hash of the parts' paths, dates and options."""
         return parts_key(self.parts)
 
     @property
     def size(self) -> int:
+        """The bytes of all parts."""
         return sum(part.size for part in self.parts)
 
     def notes(self, manifest: Manifest | None = None) -> list[str]:
-        """Says what was left out or had no effect. The manifest of the prepared inputs adds what reading them found."""
+        """Lines for the user on what was left out or had no effect.
+
+        The manifest of the prepared inputs adds what only reading them could show, such as copies and empty texts.
+        """
         notes = []
         if manifest:
             notes += manifest.notes()
@@ -58,17 +68,24 @@ class Inputs:
         return notes + [f"{name} is read at revision {revision}" for name, revision in revisions.items()]
 
     def all_left_out(self, manifest: Manifest | None) -> LeftOut:
+        """`left_out`, together with the copies that preparing found."""
         return self.left_out | dict.fromkeys(manifest.copies if manifest else (), COPY)
 
 
 def check_quoting(quoting: str | None, parts: Iterable[InputPart], name: str) -> None:
+    """Refuses a quoting option that no input would use. `name` is the option or key as the user typed it."""
     if quoting and not any(part.kind == "csv" for part in parts):
         raise UserError(f"{name} is about .csv and .tsv files, and no input is one; leave it out")
 
 
 def check_split_on(split_on: str | None, parts: Iterable[InputPart], name: str) -> None:
+    """Refuses a separator that no input would use. `name` is the option or key as the user typed it."""
     if split_on and not any(part.kind == "text" for part in parts):
         raise UserError(f"{name} cuts text files into documents, and no input is one; leave it out")
+
+
+def _indented_reasons(left_out: LeftOut) -> str:
+    return "".join(f"\n  {line}" for line in describe_left_out(left_out))
 
 
 def _file_part(path: Path) -> InputPart:
@@ -81,10 +98,11 @@ def _file_part(path: Path) -> InputPart:
     )
 
 
-def _expand(
+def _inputs_of_name(
     text: str, look_up: Callable[[str, bool], PinnedDataset], earlier_rules: bool, with_held_out: bool
 ) -> Inputs:
-    paths = matches(text)
+    """The parts behind one path, glob or dataset name."""
+    paths = matching_paths(text)
     if not paths and (name := dataset_name(text)):
         dataset = look_up(name, earlier_rules)
         version = dataset.addresses_stamp if earlier_rules else dataset.files_stamp
@@ -93,25 +111,28 @@ def _expand(
     if not paths:
         near = did_you_mean(text, glob.glob(os.path.join(glob.escape(os.path.dirname(text)), "*"))[:1000])
         raise UserError(f"no file matches {text}. {near if near.startswith('Did') else ''}".strip())
-    listing = FileSelection(text, paths, earlier_rules, with_held_out)
+    selection = FileSelection(text, paths, earlier_rules, with_held_out)
+    files = selection.text_files()
     # The shell's `corpus/*` also names what an earlier `prepare` wrote there, which is no reason to stop.
-    if not (files := listing.text_files()) and not {TOKENS, OUTPUT} & set(listing.left_out.values()):
-        lines = "".join(f"\n  {line}" for line in describe_left_out(listing.left_out))
+    is_our_output = not {TOKENS, OUTPUT}.isdisjoint(selection.left_out.values())
+    if not files and not is_our_output:
+        lines = _indented_reasons(selection.left_out)
         raise UserError(
             f"{text} holds no {', '.join(KINDS)} file; name other text files by a glob: '{text}/**/*.py'{lines}"
         )
     try:
-        return Inputs([_file_part(file) for file in files], listing.left_out)
+        return Inputs([_file_part(file) for file in files], selection.left_out)
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def join_inputs(several: Sequence[Inputs]) -> Inputs:
-    """One after the other. A file that is reached twice is read once."""
+    """Concatenates inputs. A file that is reached twice is read once."""
     parts: dict[object, InputPart] = {}
     left_out = {path: reason for inputs in several for path, reason in inputs.left_out.items()}
     for part in (part for inputs in several for part in inputs.parts):
-        if parts.setdefault(part if part.earlier_rules else place_of(part), part) is not part:
+        identity = part if part.earlier_rules else place_of(part)
+        if parts.setdefault(identity, part) is not part:
             left_out[part.path] = COPY
     read = {os.path.abspath(part.path) for part in parts.values()}
     return Inputs(list(parts.values()), {p: reason for p, reason in left_out.items() if os.path.abspath(p) not in read})
@@ -127,24 +148,25 @@ def find_inputs(
     earlier_rules: bool = False,
     with_held_out: bool = False,
 ) -> Inputs:
-    """The text behind the names.
+    """Finds the raw text behind the names, to be read with the given options of `megatrain prepare`.
 
-    With `earlier_rules`, it is found and read as release 0.2 did. `with_held_out` is for text that is to be scored, and
-    keeps the test and validation splits.
+    `look_up` resolves a dataset's name; a run passes one that remembers the revision. With `earlier_rules`, text is
+    found and read as release 0.2 did. `with_held_out` keeps the test and validation splits, for text that is to be
+    scored.
     """
+    # A shell passes '\n' as two characters, and the readers turn every line end into a newline.
     split_on = re.sub(r"(\\r|\r)?(\\n|\n)", "\n", split_on) if split_on else None
     options: dict[str, Any] = {"field": text_field, "split_on": split_on, "quoting": quoting}
-    found = [_expand(str(name), look_up, earlier_rules, with_held_out) for name in names]
+    found = [_inputs_of_name(str(name), look_up, earlier_rules, with_held_out) for name in names]
     if found and not any(inputs.parts for inputs in found):
-        lines = "".join(f"\n  {line}" for line in describe_left_out(found[0].left_out))
-        raise UserError(f"{names[0]} holds no text to tokenize{lines}")
+        raise UserError(f"{names[0]} holds no text to tokenize{_indented_reasons(found[0].left_out)}")
     return join_inputs(
         [Inputs([replace(p, **options, earlier_rules=earlier_rules) for p in i.parts], i.left_out) for i in found]
     )
 
 
 def embedded_inputs() -> Inputs:
-    """The running Python's standard library, without tests and generated tables."""
+    """The corpus of a run without `data.path`: the running Python's standard library, without tests and tables."""
     left_out = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings", "pydoc_data"}
     files: list[Path] = []
     for folder, children, names in os.walk(sysconfig.get_path("stdlib")):

@@ -1,4 +1,8 @@
-"""Datasets that the `datasets` library streams, from the Hugging Face hub or from a folder."""
+"""Looks up and streams datasets with the `datasets` library, from the Hugging Face hub or from a local folder.
+
+A dataset on the hub is pinned to one commit when it is looked up, so that every task and every resume reads the same
+records. `datasets` is slow to import, so it is imported only when a dataset is used.
+"""
 
 import os
 import re
@@ -24,14 +28,15 @@ class PinnedDataset:
     revision: str | None
     """The hub's commit, or None for a folder."""
     shards: int
+    """How many shards `datasets` can stream separately."""
     files_stamp: str
-    """On the hub, this follows the content of the files, and so is the same for any commit that has those files."""
+    """A hash of the files' contents on the hub, and so equal for any commit that has them; locally, of their stamps."""
     addresses_stamp: str
-    """Follows the files' addresses, which hold the commit. Release 0.2 named its caches after it."""
+    """A hash of the files' addresses, which hold the commit. Release 0.2 named its caches after it."""
 
 
 def dataset_name(text: str) -> str | None:
-    """The dataset that a name stands for, given that it matches no file."""
+    """The dataset that a name which matches no file stands for, or None if it looks like a mistyped path."""
     if text.startswith("hf:"):
         return re.sub("^hf:(//datasets/)?", "", text)
     path = Path(re.split("[:@]", text)[0])
@@ -40,19 +45,21 @@ def dataset_name(text: str) -> str | None:
 
 
 def is_on_hub(name: str) -> bool:
-    return not os.path.isdir(_fields(name)[0])
+    """Whether a dataset's name is that of a repository, and not of a local folder."""
+    return not os.path.isdir(_parse_name(name)[0])
 
 
-def _fields(name: str) -> tuple[str, str | None, str]:
+def _parse_name(name: str) -> tuple[str, str | None, str]:
+    """Splits `PATH[:CONFIG[:SPLIT]]`."""
     path, config, split = [*name.split(":", 2), "", ""][:3]
     return path, config or None, split or "train"
 
 
-def _open(name: str, revision: str | None) -> tuple[Any, list[str]]:
+def _open_stream(name: str, revision: str | None) -> tuple[Any, list[str]]:
     """The stream, and the paths or addresses of its files."""
     import datasets
 
-    path, config, split = _fields(name)
+    path, config, split = _parse_name(name)
     builder = datasets.load_dataset_builder(path, config, revision=revision)
     stream, by_split = builder.as_streaming_dataset(split), builder.config.data_files or {}
     # A split may be several joined, as in "train+validation".
@@ -60,11 +67,11 @@ def _open(name: str, revision: str | None) -> tuple[Any, list[str]]:
 
 
 def find_dataset(name: str, earlier_rules: bool = False) -> PinnedDataset:
-    """Looks up `NAME[@REVISION][:CONFIG[:SPLIT]]`."""
-    path = _fields(name)[0]
+    """Looks up `NAME[@REVISION][:CONFIG[:SPLIT]]`, and pins it to its present commit or files."""
+    path = _parse_name(name)[0]
     with hub_errors(f"{path} is not a file, and `datasets` cannot load it"):
         if not is_on_hub(name):
-            stream, files = _open(name, None)
+            stream, files = _open_stream(name, None)
             saved_files = cache(saved_dataset_files)
             if not earlier_rules and (cached := [file for file in files if is_arrow_cache(Path(file), saved_files)]):
                 raise UserError(f"`datasets` would read the cache {cached[0]} as more text; give {path} without hf:")
@@ -75,9 +82,10 @@ def find_dataset(name: str, earlier_rules: bool = False) -> PinnedDataset:
         from huggingface_hub import HfApi
 
         repository, _, wanted = path.partition("@")
-        name, api = repository + name.removeprefix(path), HfApi(datasets.config.HF_ENDPOINT)
+        name = repository + name.removeprefix(path)
+        api = HfApi(datasets.config.HF_ENDPOINT)
         revision = api.dataset_info(repository, revision=wanted or None, timeout=60).sha
-        stream, files = _open(name, revision)
+        stream, files = _open_stream(name, revision)
         tree = api.list_repo_tree(repository, recursive=True, revision=revision, repo_type="dataset")
         blobs = {entry.path: getattr(entry, "blob_id", None) for entry in tree}
         contents = [blobs.get(file.partition(f"@{revision}/")[2]) or file for file in files]
@@ -89,8 +97,9 @@ def _local_stamp(files: list[str]) -> str:
 
 
 @lru_cache(maxsize=8)
-def _stream(name: str, revision: str | None, version: str) -> tuple[Any, list[str]]:
-    stream, files = _open(name, revision)
+def _checked_stream(name: str, revision: str | None, version: str) -> tuple[Any, list[str]]:
+    """Opens a dataset once for all its shards. A local one must still have the stamp `version`."""
+    stream, files = _open_stream(name, revision)
     if revision is None and _local_stamp(files) != version:
         raise UserError(f"the dataset {name} changed while it was being read; run again")
     return stream, files
@@ -98,14 +107,17 @@ def _stream(name: str, revision: str | None, version: str) -> tuple[Any, list[st
 
 @lru_cache(maxsize=8)
 def dataset_checksum(name: str, revision: str | None, version: str) -> str:
-    """Follows the content of a dataset's files. For the hub's it is known already."""
+    """A hash of the contents of a dataset's files. For one on the hub, its stamp `version` is that already."""
     if revision:
         return version
     with hub_errors(f"cannot read the dataset {name}"):
-        return digest([checksum(file) if os.path.exists(file) else file for file in _stream(name, None, version)[1]])
+        return digest(
+            [checksum(file) if os.path.exists(file) else file for file in _checked_stream(name, None, version)[1]]
+        )
 
 
 def dataset_records(name: str, revision: str | None, version: str, shard: int) -> Iterator[Any]:
+    """Streams the records of one shard of a pinned dataset."""
     with hub_errors(f"cannot read shard {shard} of the dataset {name}"):
-        stream = _stream(name, revision, version)[0]
+        stream = _checked_stream(name, revision, version)[0]
         yield from stream.shard(stream.n_shards, shard)

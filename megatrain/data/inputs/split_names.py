@@ -1,11 +1,15 @@
-"""Finds the test and validation files of a downloaded dataset by their names."""
+"""Recognises the test and validation files of a downloaded dataset by their names, so that they are not trained on.
+
+A word such as "test" in a path proves little by itself. The main sign is a twin among the other paths that has "train"
+in the same place, as `wiki-valid.txt` has in `wiki-train.txt`.
+"""
 
 import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from megatrain.data.file_formats import format_of
+from megatrain.data.file_formats import bare_name, format_of
 
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _JUST_TRAIN = re.compile(r"(?<![a-z])train(?![a-z])")
@@ -14,8 +18,11 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)
 _NUMBERS = re.compile(r"[-_. ]*\d+(-of-\d+(-[0-9a-f]{16})?)?")
 
 
-def _patterns(names: Sequence[str], split: re.Pattern[str]) -> dict[str, int]:
-    """The path up to each component that names a split, without that word and the shard numbers, and its depth."""
+def _split_patterns(names: Sequence[str], split: re.Pattern[str]) -> dict[str, int]:
+    """Maps the path up to each component that names a split, made generic, to that component's depth.
+
+    The split's word becomes `*` and shard numbers are dropped, so `data/test-001.json` gives `data/*.json`.
+    """
     return {
         _NUMBERS.sub("", split.sub("*", "/".join(names[: depth + 1]))): depth
         for depth, name in enumerate(names)
@@ -25,8 +32,7 @@ def _patterns(names: Sequence[str], split: re.Pattern[str]) -> dict[str, int]:
 
 def _is_named_for_a_split(names: Sequence[str]) -> bool:
     """Whether a folder or the file has no other name than a split's, as in `val.jsonl.zst` or `test/00.parquet`."""
-    file = Path(names[-1])
-    stem = Path(file.stem).stem if format_of(file)[1] else file.stem
+    stem = bare_name(Path(names[-1]))
     # The innermost name decides, so `test/train/00.parquet` is the training split of a dataset called test.
     for name in (stem, *reversed(names[:-1])):
         if _TRAIN.search(name):
@@ -55,20 +61,20 @@ def find_held_out(paths: Sequence[Path], plain_text: bool, doubtful: bool = Fals
     if len(paths) < 2 or not _HELD_OUT.search(" ".join(map(str, paths)).lower()):
         return []
     absolute = [os.path.abspath(path) for path in paths]
-    shared = len(os.path.commonpath(absolute).rstrip(os.sep)) + 1
-    names = [path[shared:].lower().split(os.sep) for path in absolute]
-    training = {pattern for parts in names for pattern in _patterns(parts, _TRAIN)}
-    just_train = {pattern for parts in names for pattern in _patterns(parts, _JUST_TRAIN)}
+    shared_length = len(os.path.commonpath(absolute).rstrip(os.sep)) + 1
+    names = [path[shared_length:].lower().split(os.sep) for path in absolute]
+    training = {pattern for parts in names for pattern in _split_patterns(parts, _TRAIN)}
+    just_train = {pattern for parts in names for pattern in _split_patterns(parts, _JUST_TRAIN)}
     mixed_folders = _folders_with_other_names(names)
 
     def is_held_out(path: Path, parts: Sequence[str]) -> bool:
-        pairs = {pattern: depth for pattern, depth in _patterns(parts, _HELD_OUT).items() if pattern in training}
+        twins = {pattern: depth for pattern, depth in _split_patterns(parts, _HELD_OUT).items() if pattern in training}
         if not plain_text or format_of(path)[0] not in (None, "text"):
-            return bool(pairs) or _is_named_for_a_split(parts)
+            return bool(twins) or _is_named_for_a_split(parts)
         is_txt = not {".txt", ".text"}.isdisjoint(Path(parts[-1]).suffixes)
         return any(
             doubtful or (is_txt and pattern in just_train) or tuple(parts[:depth]) not in mixed_folders
-            for pattern, depth in pairs.items()
+            for pattern, depth in twins.items()
         )
 
     found = [path for path, parts in zip(paths, names, strict=True) if is_held_out(path, parts)]

@@ -1,4 +1,9 @@
-"""What a run reads: the samples of its sources, mixed in a fixed order."""
+"""Defines `Corpus`, which reads a run's training and validation samples by their index.
+
+A training index is resolved in three steps. The mixture says which source it belongs to, and how many samples that
+source gave before it. That count gives the epoch and the place in it. A permutation keyed by the seed and the epoch
+then gives the sample, which is read from the source's stream of tokens.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,9 +12,10 @@ import numpy as np
 
 from megatrain.config import Config
 from megatrain.data.loader.reading_schedule import ReadingSchedule, source_key
-from megatrain.data.loader.sample_order import RAREST, Mixture, integer_weights, permute
+from megatrain.data.loader.sample_order import MAX_WEIGHT_RATIO, Mixture, integer_weights, permute
 from megatrain.data.loader.token_source import TokenSource
 from megatrain.data.loader.token_stream import TokenStream
+from megatrain.data.loader.tokenizer_checks import check_ids
 from megatrain.data.loader.validation_split import split_source
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.errors import UserError
@@ -18,62 +24,82 @@ from megatrain.schema.training import TrainConfig
 
 
 class Corpus:
-    """Samples of seq_len + 1 tokens. Neighbours in a source share one token, so each is a target once an epoch."""
+    """A run's sources, split into training and validation, mixed and shuffled. Get one from `open_corpus`.
+
+    A sample has `seq_len + 1` tokens. Neighbours in a source share one token, so each token is a target once an epoch.
+    `reading` says which sample indices each step takes, and `validation_samples` is the number of validation samples.
+    """
 
     def __init__(self, config: Config, tokenizer: Tokenizer, sources: Sequence[TokenSource], notes: list[str]) -> None:
-        self.tokenizer, self.sources, self._notes = tokenizer, sources, notes
-        self._seq_len, self._seed = config.data.seq_len, config.run.seed
+        self.tokenizer = tokenizer
+        self.sources = sources
+        self._notes = notes
+        self._seq_len = config.data.seq_len
+        self._seed = config.run.seed
+        self._train_config = config.train
         self._splits = [split_source(source, self._seq_len, config.data.validation_tokens) for source in sources]
         self._train = [part.train for part in self._splits]
         self._validation = [part.validation for part in self._splits]
-        sizes = [self._samples(stream) for stream in self._train]
+        sizes = [self._sample_count(stream) for stream in self._train]
         if config.data.sources and sum(sizes) < (first_batch := len(config.train.samples(1))):
             raise UserError(
                 f"data.path has {sum(s.tokens for s in self._train):,} tokens for training, and one step needs "
                 f"{first_batch * self._seq_len + 1:,}: {first_batch} sequences of data.seq_len={self._seq_len}. "
                 f"Give it more text, or try train.global_batch_size={sum(sizes)}"
             )
-        weights = config.data.weights or {1: [max(size, sum(sizes) // RAREST * 2) for size in sizes]}
+        # Without weights, sources are read in proportion to their size, and a tiny one gets a share that is allowed.
+        weights = config.data.weights or {1: [max(size, sum(sizes) // MAX_WEIGHT_RATIO * 2) for size in sizes]}
         self._held_out = [digest(part.held_out) for part in self._splits]
         keys = list(map(source_key, (source.fingerprint for source in sources), self._held_out))
-        self._numbers = {key: number for number, key in enumerate(keys)}
-        self._train_config, self._weights = config.train, {step: integer_weights(w) for step, w in weights.items()}
-        self._plan = {step: {k: n for k, n in zip(keys, w, strict=True) if n} for step, w in self._weights.items()}
+        self._source_numbers = {key: number for number, key in enumerate(keys)}
+        # Both are by the step from which they hold: in the order of the sources, and by the keys of those in use.
+        self._weights = {step: integer_weights(shares) for step, shares in weights.items()}
+        self._planned_weights = {
+            step: {key: share for key, share in zip(keys, shares, strict=True) if share}
+            for step, shares in self._weights.items()
+        }
         self.continue_from(ReadingSchedule(), step=1, sample=0)
         # Validation keeps the first weights, so that its loss can be compared across the run.
         first = self._weights[1]
-        self._validation_mixture = Mixture({0: self._plan[1]})
+        self._validation_mixture = Mixture({0: self._planned_weights[1]})
+        # It ends when the first source runs out.
         self.validation_samples = min(
-            self._samples(stream) * sum(first) // weight
+            self._sample_count(stream) * sum(first) // weight
             for stream, weight in zip(self._validation, first, strict=True)
             if weight
         )
 
     def continue_from(self, past: ReadingSchedule, step: int, sample: int) -> None:
-        """Keeps what `past` read before this step and sample, and follows the config from there."""
-        self.reading = past.continued(step, sample, self._train_config, self._plan)
+        """Sets the run's next step and sample, as on a resume or a rollback.
+
+        What `past` says was read before them stays as it was, and the config decides from there on.
+        """
+        self.reading = past.continued(step, sample, self._train_config, self._planned_weights)
         self._mixture = self.reading.mixture()
 
     def can_read(self, samples: range) -> bool:
-        """False if one of them came from a source that has since been dropped from the mixture."""
-        return all(self._mixture.locate(index)[0] in self._numbers for index in samples)
+        """Whether these training samples can be read. They cannot if one's source has since left `data.path`."""
+        return all(self._mixture.locate(index)[0] in self._source_numbers for index in samples)
 
     def brings_new_data(self, step: int) -> bool:
-        """Whether a phase begins at this step in which some source has at least twice the share that it had."""
-        phases, first = self.reading.phases, self.reading.samples(step).start
+        """Whether the weights change at this step so that some source has at least twice the share that it had."""
+        phases = self.reading.phases
+        first = self.reading.samples(step).start
         if first == 0 or first not in phases:
             return False
-        now, before = phases[first], phases[max(start for start in phases if start < first)]
+        now = phases[first]
+        before = phases[max(start for start in phases if start < first)]
         return any(n * sum(before.values()) >= 2 * before.get(key, 0) * sum(now.values()) for key, n in now.items())
 
-    def _samples(self, stream: TokenStream) -> int:
+    def _sample_count(self, stream: TokenStream) -> int:
         return (stream.tokens - 1) // self._seq_len
 
     def _locate(self, index: int, mixture: Mixture, streams: list[TokenStream], seed: int) -> tuple[int, int, int]:
+        """The source's number, the epoch from 0, and the sample's place in that source's stream."""
         key, number = mixture.locate(int(index))
-        if (source := self._numbers.get(key)) is None:
+        if (source := self._source_numbers.get(key)) is None:
             raise UserError(f"sample {index} is of a source that data.path no longer has; ask the run that read it")
-        size = self._samples(streams[source])
+        size = self._sample_count(streams[source])
         epoch, place = divmod(number, size)
         return source, epoch, permute(place, size, (seed, epoch, size))
 
@@ -89,38 +115,48 @@ class Corpus:
         return batch
 
     def train(self, indices: Sequence[int]) -> np.ndarray:
-        """int64 [n, seq_len + 1]. A sample depends only on the seed, the data, `reading` and its index."""
+        """The training samples of these indices, as int64 [len(indices), seq_len + 1].
+
+        A sample depends only on the seed, the data, `reading` and its index.
+        """
         return self._read(indices, self._mixture, self._train, self._seed)
 
     def validation(self, indices: Sequence[int]) -> np.ndarray:
-        """Shuffled once and for all, so any prefix is a fair sample."""
+        """The validation samples of these indices, shaped as in `train`.
+
+        They are shuffled once, whatever the seed, so any prefix is a fair sample.
+        """
         if not all(0 <= index < self.validation_samples for index in indices):
             raise IndexError(f"there are {self.validation_samples} validation samples")
         return self._read(indices, self._validation_mixture, self._validation, -1)
 
     def origin(self, index: int) -> dict[str, Any]:
-        """Where a training sample comes from."""
+        """Where a training sample comes from: its source, epoch (from 1), shard, file and offset in tokens."""
         source, epoch, sample = self._locate(index, self._mixture, self._train, self._seed)
         shard, offset = self._train[source].place(sample * self._seq_len)
         place = {"shard": shard.prefix, "file": shard.path, "offset": offset}
         return {"source": self.sources[source].name, "epoch": epoch + 1, **place}
 
     def describe(self, total_samples: int) -> list[str]:
-        """Each source's size, and what a run of this many samples reads of it."""
-        lines, counts = [], self._mixture.counts(total_samples)
-        for key, source, part in zip(self._numbers, self.sources, self._splits, strict=True):
-            count = counts.get(key, 0) - (before := self.reading.read_before.get(key, 0))
+        """Lines for the log: each source's size, what a run of this many samples reads of it, and any notes."""
+        counts = self._mixture.counts(total_samples)
+        lines = []
+        for key, source, part in zip(self._source_numbers, self.sources, self._splits, strict=True):
+            before = self.reading.read_before.get(key, 0)
+            count = counts.get(key, 0) - before
+            epochs = count / self._sample_count(part.train)
             lines.append(
                 f"{source.name}: {part.train.tokens:,} tokens for training, {part.validation.tokens:,} for validation"
                 f"{'' if part.whole_documents else ' (its end, as it has too few documents to spare one)'}; "
-                f"{count / max(total_samples, 1):.1%} of the samples, {count / self._samples(part.train):.3g} epochs"
+                f"{count / max(total_samples, 1):.1%} of the samples, {epochs:.3g} epochs"
                 + (f", after the {before:,} samples that train.init_from has read" if before else "")
             )
         return lines + self._notes
 
     def identity(self, samples: int, train: TrainConfig | None = None) -> dict[str, Any]:
-        """Equal for two corpora if an undisturbed run under `train` would read the same first `samples` from both.
+        """Describes the first `samples` training samples, for a checkpoint to record.
 
+        It is equal for two corpora if an undisturbed run under `train` would read the same such samples from both.
         Sources that have had no weight by then are left out.
         """
         phases: list[tuple[int, tuple[int, ...]]] = []
@@ -147,11 +183,3 @@ class Corpus:
         samples = train.samples_before(state["step"] + 1) if "reading" in state else state["next_sample"]
         was, now = state["data"], self.identity(samples, train)
         return {key: (was[key], now[key]) for key in was if key in now and was[key] != now[key]}
-
-
-def check_ids(ids: np.ndarray, source: TokenSource, tokenizer: Tokenizer) -> None:
-    if len(wrong := ids[(ids < 0) | (ids >= tokenizer.vocab_size)]):
-        raise UserError(
-            f"{source.name} holds the token {wrong[0]}, and the tokenizer has only {tokenizer.vocab_size:,}; "
-            "set data.tokenizer to the one that made the data"
-        )

@@ -1,21 +1,23 @@
-"""From a config to a corpus: every source is opened or prepared, and checked against one tokenizer."""
+"""Turns a config into a `Corpus`.
+
+Each entry of `data.path` is either tokens, which are opened in place, or raw text. One tokenizer is chosen for all of
+them; the tokens are checked against it, and the text is prepared with it under the run's folder. Sources that share
+data are refused, since one would train on what the other holds out.
+"""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from megatrain.config import Config
 from megatrain.data.inputs.find import Inputs, check_quoting, check_split_on, embedded_inputs, find_inputs, join_inputs
 from megatrain.data.inputs.parts import place_of
-from megatrain.data.loader.corpus import Corpus, check_ids
-from megatrain.data.loader.token_source import EARLIER_RULES, TokenSource, open_token_source, same_shards
-from megatrain.data.loader.token_stream import DocumentFinder, TokenStream
+from megatrain.data.loader.corpus import Corpus
+from megatrain.data.loader.token_source import EARLIER_RULES_NOTE, TokenSource, open_token_source, same_shards
+from megatrain.data.loader.tokenizer_checks import check_tokenizer
 from megatrain.data.loader.verification import recall_verified
 from megatrain.data.prepare.run_cache import RunCache
-from megatrain.data.shards.flat import FlatShard
 from megatrain.data.shards.manifest import read_manifest
 from megatrain.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_file
 from megatrain.data.tokenizer.sentencepiece_backend import check_vocab_size
@@ -35,6 +37,7 @@ class TextSource:
 
 
 def _inputs_of(entries: Sequence[DataSource], data: DataConfig, cache: RunCache, earlier_rules: bool = False) -> Inputs:
+    """The raw text behind these entries of `data.path`, joined."""
     return join_inputs(
         [
             find_inputs(
@@ -51,6 +54,7 @@ def _inputs_of(entries: Sequence[DataSource], data: DataConfig, cache: RunCache,
 
 
 def _find_sources(data: DataConfig, cache: RunCache, trained_on: Collection[str]) -> list[TokenSource | TextSource]:
+    """The run's sources, in the order of `data.path`. Nothing is tokenized yet."""
     if not data.sources:
         return [TextSource("the embedded corpus", [], embedded_inputs())]
     found = [
@@ -70,7 +74,10 @@ def _find_sources(data: DataConfig, cache: RunCache, trained_on: Collection[str]
 def _choose_tokenizer(
     config: Config, given: Tokenizer | None, sources: Sequence[TokenSource | TextSource], cache: RunCache
 ) -> tuple[Tokenizer, str]:
-    """The tokenizer, and whose it is."""
+    """Returns the run's tokenizer, and words for where it came from.
+
+    It is the first that exists of the model's (`given`), `data.tokenizer`, that of the tokens, and a new one.
+    """
     if config.data.tokenizer:
         named = cache.named_tokenizer(config.data.tokenizer)
         if given and not given.same_vocabulary(named):
@@ -90,56 +97,22 @@ def _choose_tokenizer(
     return cache.trained_tokenizer(parts, size), "this run"
 
 
-def _check_tokenizer(source: TokenSource, tokenizer: Tokenizer, origin: str, mask_documents: bool) -> list[str]:
-    """Other programs' tokens do not name their tokenizer, so some of their documents are looked at."""
-    if source.tokenizer_hash:
-        if source.tokenizer_hash != tokenizer.fingerprint:
-            raise UserError(
-                f"{source.name} was prepared with another tokenizer ({source.tokenizer_hash[:12]}) than that of "
-                f"{origin} ({tokenizer.fingerprint[:12]}); prepare it again with that one as --tokenizer"
-            )
-        return []
-    flat = [shard for shard in source.shards if isinstance(shard, FlatShard)]
-    for shard in flat:
-        if tokenizer.vocab_size > 1 << 8 * shard.dtype.itemsize:
-            raise UserError(
-                f"{shard.path} holds {shard.dtype.name} tokens, too narrow for the {tokenizer.vocab_size:,} of "
-                f"{origin}; set data.tokenizer to the one that made the data"
-            )
-        shard.separator = tokenizer.eos_id
-    documents = DocumentFinder(source.shards)
-    stream, endings = TokenStream(source.shards, [(0, documents.tokens)]), []
-    for start, stop in documents.spread(1) or [(0, documents.tokens)] * bool(flat and documents.tokens):
-        ids = np.empty(min(stop - start, 1 << 14), np.int64)
-        stream.read(stop - len(ids), ids)
-        check_ids(ids, source, tokenizer)
-        endings.append(int(ids[-1]))
-    # A flat file may end in the middle of a document.
-    if set(endings) <= {tokenizer.eos_id} or (flat and tokenizer.eos_id in endings):
-        return []
-    problem = f"the documents of {source.name} do not end in the tokenizer's separator, {tokenizer.eos_id}"
-    # Plain documents may all end in a full stop or a newline, but not in one word.
-    if len(endings) >= 8 and len(set(endings)) == 1 and any(map(str.isalnum, tokenizer.decode(endings[:1]))):
-        raise UserError(f"{problem}, but in {endings[0]}; set data.tokenizer to the one that made the data")
-    if mask_documents:
-        advice = "check data.tokenizer" if flat else "write the shards with --append-eod"
-        raise UserError(f"{problem}, by which data.mask_documents finds them; {advice}")
-    return [problem + "; check that this tokenizer made them" * bool(flat)]
-
-
 def _open_prepared(text: TextSource, inputs: Inputs, folder: Path) -> TokenSource:
+    """Opens the folder that was prepared from `inputs` as the source of `text`."""
     manifest = read_manifest(folder)
-    shards, notes = manifest.open_shards(folder), inputs.notes(manifest) if text.entries else []
+    shards = manifest.open_shards(folder)
+    notes = inputs.notes(manifest) if text.entries else []
     for shard in shards:
         shard.check_size()
-    notes += [EARLIER_RULES] * (inputs.size != text.inputs.size)
+    if inputs.size != text.inputs.size:
+        notes.append(EARLIER_RULES_NOTE)
     return TokenSource(text.name, folder, shards, manifest.fingerprint, manifest.tokenizer.hash, notes)
 
 
-def _as_begun(
+def _open_as_release_0_2(
     texts: Sequence[TextSource], data: DataConfig, tokenizer: Tokenizer, cache: RunCache, trained_on: Collection[str]
 ) -> dict[TextSource, TokenSource]:
-    """The texts that release 0.2 prepared for this run. They stay as they were, test splits and copies included."""
+    """Opens the texts that release 0.2 prepared for this run, as they were, test splits and copies included."""
     unmatched = cache.earlier_fingerprints().intersection(trained_on) if texts else set()
     opened: dict[TextSource, TokenSource] = {}
     # Inputs that were touched or moved since have to be tokenized once more to be recognised, so that comes last.
@@ -163,6 +136,7 @@ def _refuse_overlap(first: str, second: str, shared: str) -> None:
 
 
 def _check_texts_apart(texts: Sequence[TextSource]) -> None:
+    """Refuses two sources of text that share a file."""
     owners: dict[object, TextSource] = {}
     for text in texts if len(texts) > 1 else ():
         for part in text.inputs.parts:
@@ -171,7 +145,7 @@ def _check_texts_apart(texts: Sequence[TextSource]) -> None:
 
 
 def _check_shards_apart(sources: Sequence[TokenSource], trained_on: Collection[str]) -> None:
-    """Two sources that a run has already mixed stay as they are."""
+    """Refuses two sources that hold the same shard, unless the run has already trained on both."""
     owners = {shard: source for source in sources for shard in source.shards} if len(sources) > 1 else {}
     for shard, *copies in same_shards(list(owners)):
         for first, second in ((owners[shard], owners[copy]) for copy in copies):
@@ -186,7 +160,7 @@ def open_corpus(
     source_run: Path | None = None,
     verify: bool = True,
 ) -> Corpus:
-    """Raw text is prepared under the run's folder by the first rank.
+    """Opens the data of a config. Raw text is prepared under the run's folder, by whichever rank comes first.
 
     `tokenizer` is that of the checkpoint, if there is one, and `trained_on` has the fingerprints of the sources that it
     has read. `source_run` is the folder of the run that this one branches from, whose prepared text is reused.
@@ -201,9 +175,9 @@ def open_corpus(
     texts = [source for source in found if isinstance(source, TextSource)]
     in_place = [source for source in found if isinstance(source, TokenSource)]
     recall_verified(in_place, run_dir)
-    notes = [note for s in in_place for note in _check_tokenizer(s, tokenizer, origin, config.data.mask_documents)]
+    notes = [note for s in in_place for note in check_tokenizer(s, tokenizer, origin, config.data.mask_documents)]
 
-    prepared = _as_begun(texts, config.data, tokenizer, cache, trained_on)
+    prepared = _open_as_release_0_2(texts, config.data, tokenizer, cache, trained_on)
     _check_texts_apart([text for text in texts if text not in prepared])
     for text in texts:
         if text not in prepared:

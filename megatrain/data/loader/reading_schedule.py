@@ -1,7 +1,8 @@
-"""Which samples each step of a run reads, and from which sources.
+"""Records which sample indices each step of a run reads, and under which weights of the sources.
 
 A config alone says this only for an undisturbed run. A rollback passes over samples, and a resume may change the batch
-size or the mixture. So every checkpoint records what has been read, and the config plans only the steps that follow.
+size or the mixture. So every checkpoint holds a `ReadingSchedule` of what has been read, and the config plans only the
+steps that follow.
 """
 
 from collections.abc import Mapping
@@ -23,16 +24,23 @@ class Stretch(NamedTuple):
 
     @classmethod
     def under(cls, train: TrainConfig, first_step: int, first_sample: int) -> "Stretch":
+        """A stretch that starts at this step and sample, with the batch sizes of `train`."""
         return cls(first_step, first_sample, TrainConfig(**train.model_dump(include=BATCH_KEYS)))
 
     def samples(self, step: int) -> range:
-        planned, shift = self.batches.samples(step), self.first_sample - self.batches.samples_before(self.first_step)
+        """The sample indices of a step in this stretch."""
+        planned = self.batches.samples(step)
+        shift = self.first_sample - self.batches.samples_before(self.first_step)
         return range(planned.start + shift, planned.stop + shift)
 
 
 @dataclass(frozen=True)
 class ReadingSchedule:
-    """Samples are numbered in the order in which the run reads them. A source is named by a digest of its contents."""
+    """A run's samples and weights, past and planned.
+
+    Samples are numbered in the order in which the run reads them. A source is named by its `source_key`, which follows
+    its contents and not its path.
+    """
 
     stretches: tuple[Stretch, ...] = ()
     phases: Mapping[int, Weights] = field(default_factory=dict)
@@ -41,21 +49,29 @@ class ReadingSchedule:
     """The samples of each source that the weights had been trained on before this run began."""
 
     def samples(self, step: int) -> range:
+        """The sample indices of a step's global batch."""
         return next(stretch for stretch in reversed(self.stretches) if stretch.first_step <= step).samples(step)
 
     def mixture(self) -> Mixture:
+        """The mixture that says which source each sample index belongs to."""
         return Mixture(self.phases, self.read_before)
 
     def continued(
         self, step: int, sample: int, train: TrainConfig, weights: Mapping[int, Weights]
     ) -> "ReadingSchedule":
-        """The reading of a run whose next step and sample are these. `weights` is the config's plan, by step."""
-        stretches, ahead = [s for s in self.stretches if s.first_step < step], Stretch.under(train, step, sample)
-        if not (stretches and stretches[-1].batches == ahead.batches and stretches[-1].samples(step).start == sample):
+        """The schedule of a run whose next step and sample are these: this one's past, and the config's future.
+
+        `weights` maps a step to the weights that the config gives from it on.
+        """
+        stretches = [stretch for stretch in self.stretches if stretch.first_step < step]
+        ahead = Stretch.under(train, step, sample)
+        last = stretches[-1] if stretches else None
+        if last is None or last.batches != ahead.batches or last.samples(step).start != sample:
             stretches.append(ahead)
         phases = {start: shares for start, shares in self.phases.items() if start < sample}
         current = max(start for start in weights if start <= step)
         for start in sorted(start for start in weights if start >= current):
+            # The order of the sources counts too, as it settles ties in the mixture.
             if not phases or list(phases[max(phases)].items()) != list(weights[start].items()):
                 phases[ahead.samples(max(start, step)).start] = weights[start]
         return ReadingSchedule(tuple(stretches), phases, self.read_before)
@@ -65,6 +81,7 @@ class ReadingSchedule:
         return ReadingSchedule(read_before=self.mixture().counts(next_sample))
 
     def to_json(self) -> dict[str, Any]:
+        """The form in which a checkpoint holds it."""
         stretches = [
             {"step": step, "sample": sample, **batches.model_dump(include=BATCH_KEYS)}
             for step, sample, batches in self.stretches
@@ -74,6 +91,7 @@ class ReadingSchedule:
 
     @classmethod
     def from_json(cls, tree: Mapping[str, Any]) -> "ReadingSchedule":
+        """Reads the result of `to_json`."""
         stretches = [
             Stretch(row["step"], row["sample"], TrainConfig(**{key: row[key] for key in BATCH_KEYS}))
             for row in tree["stretches"]

@@ -1,4 +1,8 @@
-"""Opens data that is tokens already, in place: prepared folders, Megatron's shards and flat files."""
+"""Opens data that is tokens already, in place: prepared folders, Megatron's shards and flat files.
+
+The result is a `TokenSource`: the shards behind one name, in a fixed order and without copies. Its fingerprint follows
+the tokens and not their paths, so that a resumed run knows its data after a move.
+"""
 
 import hashlib
 import os
@@ -8,38 +12,48 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from megatrain.data.inputs.duplicates import group_duplicates
-from megatrain.data.inputs.file_selection import BESIDE_TOKENS, COPY, FileSelection, LeftOut, describe_left_out, matches
+from megatrain.data.inputs.file_selection import (
+    BESIDE_TOKENS,
+    COPY,
+    FileSelection,
+    LeftOut,
+    describe_left_out,
+    matching_paths,
+)
 from megatrain.data.shards.flat import open_flat
 from megatrain.data.shards.manifest import MANIFEST, MARKER, UNFINISHED, Manifest, is_prepared, read_manifest
 from megatrain.data.shards.megatron import TokenShard
 from megatrain.errors import UserError
 
-EARLIER_RULES = "all of its files are read as when this run began, test splits and copies too"
+EARLIER_RULES_NOTE = "all of its files are read as when this run began, test splits and copies too"
 
 
 @dataclass(frozen=True)
 class TokenSource:
-    """Shards, read as one stream of tokens."""
+    """The shards behind one entry of `data.path`, which are read as one stream of tokens."""
 
     name: str
+    """What the user typed."""
     folder: Path
+    """The first folder that has shards, where a tokenizer may lie too."""
     shards: list[TokenShard]
     fingerprint: str
     tokenizer_hash: str | None
-    """Unknown for tokens that another program wrote."""
+    """The fingerprint of the tokenizer, or None for tokens that another program wrote."""
     notes: list[str] = field(default_factory=list)
     """What the user should know, such as the files that were left out."""
 
 
-def _probe(shards: Sequence[TokenShard], blocks: int = 1024) -> str:
-    """Other programs' shards have no checksum and may hold terabytes, so this hashes blocks spread over them."""
-    total, blocks = hashlib.sha256(), max(1, blocks // len(shards))
+def _sampled_hash(shards: Sequence[TokenShard], blocks: int = 1024) -> str:
+    """Hashes about `blocks` blocks spread over the shards' files, which may hold terabytes and have no checksum."""
+    total = hashlib.sha256()
+    blocks_per_file = max(1, blocks // len(shards))
     for path in (path for shard in shards for path in shard.files):
         try:
             with open(path, "rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 total.update(f"{size} ".encode())
-                for offset in range(0, size, max(4096, size // blocks + 1)):
+                for offset in range(0, size, max(4096, size // blocks_per_file + 1)):
                     total.update(os.pread(file.fileno(), 4096, offset))
         except OSError as error:
             raise UserError(f"cannot read {path}: {error.strerror}") from None
@@ -47,19 +61,22 @@ def _probe(shards: Sequence[TokenShard], blocks: int = 1024) -> str:
 
 
 def same_shards(shards: Sequence[TokenShard]) -> list[list[TokenShard]]:
-    """The groups of shards that hold the same tokens."""
+    """The groups of shards that hold the same tokens, going by their checksums or else by samples of them."""
 
     def start(shard: TokenShard) -> Hashable:
-        return shard.checksums or _probe([shard], 1)
+        return shard.checksums or _sampled_hash([shard], 1)
 
     def spread(shard: TokenShard) -> Hashable:
-        return shard.checksums or _probe([shard])
+        return shard.checksums or _sampled_hash([shard])
 
     return group_duplicates(shards, lambda shard: shard.tokens, start, spread)
 
 
 def _open_shards(paths: Sequence[Path], manifests: dict[Path, Manifest], left_out: LeftOut) -> list[TokenShard]:
-    """A shard of a prepared folder gets its checksums from the manifest, even if it is named by itself."""
+    """Opens folders and files of tokens, and adds to `left_out` any shard that its folder's manifest does not list.
+
+    A shard of a prepared folder gets its checksums from the manifest, even if it is named by itself.
+    """
     listed = {folder: {s.path: s for s in manifest.open_shards(folder)} for folder, manifest in manifests.items()}
     shards: list[TokenShard] = []
     for path in paths:
@@ -73,6 +90,7 @@ def _open_shards(paths: Sequence[Path], manifests: dict[Path, Manifest], left_ou
             shards.append(TokenShard.open(str(path.with_suffix(""))))
         else:
             shards.append(open_flat(path))
+    # A .bin file that looks flat among indexed ones has lost its index.
     if len({type(shard) for shard in shards}) > 1:
         raise UserError(f"{next(s.prefix for s in shards if len(s.files) == 1)}.idx is missing; copy it again")
     for shard in shards:
@@ -80,20 +98,25 @@ def _open_shards(paths: Sequence[Path], manifests: dict[Path, Manifest], left_ou
     return shards
 
 
-def _open(name: str, earlier_rules: bool, with_held_out: bool = False) -> TokenSource | None:
-    paths = matches(name) or matches(f"{name}.idx") or matches(f"{name}.bin")
+def _check_none_unfinished(paths: Sequence[Path]) -> None:
     for folder in {path if path.is_dir() else path.parent for path in paths if path.is_dir() or path.suffix == ".bin"}:
         if (folder / UNFINISHED).exists() and (folder / MARKER).exists() and not (folder / MANIFEST).exists():
             raise UserError(f"{folder} is not completely prepared; run the same `megatrain prepare` again")
-    listing = FileSelection(name, paths, earlier_rules, with_held_out)
-    if not (chosen := listing.token_files()):
+
+
+def _open_source(name: str, earlier_rules: bool, with_held_out: bool = False) -> TokenSource | None:
+    # Megatron names a shard by its prefix.
+    paths = matching_paths(name) or matching_paths(f"{name}.idx") or matching_paths(f"{name}.bin")
+    _check_none_unfinished(paths)
+    selection = FileSelection(name, paths, earlier_rules, with_held_out)
+    if not (chosen := selection.token_files()):
         return None
     folders = sorted({path if path.is_dir() else path.parent for path in chosen})
     manifests = {folder: read_manifest(folder) for folder in folders if is_prepared(folder)}
     if len(hashes := {manifest.tokenizer.hash for manifest in manifests.values()}) > 1:
         raise UserError(f"the folders in {name} were prepared with different tokenizers; give them one --tokenizer")
-    shards = _open_shards(chosen, manifests, listing.left_out)
-    # A glob cannot match a shard that is missing.
+    shards = _open_shards(chosen, manifests, selection.left_out)
+    # A glob would silently pass over a shard that is missing, so look for all that the manifests list.
     if not earlier_rules and any(mark in name for mark in "*?["):
         for folder in manifests.keys() - chosen:
             for shard in manifests[folder].open_shards(folder):
@@ -103,11 +126,13 @@ def _open(name: str, earlier_rules: bool, with_held_out: bool = False) -> TokenS
     if not is_one_folder:
         shards.sort(key=lambda shard: shard.prefix)
         copies = dict.fromkeys(() if earlier_rules else (copy for group in same_shards(shards) for copy in group[1:]))
-        listing.left_out |= {copy.path: COPY for copy in copies}
+        selection.left_out |= {copy.path: COPY for copy in copies}
         shards = [shard for shard in shards if shard not in copies]
-    fingerprint = manifests[chosen[0]].fingerprint if is_one_folder else _probe(shards)
+    fingerprint = manifests[chosen[0]].fingerprint if is_one_folder else _sampled_hash(shards)
     notes = [note for manifest in manifests.values() for note in manifest.notes() if manifest.unknown_tokens]
-    notes += describe_left_out(listing.left_out) + [EARLIER_RULES] * earlier_rules
+    notes += describe_left_out(selection.left_out)
+    if earlier_rules:
+        notes.append(EARLIER_RULES_NOTE)
     return TokenSource(name, folders[0], shards, fingerprint, hashes.pop() if hashes else None, notes)
 
 
@@ -117,9 +142,9 @@ def open_token_source(name: str, trained_on: Collection[str] = (), with_held_out
     `trained_on` has the fingerprints of the sources that a run has read. If release 0.2 began that run, and chose other
     files for this name, the run keeps those. `with_held_out` keeps test and validation splits, to score them.
     """
-    source = _open(name, earlier_rules=False, with_held_out=with_held_out)
+    source = _open_source(name, earlier_rules=False, with_held_out=with_held_out)
     if source and trained_on and source.fingerprint not in trained_on:
         with suppress(UserError):
-            if (earlier := _open(name, earlier_rules=True)) and earlier.fingerprint in trained_on:
+            if (earlier := _open_source(name, earlier_rules=True)) and earlier.fingerprint in trained_on:
                 return earlier
     return source

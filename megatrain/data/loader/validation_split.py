@@ -1,4 +1,9 @@
-"""One source of tokens: its shards, its split into training and validation, and the samples of each."""
+"""Divides a source into a training and a validation stream.
+
+Validation gets whole documents from all over the source, so that it resembles the training data and shares no document
+with it. Like the order of samples, this choice is part of the format: a change would move text between the two for a
+resumed run.
+"""
 
 from dataclasses import dataclass
 
@@ -11,37 +16,52 @@ MAX_VALIDATION_TOKENS = 1 << 24
 
 @dataclass(frozen=True)
 class SourceSplit:
+    """The two streams of a source, which together hold each of its tokens once."""
+
     train: TokenStream
     validation: TokenStream
     held_out: list[Span]
+    """The spans of the source that make up `validation`."""
     whole_documents: bool
+    """False if validation is just the source's end, as it had no document to spare."""
+
+
+def _choose_documents(documents: DocumentFinder, target: int, sample: int) -> list[Span]:
+    """Spans of whole documents that have about `target` tokens in all, if the source can spare them."""
+    total = documents.tokens
+    most = min(total - sample, max(total // 3 + total // 50, 2 * target))
+    half_target = max(target // 2, sample)
+    candidates = documents.spread(target // 64 + 1)
+    held: list[Span] = []
+    size = 0
+    # A very long document would be most of the validation, so only the second pass takes one, if the first falls short.
+    for longest, enough in ((half_target, target), (most, half_target)):
+        for start, stop in candidates:
+            apart = all(stop <= other_start or other_stop <= start for other_start, other_stop in held)
+            if size < enough and apart and stop - start <= min(longest, most - size):
+                held.append((start, stop))
+                size += stop - start
+    return sorted(held)
 
 
 def split_source(source: TokenSource, seq_len: int, validation_tokens: int | None) -> SourceSplit:
-    """Holds out whole documents from all over the source, or its end if every document is too large a share of it.
+    """Holds out about `validation_tokens`, by default 2% of the source, and leaves each stream at least one sample.
 
-    Like the order of samples, this is part of the format.
+    If every document is too large a share of the source, its end is held out instead.
     """
-    documents, sample = DocumentFinder(source.shards), seq_len + 1
+    documents = DocumentFinder(source.shards)
     total = documents.tokens
+    sample = seq_len + 1
     target = max(sample, validation_tokens or min(total // 50, MAX_VALIDATION_TOKENS))
     if total < target + sample:
         raise UserError(
             f"{source.name} has {total:,} tokens and needs {target + sample:,}: {sample:,} for one sequence of "
             f"data.seq_len={seq_len} and {target:,} for validation (data.validation_tokens). Give it more text"
         )
-    most = min(total - sample, max(total // 3 + total // 50, 2 * target))
-    candidates = documents.spread(target // 64 + 1)
-    held: list[Span] = []
-    size = 0
-    # A very long document is taken only if the others do not suffice, since it would be most of the validation.
-    for longest, enough in ((max(target // 2, sample), target), (most, max(target // 2, sample))):
-        for start, stop in candidates:
-            apart = all(stop <= other or end <= start for other, end in held)
-            if size < enough and apart and stop - start <= min(longest, most - size):
-                held.append((start, stop))
-                size += stop - start
-    held = sorted(held) if size >= sample else [(total - target, total)]
+    held = _choose_documents(documents, target, sample)
+    whole_documents = sum(stop - start for start, stop in held) >= sample
+    if not whole_documents:
+        held = [(total - target, total)]
     edges = [0, *(edge for span in held for edge in span), total]
     rest = list(zip(edges[::2], edges[1::2], strict=True))
-    return SourceSplit(TokenStream(source.shards, rest), TokenStream(source.shards, held), held, size >= sample)
+    return SourceSplit(TokenStream(source.shards, rest), TokenStream(source.shards, held), held, whole_documents)

@@ -1,6 +1,8 @@
-"""Reads every shard once before a run uses it. The ranks share the work, and the run's folder remembers it.
+"""Reads every shard once before a run uses it, so that damage shows at the start and not weeks into training.
 
-Nothing is written beside the data, which may be read-only.
+A prepared shard is compared with its checksums, and any other is searched for a hole of zeros. The ranks share the
+work, and `data/verified.json` in the run's folder remembers it. Nothing is written beside the data, which may be
+read-only.
 """
 
 import os
@@ -17,14 +19,14 @@ from megatrain.errors import UserError
 from megatrain.files import digest, read_json, write_json
 
 RECORD = Path("data", "verified.json")
-# So much is checked as soon as it is opened, by every rank for itself.
+# A source of up to this size is checked as soon as it is opened, by every rank for itself.
 SMALL_SOURCE_TOKENS = 1 << 25
 HOLE_BYTES = 1 << 18
 REPORT_SECONDS = 30.0
 
 
-def _key(shard: TokenShard) -> str:
-    """Changes when the shard's files, or what is expected of them, may have."""
+def _record_key(shard: TokenShard) -> str:
+    """How the record names a shard. It changes when the shard's files, or their expected checksums, may have."""
     try:
         return digest([stamp(file) for file in shard.files], os.path.basename(shard.path), shard.checksums)
     except OSError as error:
@@ -32,14 +34,14 @@ def _key(shard: TokenShard) -> str:
 
 
 def _remembered(run_dir: Path) -> set[str]:
-    """A record that is lost or damaged costs only the time to verify again."""
+    """The keys of the shards that the run has verified. A lost or damaged record only costs verifying again."""
     with suppress(UserError, KeyError, TypeError):
         return set(read_json(run_dir / RECORD)["shards"])
     return set()
 
 
 def _check_no_hole(shard: TokenShard) -> None:
-    """A copy or download that was cut short leaves zeros where data should be. No text has so many of one token."""
+    """Refuses a long run of zeros, as a copy that was cut short leaves. No text has so many of one token."""
     hole = bytes(HOLE_BYTES)
     with open(shard.path, "rb") as file:
         while block := file.read(HOLE_BYTES):
@@ -48,6 +50,7 @@ def _check_no_hole(shard: TokenShard) -> None:
 
 
 def _find_damage(shard: TokenShard) -> str | None:
+    """Reads the shard, and returns what is wrong with it, if anything."""
     try:
         shard.check_size()
         if shard.checksums:
@@ -65,7 +68,7 @@ def recall_verified(sources: Sequence[TokenSource], run_dir: Path) -> None:
     for source in sources:
         is_small = sum(shard.tokens for shard in source.shards) <= SMALL_SOURCE_TOKENS
         for shard in source.shards:
-            if remembered and _key(shard) in remembered:
+            if remembered and _record_key(shard) in remembered:
                 shard.verified = True
             elif is_small:
                 shard.check_checksums()
@@ -85,7 +88,8 @@ def verify_shards(
     """
     shards = [shard for source in sources for shard in source.shards]
     # Rank 0 decides, since nodes may for a moment see different dates on a network file system.
-    keys, remembered = ([_key(shard) for shard in shards], _remembered(run_dir)) if rank == 0 else ([], set())
+    keys = [_record_key(shard) for shard in shards] if rank == 0 else []
+    remembered = _remembered(run_dir) if rank == 0 else set()
     due: list[int] = gather([number for number, key in enumerate(keys) if key not in remembered])[0]
     # Shards of like size are read at the same time, so that few ranks idle.
     due.sort(key=lambda number: -shards[number].tokens)

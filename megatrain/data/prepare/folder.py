@@ -1,7 +1,12 @@
-"""Inputs to a prepared folder.
+"""Builds a prepared folder from inputs, in a way that survives a kill at any point and can be shared by many tasks.
 
-The inputs alone decide which documents each shard holds. Everything is written in the work folder `unfinished/`, and
-moved out of it at the end. No other file is ever replaced or deleted, so the folder may hold the inputs too.
+1. `plan_shards` divides the inputs among shards. It looks at the inputs alone, so the output does not depend on
+   workers, tasks or interruptions.
+2. Each task tokenizes its share of the shards into the work folder, `unfinished/`.
+3. The task that finds all shards done moves them into place, and the manifest last.
+
+No file outside the work folder is ever replaced or deleted, so the folder may hold the inputs too. Where a function
+takes `tokenizer: Tokenizer | int`, a number is the size of a tokenizer that is to be trained.
 """
 
 import os
@@ -47,6 +52,7 @@ EARLIER_WORK = re.compile(r"\.?(tokenizer-)?[0-9a-f]{16}(\.(state|tokens|lengths
 
 
 def plan_shards(parts: Sequence[InputPart]) -> list[list[InputPart]]:
+    """Divides the parts, in order, into groups of about `SHARD_BYTES`, or larger ones for a huge input."""
     limit = max(SHARD_BYTES, sum(part.size for part in parts) // USUAL_MAX_SHARDS)
     shards: list[list[InputPart]] = []
     size = limit
@@ -61,7 +67,7 @@ def plan_shards(parts: Sequence[InputPart]) -> list[list[InputPart]]:
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
-    """Tells of a full disk and the like. Saved work is kept."""
+    """Turns an OSError, such as a full disk, into a UserError that names the folder. Saved work is kept."""
     try:
         yield
     except OSError as error:
@@ -71,6 +77,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def folder_lock(folder: Path) -> FileLock:
+    """Creates the folder, marks it as megatrain's, and returns its lock, which is not acquired yet."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARKER).touch()
     return FileLock(folder / f"{MARKER}.lock")
@@ -79,7 +86,7 @@ def folder_lock(folder: Path) -> FileLock:
 def _cached_tokenizer(
     parts: Sequence[InputPart], vocab_size: int, cache: Path, progress: ProgressCallback
 ) -> Tokenizer:
-    """Trains once for these inputs. The caller holds the lock of `cache`."""
+    """Trains a tokenizer on these parts, unless `cache` has it already. The caller holds the lock."""
     folder = cache / f"tokenizer-{digest(parts_key(parts), vocab_size)}"
     if not tokenizer_file(folder):
         progress("training the tokenizer", 0, 0)
@@ -101,8 +108,10 @@ def hash_contents(inputs: Inputs, tokenizer: Tokenizer | int, progress: Progress
     return digest(hashes, _tokenizer_key(tokenizer))
 
 
-def _finished(inputs: Inputs, out: Path, tokenizer: Tokenizer | int, progress: ProgressCallback) -> Manifest | None:
-    """The folder's manifest if it has one, which must then be of these inputs."""
+def _finished_manifest(
+    inputs: Inputs, out: Path, tokenizer: Tokenizer | int, progress: ProgressCallback
+) -> Manifest | None:
+    """The folder's manifest, or None if it has none yet. One of other inputs or settings is refused."""
     if not is_prepared(out):
         return None
     manifest = read_manifest(out)
@@ -119,7 +128,7 @@ def _finished(inputs: Inputs, out: Path, tokenizer: Tokenizer | int, progress: P
 
 
 def repeats_earlier_release(
-    out: Path, find_as_then: Callable[[], Inputs], tokenizer: Tokenizer | int
+    out: Path, find_with_earlier_rules: Callable[[], Inputs], tokenizer: Tokenizer | int
 ) -> tuple[Inputs, Tokenizer | int] | None:
     """If release 0.2 prepared `out` by this very command, the inputs and the tokenizer as it understood them.
 
@@ -129,12 +138,13 @@ def repeats_earlier_release(
         if is_prepared(out) and (manifest := read_manifest(out)).contents_hash is None:
             if not isinstance(tokenizer, int) and (own := load_tokenizer(out)).same_vocabulary(tokenizer):
                 tokenizer = own
-            if manifest.inputs_hash == digest((inputs := find_as_then()).key, _tokenizer_key(tokenizer)):
+            if manifest.inputs_hash == digest((inputs := find_with_earlier_rules()).key, _tokenizer_key(tokenizer)):
                 return inputs, tokenizer
     return None
 
 
 def _check_free(out: Path, names: Iterable[str]) -> None:
+    """Refuses to go on if `out` has a file of any of these names."""
     for name in names:
         if os.path.lexists(out / name):
             raise UserError(f"{out / name} would be overwritten, or taken for prepared data; choose another --out")
@@ -144,13 +154,14 @@ def _output_names_in(out: Path) -> list[str]:
     return sorted(filter(OUTPUT_FILE.fullmatch, os.listdir(out))) if out.is_dir() else []
 
 
-def _take_up_work(out: Path) -> Path:
-    """Gives the work folder, with all that an earlier attempt had done. The caller holds the lock."""
+def _resume_work_folder(out: Path) -> Path:
+    """Returns the work folder, with all that an earlier attempt had done. The caller holds the lock."""
     work = out / UNFINISHED
     if work.is_dir() and not is_work_folder(work) and all(map(EARLIER_WORK.fullmatch, os.listdir(work))):
         (work / WORK_MARKER).touch()
     make_work_folder(work)
     if (work / MOVES).exists():
+        # The last attempt stopped while publishing, so take back what it had moved.
         for name, published in read_json(work / MOVES).items():
             if not (work / name).exists() and (out / published).exists():
                 (out / published).replace(work / name)
@@ -160,13 +171,13 @@ def _take_up_work(out: Path) -> Path:
 
 
 def _cached_copies(inputs: Inputs, work: Path) -> list[int]:
-    """One task of an array looks for copies, and the others read what it found. The caller holds the lock."""
+    """The indices of the parts that are copies. The first task finds them for all. The caller holds the lock."""
     if not (record := work / f"copies-{inputs.key}.json").exists():
         write_json(record, {"copies": find_copies(inputs.parts)})
     return read_json(record)["copies"]
 
 
-def _describe(
+def _build_manifest(
     inputs: Inputs, copies: list[int], writers: Sequence[ShardWriter], tokenizer: Tokenizer, asked: Tokenizer | int
 ) -> Manifest:
     """The manifest of the written shards. `asked` is the tokenizer as the caller gave it, which may be just a size."""
@@ -199,7 +210,7 @@ def _describe(
 
 
 def _publish(manifest: Manifest, writers: Sequence[ShardWriter], tokenizer: Tokenizer, out: Path) -> None:
-    """Moves the files into place, the manifest last."""
+    """Moves the shards and the tokenizer out of the work folder, the manifest last, and deletes that folder."""
     work = out / UNFINISHED
     moves: dict[str, str] = {}
     filled = [writer for writer in writers if writer.state().entry.documents]
@@ -220,7 +231,9 @@ def _publish(manifest: Manifest, writers: Sequence[ShardWriter], tokenizer: Toke
 def _tokenize(
     writers: Sequence[ShardWriter], tokenizer: Tokenizer, workers: int | None, progress: ProgressCallback
 ) -> None:
-    done, total = 0, sum(writer.size for writer in writers)
+    """Completes the writers' shards, one after another, with one pool of workers."""
+    total = sum(writer.size for writer in writers)
+    done = 0
     try:
         # Starting a worker costs about as much as a megabyte of text.
         with encoder(tokenizer, workers or min(cores(), 1 + total // (4 * BATCH_BYTES))) as encode:
@@ -246,28 +259,36 @@ def prepare(
     tasks: int = 1,
     progress: ProgressCallback = lambda *_: None,
 ) -> Manifest | None:
-    """Tokenizes with `tokenizer`, or trains one of that size. Returns None while other tasks have shards to write."""
+    """Tokenizes the inputs into `out` with `tokenizer`, or with a new one of that size, and returns the manifest.
+
+    In a job array, this is number `task` of `tasks`, and the result is None while others still have shards to write.
+    Calling it again goes on with unfinished work, and changes nothing in a finished folder.
+    """
     with writing_to(out):
-        if manifest := _finished(inputs, out, tokenizer, progress):
+        if manifest := _finished_manifest(inputs, out, tokenizer, progress):
             return manifest
         # A folder that is refused is left without a trace. The marker is looked for last, as another task may make it.
-        taken = _output_names_in(out) + [UNFINISHED] * os.path.lexists(out / UNFINISHED)
+        taken = _output_names_in(out)
+        if os.path.lexists(out / UNFINISHED):
+            taken.append(UNFINISHED)
         if not (out / MARKER).exists():
             _check_free(out, taken)
         lock = folder_lock(out)
+        # A lone task holds the lock throughout, so that a second such command waits. An array's tasks work together.
         with lock if tasks == 1 else nullcontext():
             with lock:
-                if manifest := _finished(inputs, out, tokenizer, progress):
+                if manifest := _finished_manifest(inputs, out, tokenizer, progress):
                     return manifest
-                work = _take_up_work(out)
-                parts = without(inputs.parts, copies := _cached_copies(inputs, work))
+                work = _resume_work_folder(out)
+                copies = _cached_copies(inputs, work)
+                parts = without(inputs.parts, copies)
                 used = _cached_tokenizer(parts, tokenizer, work, progress) if isinstance(tokenizer, int) else tokenizer
                 writers = [ShardWriter(shard, used, work) for shard in plan_shards(parts)]
-                mine = [writer for writer in writers[task::tasks] if not writer.is_done()]
-            _tokenize(mine, used, workers, progress)
+                own_writers = [writer for writer in writers[task::tasks] if not writer.is_done()]
+            _tokenize(own_writers, used, workers, progress)
             with lock:
-                manifest = _finished(inputs, out, tokenizer, progress)
+                manifest = _finished_manifest(inputs, out, tokenizer, progress)
                 if not manifest and all(writer.is_done() for writer in writers):
-                    manifest = _describe(inputs, copies, writers, used, tokenizer)
+                    manifest = _build_manifest(inputs, copies, writers, used, tokenizer)
                     _publish(manifest, writers, used, out)
                 return manifest

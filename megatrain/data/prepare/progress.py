@@ -8,23 +8,27 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress as Bar
 
-# Called with what is being done, and the bytes of input done and in all.
+# Called with what is being done, the amount done and the total. A total of 0 means that it is unknown.
 ProgressCallback = Callable[[str, int, int], None]
 
 
 @contextmanager
 def show_progress() -> Iterator[ProgressCallback]:
-    """Shows nothing until it is called."""
+    """Yields a callback that reports progress, at a limited rate. Nothing is shown until it is called."""
     on_terminal = sys.stderr.isatty()
     # No thread refreshes the bar, since workers are forked while it is up.
     bar = Bar(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
-    task, stage, shown = bar.add_task("", total=None), "", time.monotonic()
+    task = bar.add_task("", total=None)
+    seconds_between = 0.2 if on_terminal else 10
+    has_shown = False
+    last_shown = time.monotonic()
 
     def update(doing: str, done: int, total: int) -> None:
-        nonlocal stage, shown
-        if done < total and time.monotonic() - shown < (0.2 if on_terminal else 10):
+        nonlocal has_shown, last_shown
+        if done < total and time.monotonic() - last_shown < seconds_between:
             return
-        stage, shown = doing, time.monotonic()
+        has_shown = True
+        last_shown = time.monotonic()
         if on_terminal:
             bar.start()
             bar.update(task, description=doing, completed=done, total=total or None, refresh=True)
@@ -34,5 +38,5 @@ def show_progress() -> Iterator[ProgressCallback]:
     try:
         yield update
     finally:
-        if on_terminal and stage:
+        if on_terminal and has_shown:
             bar.stop()

@@ -1,4 +1,7 @@
-"""The `data` folder of a run: what the first rank prepares or fetches, so that no rank and no resume does it again.
+"""Manages the `data` folder of a run, which holds what one rank has prepared or fetched for all ranks and resumes.
+
+Every rank calls the same methods. Whichever first finds an entry missing takes the folder's lock and makes it, while
+the others wait. This needs only a shared file system, and no process group.
 
 | Entry | Holds |
 |---|---|
@@ -44,7 +47,11 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 class RunCache:
-    """`source_run` is the run that this one branches from. Its entries are taken over, and left as they are."""
+    """The cached datasets, tokenizers and prepared folders of the run in `run_dir`.
+
+    `source_run` is the run that this one branches from. Its entries are linked or copied when they are needed, and left
+    as they are.
+    """
 
     def __init__(self, run_dir: Path, source_run: Path | None = None) -> None:
         self.folder = run_dir / "data"
@@ -57,9 +64,10 @@ class RunCache:
         return None
 
     @contextmanager
-    def _alone(self, entry: str) -> Iterator[None]:
+    def _making(self, entry: str) -> Iterator[None]:
         """Lets one rank at a time make an entry. If one fails, those that waited fail alike and do not try again."""
         with writing_to(self.folder), folder_lock(self.folder):
+            # A failure from before this process started is tried again.
             if (failure := self._last_failure()) and failure != self._failure_before and failure["entry"] == entry:
                 raise (TemporaryError if failure["temporary"] else UserError)(failure["message"])
             try:
@@ -72,17 +80,17 @@ class RunCache:
             if (work := self.folder / PREPARING).is_dir() and os.listdir(work) == [WORK_MARKER]:
                 remove_work(work)
 
-    def _once(self, name: str, is_whole: Callable[[Path], object], make: Callable[[Path], None]) -> Path:
-        """The entry of this name. The first rank to need it takes it from the source run, or else makes it."""
+    def _get_or_make(self, name: str, is_whole: Callable[[Path], object], make: Callable[[Path], None]) -> Path:
+        """The path of an entry. The first rank to need it takes it from the source run, or else calls `make`."""
         if not is_whole(path := self.folder / name):
-            with self._alone(name):
+            with self._making(name):
                 if not is_whole(path) and is_whole(inherited := self._folders[-1] / name):
-                    self._take_over(inherited)
+                    self._copy_from_source(inherited)
                 if not is_whole(path):
                     make(path)
         return path
 
-    def _take_over(self, entry: Path) -> None:
+    def _copy_from_source(self, entry: Path) -> None:
         work = make_work_folder(self.folder / PREPARING) / entry.name
         remove_work(work)
         if entry.is_dir():
@@ -92,29 +100,33 @@ class RunCache:
         work.replace(self.folder / entry.name)
 
     def dataset(self, name: str, earlier_rules: bool) -> PinnedDataset:
-        """A dataset on the hub is looked up once in a run's life."""
+        """Looks up a dataset. For one on the hub, the run asks once and keeps that revision for good."""
         if not is_on_hub(name):
             return find_dataset(name, earlier_rules)
-        record = self._once(
+        record = self._get_or_make(
             f"hub-{digest(name)}.json", Path.exists, lambda p: write_json(p, asdict(find_dataset(name)))
         )
         return PinnedDataset(**read_json(record))
 
     def named_tokenizer(self, name: str) -> Tokenizer:
-        """A tokenizer on the hub is downloaded once in a run's life."""
+        """Loads a tokenizer by path or name. One on the hub is downloaded once in a run's life."""
         if not hub_name(name, owner_optional=True):
             return load_tokenizer(name)
         return load_tokenizer(
-            self._once(f"tokenizer-{digest(name)}", tokenizer_file, lambda p: load_tokenizer(name).save(p))
+            self._get_or_make(f"tokenizer-{digest(name)}", tokenizer_file, lambda p: load_tokenizer(name).save(p))
         )
 
     def trained_tokenizer(self, parts: Sequence[InputPart], vocab_size: int) -> Tokenizer:
+        """A tokenizer of this size, trained once on these parts."""
+
         def train(folder: Path) -> None:
             with show_progress() as progress:
                 progress("training the tokenizer", 0, 0)
                 train_tokenizer(without(parts, find_copies(parts)), vocab_size).save(folder)
 
-        return load_tokenizer(self._once(f"tokenizer-{digest(parts_key(parts), vocab_size)}", tokenizer_file, train))
+        return load_tokenizer(
+            self._get_or_make(f"tokenizer-{digest(parts_key(parts), vocab_size)}", tokenizer_file, train)
+        )
 
     def _manifests(self) -> dict[str, Manifest]:
         """Every prepared folder of this run and its source, by name."""
@@ -122,13 +134,14 @@ class RunCache:
         return {file.parent.name: read_manifest(file.parent) for file in files}
 
     def earlier_fingerprints(self) -> set[str]:
-        """Those of the folders that release 0.2 prepared."""
+        """The fingerprints of the folders that release 0.2 prepared."""
         return {manifest.fingerprint for manifest in self._manifests().values() if manifest.contents_hash is None}
 
     def _holds(self, name: str) -> bool:
         return any((folder / name / MANIFEST).exists() for folder in self._folders)
 
     def _look_up(self, key: str) -> str | None:
+        """The name of the prepared folder for this key, in this run or its source."""
         records = (folder / f"inputs-{key}.json" for folder in self._folders)
         names = [key, *(read_json(record)["folder"] for record in records if record.exists())]
         return next(filter(self._holds, names), None)
@@ -136,13 +149,13 @@ class RunCache:
     def find(self, inputs: Inputs, tokenizer: Tokenizer) -> Path | None:
         """The prepared folder of these inputs, if there is one and nothing has touched them since."""
         name = self._look_up(digest(inputs.key, tokenizer.checksum))
-        return self._once(name, lambda folder: (folder / MANIFEST).exists(), lambda _: None) if name else None
+        return self._get_or_make(name, lambda folder: (folder / MANIFEST).exists(), lambda _: None) if name else None
 
     def prepared(self, inputs: Inputs, tokenizer: Tokenizer) -> Path:
         """The prepared folder of these inputs, which is made if need be."""
         key = digest(inputs.key, tokenizer.checksum)
         if not self._look_up(key):
-            with self._alone(key), show_progress() as progress:
+            with self._making(key), show_progress() as progress:
                 if not self._look_up(key):
                     known = self._with_same_contents(inputs, tokenizer, progress)
                     name, contents = known or self._prepare(inputs, tokenizer, key, progress)
@@ -164,7 +177,8 @@ class RunCache:
     def _prepare(
         self, inputs: Inputs, tokenizer: Tokenizer, key: str, progress: ProgressCallback
     ) -> tuple[str, str | None]:
-        """The work is named after the first input alone, so a rerun finds it even if files were touched or mended."""
+        """Prepares the inputs, and returns the folder's name and contents hash. Equal tokens share one folder."""
+        # The work is named after the first input alone, so a rerun finds it even if files were touched or mended.
         work = make_work_folder(self.folder / PREPARING) / digest(os.path.abspath(inputs.parts[0].path))
         if (work / MANIFEST).exists() and read_manifest(work).inputs_hash != key:
             remove_work(work)

@@ -1,4 +1,9 @@
-"""Tokenizes the parts of one shard into the work folder, and saves its place so that a rerun goes on from there."""
+"""Tokenizes the parts of one shard into the work folder, and saves its place so that a rerun goes on from there.
+
+Tokens and document lengths are appended to two files. Every `SAVE_SECONDS` both are synced, and a state file records
+how many batches they hold. A rerun cuts the files back to that state and skips those batches. The index and the
+checksums are written last.
+"""
 
 import os
 import time
@@ -26,18 +31,21 @@ class ShardState(BaseModel):
     """How much of a shard is safely on disk, and of which inputs."""
 
     inputs_hash: str = ""
+    """The parts' `parts_key`, which changes when a file is touched."""
     contents_hash: str = ""
     batches: int = 0
+    """How many batches of input are in the files."""
     entry: ShardEntry = ShardEntry(name="", documents=0, tokens=0, empty_documents=0, bin_sha256="", idx_sha256="")
     """Its checksums are filled in last."""
 
 
 def contents_hash(parts: Sequence[InputPart]) -> str:
+    """A hash of the contents of one shard's parts. It reads them all."""
     return digest([part.checksum() for part in parts])
 
 
 def _batches(parts: Sequence[InputPart]) -> Iterator[tuple[TextBatch, int]]:
-    """With positions that count from the start of the shard, and the size of each one's part."""
+    """Yields each batch, with its position counted from the start of the shard's input, and the size of its part."""
     before = 0
     for part in parts:
         yield from ((replace(batch, position=before + batch.position), part.size) for batch in read_part(part))
@@ -47,12 +55,13 @@ def _batches(parts: Sequence[InputPart]) -> Iterator[tuple[TextBatch, int]]:
 
 
 def _jobs(batches: Iterable[tuple[TextBatch, int]]) -> Iterator[list[TextBatch]]:
-    """Small files go to a worker together."""
+    """Groups batches into jobs for the workers: small files go together, and each batch of a large one alone."""
     job: list[TextBatch] = []
     size = 0
     for batch, part_size in batches:
         job.append(batch)
-        if (size := size + part_size) > BATCH_BYTES // 4:
+        size += part_size
+        if size > BATCH_BYTES // 4:
             yield job
             job, size = [], 0
     if job:
@@ -60,21 +69,31 @@ def _jobs(batches: Iterable[tuple[TextBatch, int]]) -> Iterator[list[TextBatch]]
 
 
 class ShardWriter:
-    """Its files are named after the parts and the tokenizer, so the tasks of an array find them without talking."""
+    """Writes one shard into the work folder. Hold the lock file `lock` while calling `write`.
+
+    Its files are named after the parts and the tokenizer, so the tasks of a job array find them without talking to each
+    other. `tokens` and `index` become the shard's .bin and .idx files.
+    """
 
     def __init__(self, parts: Sequence[InputPart], tokenizer: Tokenizer, work: Path) -> None:
-        self.parts, self.size = parts, sum(part.size for part in parts)
+        self.parts = parts
+        self.size = sum(part.size for part in parts)
         self._dtype = token_dtype(tokenizer.vocab_size)
         places = [(os.path.abspath(part.path), part.selection, part.earlier_rules) for part in parts]
         name = digest(places, tokenizer.checksum, BATCH_BYTES)
-        self.tokens, self.index, self.lock = (work / f"{name}.{suffix}" for suffix in ("tokens", "index", "lock"))
-        self._lengths, self._state = work / f"{name}.lengths", work / f"{name}.state"
+        self.tokens = work / f"{name}.tokens"
+        self.index = work / f"{name}.index"
+        self.lock = work / f"{name}.lock"
+        self._lengths = work / f"{name}.lengths"
+        self._state = work / f"{name}.state"
 
     def state(self) -> ShardState:
+        """The state that was last saved, by any process, or an empty one."""
         is_begun = all(file.exists() for file in (self._state, self.tokens, self._lengths))
         return ShardState.model_validate(read_json(self._state) if is_begun else {})
 
     def is_done(self) -> bool:
+        """Whether the shard is complete, and its inputs have not been touched since."""
         state = self.state()
         return state.inputs_hash == parts_key(self.parts) and bool(state.entry.idx_sha256) and self.index.exists()
 
@@ -89,8 +108,9 @@ class ShardWriter:
         return state
 
     def write(self, encode: Encoder) -> Iterator[int]:
-        """Yields the bytes of input done."""
-        state, saved = self._resume(), time.monotonic()
+        """Writes what is missing of the shard as it is iterated, and yields the bytes of input done so far."""
+        state = self._resume()
+        last_saved = time.monotonic()
         if self.is_done():
             return
         entry = state.entry
@@ -104,7 +124,8 @@ class ShardWriter:
 
             tokens.truncate(entry.tokens * self._dtype.itemsize)
             lengths.truncate(entry.documents * 4)
-            for result in encode(_jobs(islice(_batches(self.parts), state.batches, None))):
+            remaining = islice(_batches(self.parts), state.batches, None)
+            for result in encode(_jobs(remaining)):
                 tokens.write(result.tokens.data)
                 lengths.write(result.lengths.data)
                 state.batches += result.batches
@@ -112,9 +133,9 @@ class ShardWriter:
                 entry.tokens += len(result.tokens)
                 entry.empty_documents += result.empty
                 entry.unknown_tokens += result.unknown
-                if time.monotonic() - saved >= SAVE_SECONDS:
+                if time.monotonic() - last_saved >= SAVE_SECONDS:
                     save()
-                    saved = time.monotonic()
+                    last_saved = time.monotonic()
                 yield result.position
             save()
         write_atomically(self.index, index_bytes(self._lengths, self._dtype))

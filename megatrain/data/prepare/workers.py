@@ -1,4 +1,8 @@
-"""Tokenizes batches on every core, and hands the results back in order."""
+"""Tokenizes batches of text in a pool of forked processes, and hands the results back in order.
+
+A job is a few `TextBatch`es. The worker loads them itself, so parsing JSONL is spread over the cores too. Only a few
+jobs for each worker are in flight, which bounds the memory.
+"""
 
 import multiprocessing
 import os
@@ -18,23 +22,32 @@ from megatrain.data.shards.megatron import token_dtype
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.errors import UserError
 
-_tokenizer: Tokenizer
+_tokenizer: Tokenizer  # Set in each worker process as it starts.
 
 
 @dataclass(frozen=True)
 class EncodedJob:
+    """The tokens of one job, and the counts that go into the manifest."""
+
     tokens: np.ndarray
+    """All documents end to end, in the shard's type."""
     lengths: np.ndarray
+    """Each document's tokens, as int32."""
     empty: int
+    """How many records had no text."""
     unknown: int
+    """How many tokens are the tokenizer's unknown token."""
     batches: int
+    """How many batches the job had."""
     position: int
+    """That of its last batch."""
 
 
 Encoder = Callable[[Iterable[Sequence[TextBatch]]], Iterator[EncodedJob]]
 
 
 def cores() -> int:
+    """How many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -48,12 +61,12 @@ def _encode(tokenizer: Tokenizer, batches: Sequence[TextBatch]) -> EncodedJob:
             "name a special token as eos_token in its tokenizer_config.json"
         )
     lengths = np.array([len(document) for document in documents], "<i4")
-    empty, unknown = len(texts) - len(documents), tokenizer.count_unknown(tokens)
-    return EncodedJob(tokens, lengths, empty, unknown, len(batches), batches[-1].position)
+    empty = len(texts) - len(documents)
+    return EncodedJob(tokens, lengths, empty, tokenizer.count_unknown(tokens), len(batches), batches[-1].position)
 
 
 def _exit_with_parent() -> None:
-    """A worker that outlived a killed parent would keep its locks."""
+    """Ends this worker when its parent ends. One that outlived a killed parent would keep the parent's locks."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
@@ -74,10 +87,11 @@ def _encode_in_worker(batches: Sequence[TextBatch]) -> EncodedJob:
 
 @contextmanager
 def encoder(tokenizer: Tokenizer, workers: int) -> Iterator[Encoder]:
+    """Yields a function that maps jobs to their tokens, in order. With one worker it runs in this process."""
     if workers == 1:
         yield partial(map, partial(_encode, tokenizer))
         return
-    # A spawned worker would run the caller's script again.
+    # Workers are forked, as a spawned one would run the caller's script again.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (tokenizer,))
 
     def encode(jobs: Iterable[Sequence[TextBatch]]) -> Iterator[EncodedJob]:

@@ -1,0 +1,8 @@
+"""Defines the files that hold tokens, and maps them into memory.
+
+| File | Format |
+|---|---|
+| `megatron.py` | Megatron's .bin and .idx pair, which `prepare` writes too; `TokenShard` |
+| `flat.py` | Files of tokens without an index, as nanoGPT, llm.c, OLMo and datatrove write them |
+| `manifest.py` | The `manifest.json` of a prepared folder, which lists its shards and their checksums |
+"""

@@ -1,4 +1,8 @@
-"""Files that hold one token after another and have no index: nanoGPT's and llm.c's, OLMo's and datatrove's."""
+"""Opens files that hold one token after another and have no index: nanoGPT's, llm.c's, OLMo's and datatrove's.
+
+The tokens' type comes from the header of numpy or llm.c if there is one, and otherwise from the values themselves.
+Documents are found by searching for the separator.
+"""
 
 import os
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from megatrain.data.file_formats import LFS_POINTER
-from megatrain.data.shards.megatron import TokenShard, mapped
+from megatrain.data.shards.megatron import TokenShard, mapped_tokens
 from megatrain.errors import UserError
 
 # llm.c's header is 256 int32 values: one of these numbers, a version, and the count of tokens.
@@ -20,25 +24,31 @@ LONGEST_DOCUMENT = 1 << 20
 
 @dataclass(eq=False)
 class FlatShard(TokenShard):
+    """A shard without an index. Set `separator` before asking for a `boundary`."""
+
     separator: int | None = None
     """The token that ends a document. It is known only once the tokenizer is."""
 
     @property
     def files(self) -> tuple[str, ...]:
+        """The shard's one file."""
         return (self.path,)
 
     def boundary(self, position: int) -> int:
-        """The first token after a separator from here on. Without one nearby, the rest counts as one document."""
+        """The first position from `position` on that follows a separator.
+
+        If there is none within `LONGEST_DOCUMENT` tokens, the rest of the shard counts as one document.
+        """
         if not position:
             return 0
         step = 1 << 14
         for start in range(position - 1, min(position + LONGEST_DOCUMENT, self.tokens), step):
-            if len(found := np.flatnonzero(mapped(self)[start : start + step] == self.separator)):
+            if len(found := np.flatnonzero(mapped_tokens(self)[start : start + step] == self.separator)):
                 return start + int(found[0]) + 1
         return self.tokens
 
 
-def _raw_type(file: BinaryIO, size: int) -> np.dtype:
+def _infer_dtype(file: BinaryIO, size: int) -> np.dtype:
     """The type of tokens in a file that does not state it.
 
     Every writer picks the width by its own rule, but the data shows it: two narrow tokens read as one wide one give a
@@ -59,6 +69,7 @@ def _numpy_shard(path: Path) -> FlatShard:
 
 
 def open_flat(path: Path) -> FlatShard:
+    """Opens a flat file of any of the known layouts, and refuses one that plainly holds something else."""
     try:
         with path.open("rb") as file:
             head, size = file.read(32), os.fstat(file.fileno()).st_size
@@ -71,7 +82,7 @@ def open_flat(path: Path) -> FlatShard:
             if name := LLMC_TYPES.get(int.from_bytes(head[:4], "little")):
                 tokens = int.from_bytes(head[8:12], "little")
                 return FlatShard(str(path), np.dtype(name), tokens, header_bytes=LLMC_HEADER_BYTES)
-            dtype = _raw_type(file, size)
+            dtype = _infer_dtype(file, size)
             return FlatShard(str(path), dtype, size // dtype.itemsize)
     except UserError:
         raise

@@ -1,4 +1,8 @@
-"""A prepared folder. Its manifest is written last, so a folder that has one is whole."""
+"""Defines the `manifest.json` of a prepared folder, and the names of that folder's files.
+
+The manifest lists the shards with their checksums, and identifies the tokenizer and the inputs. It is written last, so
+a folder that has one is whole.
+"""
 
 import re
 from pathlib import Path
@@ -21,6 +25,8 @@ OUTPUT_FILE = re.compile(
 
 
 class ShardEntry(BaseModel):
+    """One shard's counts and checksums. Its files are `name.bin` and `name.idx`."""
+
     name: str
     documents: int
     tokens: int
@@ -31,6 +37,8 @@ class ShardEntry(BaseModel):
 
 
 class TokenizerEntry(BaseModel):
+    """The tokenizer that made the shards. `hash` is its `Tokenizer.fingerprint`."""
+
     hash: str
     vocab_size: int
     eos_id: int
@@ -38,6 +46,8 @@ class TokenizerEntry(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The content of `manifest.json`. The counts are totals over all shards."""
+
     format_version: int
     documents: int
     tokens: int
@@ -45,9 +55,9 @@ class Manifest(BaseModel):
     dtype: str
     tokenizer: TokenizerEntry
     inputs_hash: str
-    """Follows the inputs' paths and dates, so that a repeated `prepare` need not read them."""
+    """A hash of the inputs' paths and dates and of the tokenizer, so that a repeated `prepare` need not read them."""
     contents_hash: str | None = None
-    """Follows the inputs' contents, for when their paths or dates have changed. Release 0.2 did not write it."""
+    """The same of the inputs' contents, for when their paths or dates have changed. Release 0.2 did not write it."""
     input_bytes: int | None = None
     copies: list[str] = []
     """The input files that were left out because another has the same documents."""
@@ -58,6 +68,7 @@ class Manifest(BaseModel):
 
     @property
     def fingerprint(self) -> str:
+        """Identifies the tokens, wherever the folder lies and whatever inputs they came from."""
         return digest([(shard.bin_sha256, shard.idx_sha256) for shard in self.shards])
 
     def open_shards(self, folder: Path) -> list[TokenShard]:
@@ -69,6 +80,7 @@ class Manifest(BaseModel):
         ]
 
     def notes(self) -> list[str]:
+        """Lines for the user on text that was lost: empty records and unknown tokens."""
         notes = [f"left out {self.empty_documents:,} empty or null texts"] if self.empty_documents else []
         if self.unknown_tokens:
             notes.append(
@@ -87,6 +99,7 @@ def is_prepared(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Reads a prepared folder's manifest, and refuses one that is damaged or from a later release."""
     tree = read_json(folder / MANIFEST)
     if isinstance(version := tree.get("format_version"), int) and version > FORMAT_VERSION:
         raise UserError(f"{folder} has data format {version}, and this release reads up to {FORMAT_VERSION}; upgrade")

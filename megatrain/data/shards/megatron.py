@@ -1,4 +1,9 @@
-"""Megatron's indexed format: tokens in a .bin file, and where each document lies in an .idx file."""
+"""Reads and writes Megatron's indexed format: tokens in a .bin file, and where each document lies in an .idx file.
+
+After its header, the index has three arrays: each sequence's length in tokens (int32), each sequence's byte offset
+(int64), and each document's first sequence, followed by the number of sequences (int64). megatrain writes one sequence
+for each document. Both files are memory-mapped, so opening a shard reads almost nothing.
+"""
 
 import mmap
 import os
@@ -23,35 +28,43 @@ DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8:
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
+    """The type in which `prepare` stores the ids of a vocabulary of this size."""
     return np.dtype("<u2" if vocab_size <= 1 << 16 else "<i4")
 
 
 def index_bytes(lengths: Path, dtype: np.dtype) -> Iterator[bytes]:
-    """The .idx, piece by piece, for a file of int32 document lengths."""
-    count, step = lengths.stat().st_size // 4, 1 << 18
-    starts, end = range(0, count, step), 0
+    """Yields the content of an .idx file in chunks. `lengths` is a file with each document's length as an int32."""
+    count = lengths.stat().st_size // 4
+    chunk = 1 << 18
+
+    def length_chunks() -> Iterator[np.ndarray]:
+        return (np.fromfile(lengths, "<i4", chunk, offset=4 * start) for start in range(0, count, chunk))
+
     code = next(code for code, name in DTYPES.items() if np.dtype(name) == dtype)
     yield HEADER.pack(MAGIC, 1, code, count, count + 1)
-    yield from (np.fromfile(lengths, "<i4", step, offset=4 * start).tobytes() for start in starts)
-    for start in starts:
-        sizes = np.fromfile(lengths, "<i4", step, offset=4 * start).astype("<i8") * dtype.itemsize
-        yield (end + np.cumsum(sizes) - sizes).tobytes()
-        end += int(sizes.sum())
-    for start in range(0, count + 1, step):
-        yield np.arange(start, min(start + step, count + 1), dtype="<i8").tobytes()
+    yield from (some.tobytes() for some in length_chunks())
+    # The byte offsets.
+    bytes_before = 0
+    for some in length_chunks():
+        sizes = some.astype("<i8") * dtype.itemsize
+        yield (bytes_before + np.cumsum(sizes) - sizes).tobytes()
+        bytes_before += int(sizes.sum())
+    # Document i begins at sequence i.
+    for start in range(0, count + 1, chunk):
+        yield np.arange(start, min(start + chunk, count + 1), dtype="<i8").tobytes()
 
 
-def _map(path: str) -> mmap.mmap:
+def _memory_map(path: str) -> mmap.mmap:
     with open(path, "rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     memory.madvise(mmap.MADV_RANDOM)
     return memory
 
 
-def _index(prefix: str) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+def _read_index(prefix: str) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
     """The tokens' type, each sequence's length and byte offset, and each document's first sequence."""
     try:
-        memory = _map(f"{prefix}.idx")
+        memory = _memory_map(f"{prefix}.idx")
         magic, version, code, count, documents = HEADER.unpack_from(memory)
         if (magic, version) != (MAGIC, 1) or code not in DTYPES:
             raise ValueError("its header is of another format")
@@ -66,7 +79,10 @@ def _index(prefix: str) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
 
 
 def is_megatron_index(path: Path) -> bool:
-    """Other programs write .idx files too. One beside a .bin file counts even if it is damaged."""
+    """Whether an .idx file is Megatron's, as other programs use that suffix too.
+
+    One beside a .bin file counts even if it is damaged.
+    """
     if path.with_suffix(".bin").exists():
         return True
     with suppress(OSError), path.open("rb") as file:
@@ -76,7 +92,7 @@ def is_megatron_index(path: Path) -> bool:
 
 @dataclass(eq=False)
 class TokenShard:
-    """A file of tokens, with its index beside it."""
+    """A .bin file of `tokens` ids of type `dtype`, with its index beside it. `mapped_tokens` gives its content."""
 
     path: str
     dtype: np.dtype
@@ -84,23 +100,29 @@ class TokenShard:
     checksums: tuple[str, str] | None = None
     """The SHA-256 sums of the two files, if a manifest gives them."""
     header_bytes: int = 0
+    """The bytes before the first token, which only flat files have."""
     verified: bool = field(default=False, init=False)
+    """Once it is set, the checksums are not compared again."""
 
     @classmethod
     def open(cls, prefix: str) -> "TokenShard":
-        dtype, lengths, offsets, _ = _index(prefix)
+        """Opens `prefix.bin`, and takes its type and length from `prefix.idx`."""
+        dtype, lengths, offsets, _ = _read_index(prefix)
         tokens = int(offsets[-1]) // dtype.itemsize + int(lengths[-1]) if len(lengths) else 0
         return cls(f"{prefix}.bin", dtype, tokens)
 
     @property
     def prefix(self) -> str:
+        """The path without its suffix, which is how Megatron names a shard."""
         return os.path.splitext(self.path)[0]
 
     @property
     def files(self) -> tuple[str, ...]:
+        """The paths of all the shard's files, that of the tokens first."""
         return self.path, f"{self.prefix}.idx"
 
     def check_size(self) -> None:
+        """Refuses a shard with a missing file, or with more or fewer bytes of tokens than it should have."""
         try:
             size, *_ = [os.stat(file).st_size for file in self.files]
         except OSError as error:
@@ -109,7 +131,7 @@ class TokenShard:
             raise UserError(f"{self.path} has {size:,} bytes and should have {expected:,}; copy it again")
 
     def check_checksums(self) -> None:
-        """Reads both files whole, unless they are verified already or have no checksums."""
+        """Reads both files whole and refuses a mismatch, unless the shard is verified already or has no checksums."""
         if self.verified or not self.checksums:
             return
         for file, expected in zip(self.files, self.checksums, strict=True):
@@ -121,8 +143,8 @@ class TokenShard:
         self.verified = True
 
     def boundary(self, position: int) -> int:
-        """The first start of a document at or after this token, or the shard's end."""
-        _, _, offsets, documents = _index(self.prefix)
+        """The position of the first document that starts at or after token `position`, or else the shard's end."""
+        _, _, offsets, documents = _read_index(self.prefix)
 
         def start(sequence: int) -> int:
             return int(offsets[sequence]) // self.dtype.itemsize if 0 <= sequence < len(offsets) else self.tokens
@@ -133,18 +155,22 @@ class TokenShard:
         return min(max(start(documents[found]), position), self.tokens) if found < len(documents) else self.tokens
 
 
-def _most_maps() -> int:
-    """Each map holds a file descriptor. A corpus may have more shards than that, and the job needs descriptors too."""
+def _max_open_maps() -> int:
+    """How many shards stay mapped at once.
+
+    Each map holds a file descriptor. A corpus may have more shards than a process has descriptors, and the rest of the
+    job needs some too.
+    """
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return 256 if limit == resource.RLIM_INFINITY else min(256, limit // 8)
 
 
-@lru_cache(maxsize=_most_maps())
-def mapped(shard: TokenShard) -> np.ndarray:
-    """The shard's tokens. Whoever reads a shard that has checksums gets it verified first."""
+@lru_cache(maxsize=_max_open_maps())
+def mapped_tokens(shard: TokenShard) -> np.ndarray:
+    """The shard's tokens as a read-only array on a memory map. A shard that has checksums is verified first."""
     shard.check_size()
     shard.check_checksums()
     try:
-        return np.frombuffer(_map(shard.path), shard.dtype, offset=shard.header_bytes)
+        return np.frombuffer(_memory_map(shard.path), shard.dtype, offset=shard.header_bytes)
     except OSError as error:
         raise UserError(f"cannot read {shard.path}: {error.strerror}") from None

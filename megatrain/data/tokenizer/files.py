@@ -1,4 +1,9 @@
-"""Reads any tokenizer's files as one model and its settings, and writes those two. A folder's code is never run."""
+"""Reads any tokenizer's files as one model and its settings, and writes those two.
+
+A model file is taken as it is wherever that gives the ids that transformers would. Where a folder names a class with
+rules of its own, or adds tokens, transformers builds the tokenizer and the result becomes the model. A folder's code is
+never run.
+"""
 
 import json
 from pathlib import Path
@@ -20,8 +25,8 @@ from megatrain.errors import UserError
 from megatrain.files import read_json, write_atomically
 from megatrain.removal import remove_recorded
 
-JSON_FILE, PIECES_FILE, TIKTOKEN_FILE = "tokenizer.json", "tokenizer.model", "tiktoken.model"
-COMPLETE_FILES = (JSON_FILE, PIECES_FILE, "spiece.model", TIKTOKEN_FILE)
+JSON_FILE, SENTENCEPIECE_FILE, TIKTOKEN_FILE = "tokenizer.json", "tokenizer.model", "tiktoken.model"
+COMPLETE_FILES = (JSON_FILE, SENTENCEPIECE_FILE, "spiece.model", TIKTOKEN_FILE)
 # These make a tokenizer only together with one of transformers' classes.
 PARTIAL_FILES = ("sentencepiece.bpe.model", "merges.txt", "vocab.txt", "tekken.json")
 MAX_FILE_BYTES = 256 << 20
@@ -30,6 +35,7 @@ _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 def is_json(model: bytes) -> bool:
+    """Whether the model is a tokenizer.json. The only other kind is a sentencepiece model."""
     return model.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
 
 
@@ -41,7 +47,10 @@ def tokenizer_file(folder: Path) -> Path | None:
 
 
 def read_tokenizer(path: Path) -> tuple[bytes, dict[str, Any]]:
-    """A folder means what transformers makes of it. A file means its own rules, with the settings beside it."""
+    """Returns the model's bytes and the settings, for a file or a folder that holds a tokenizer.
+
+    A folder means what transformers makes of it. A file means its own rules, with the settings beside it.
+    """
     file = tokenizer_file(path) if path.is_dir() else path
     assert file is not None
     if not 0 < file.stat().st_size <= MAX_FILE_BYTES:
@@ -70,6 +79,7 @@ def _adds_tokens(settings: dict[str, Any], model: bytes) -> bool:
 
 
 def _read_with_transformers(file: Path, settings: dict[str, Any], has_class: bool) -> tuple[bytes, dict[str, Any]]:
+    """Lets transformers build the tokenizer of the file's folder, with that folder's class if `has_class`."""
     import transformers
 
     loader = transformers.AutoTokenizer if has_class else transformers.PreTrainedTokenizerFast
@@ -89,12 +99,16 @@ def _read_with_transformers(file: Path, settings: dict[str, Any], has_class: boo
 
 
 def _rules(tokenizer: tokenizers.Tokenizer) -> list[Any]:
+    """The parts of a tokenizer that turn text into ids and back, in a form that can be compared."""
     tree = json.loads(tokenizer.to_str())
     return [tree[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model", "decoder")]
 
 
 def write_tokenizer(folder: Path, name: str, model: bytes, settings: dict[str, Any]) -> None:
-    """The model comes last, since it is what marks a folder as holding a tokenizer."""
+    """Writes the settings, and the model as `name`. It replaces only a tokenizer that megatrain saved.
+
+    The model comes last, since it is what marks a folder as holding a tokenizer.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     # Whatever would be overwritten, or be read in place of the new model.
     superseded = [JSON_FILE] if name != JSON_FILE else []

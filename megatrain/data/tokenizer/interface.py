@@ -1,4 +1,8 @@
-"""One tokenizer interface over sentencepiece models and tokenizer.json files."""
+"""Defines `Tokenizer`, the one interface over sentencepiece models and tokenizer.json files.
+
+A back end turns plain text into ids and back. This class adds what is the same for both: it chooses the special tokens,
+frames documents and prompts with them, identifies the tokenizer by hashes, and saves and exports it.
+"""
 
 import hashlib
 import json
@@ -15,7 +19,7 @@ import tokenizers
 from megatrain import hub
 from megatrain.data.tokenizer.files import (
     JSON_FILE,
-    PIECES_FILE,
+    SENTENCEPIECE_FILE,
     is_json,
     read_tokenizer,
     tokenizer_file,
@@ -28,18 +32,29 @@ from megatrain.errors import UserError
 from megatrain.files import expand_home
 
 CHUNK_CHARS = 1 << 20
+# An exported sentencepiece model must give this text the same ids as the original.
 PROBE = "Two  spaces,\ta tab\n\n    and 12345.6 in 日本語 with 🙂; naïve x_y = f(a[0])\n"
 
 
 class Tokenizer:
-    """`model` is the content of a tokenizer.json or a sentencepiece model, and `settings` is its tokenizer_config.json.
+    """Encodes text as training and generation see it. Get one from `load_tokenizer`.
 
+    `model` is the content of a tokenizer.json or a sentencepiece model, and `settings` is its tokenizer_config.json.
     The settings travel with the tokenizer, through prepared data and checkpoints into an export.
+
+    | Attribute | Holds |
+    |---|---|
+    | `eos_id` | The separator, which ends every document |
+    | `bos_id` | The token that begins every document, or None |
+    | `pad_id` | The padding token, or else the separator |
+    | `fingerprint` | A hash of what each id means, in whatever file format. Data and models are matched by it |
+    | `checksum` | A hash of the model's rules too, so tokenizers with equal checksums encode alike |
     """
 
     def __init__(self, model: bytes, settings: dict[str, Any] | None = None) -> None:
         self._model = model
         self._backend = backend = JsonBackend(model) if is_json(model) else SentencePieceBackend(model)
+        # Where two ids have one name, the lower counts.
         ids = {name: i for i, name in reversed(list(enumerate(backend.names)))}
         settings = portable_settings(settings or {})
         eos = settings.get("eos_token") or self._stop_token(settings) or backend.default_eos
@@ -58,9 +73,7 @@ class Tokenizer:
         pads = (self._settings.get("pad_token"), backend.default_pad, eos)
         self.pad_id: int = next(ids[name] for name in pads if name in ids)
         meanings = [self._spellings(), self.eos_id, self.bos_id]
-        # What each id means, so that it survives a change of file format.
         self.fingerprint = hashlib.sha256(json.dumps(meanings).encode()).hexdigest()
-        # The rules too, so that equal checksums encode alike.
         self.checksum = hashlib.sha256(model + self.fingerprint.encode()).hexdigest()
 
     def _stop_token(self, settings: dict[str, Any]) -> str | None:
@@ -72,11 +85,11 @@ class Tokenizer:
         return Tokenizer, (self._model, self._settings)
 
     def encode(self, text: str) -> list[int]:
-        """Adds no special token; text that spells one stays text."""
+        """The ids of plain text. It adds no special token, and text that spells one stays text."""
         return np.concatenate(list(self._encode_chunks(text))).tolist()
 
     def encode_document(self, text: str) -> np.ndarray:
-        """The tokens as training sees them: `bos_id` if there is one, the text, and `eos_id`."""
+        """A document's ids as training sees them, as int32: `bos_id` if there is one, the text, and `eos_id`."""
         before = [] if self.bos_id is None else [[self.bos_id]]
         return np.concatenate([*before, *self._encode_chunks(text), [self.eos_id]], dtype=np.int32)
 
@@ -85,14 +98,16 @@ class Tokenizer:
         return [*self._prompt_start, *self.encode(text)]
 
     def _encode_chunks(self, text: str) -> Iterator[np.ndarray]:
-        """Both libraries need about 100 bytes a character, so a very long text is encoded in parts.
+        """Yields the ids of the text in parts, since both libraries need about 100 bytes of memory a character.
 
         It is cut only where the library gives the surrounding text the same ids with the cut as without it.
         """
-        encode, start, reach = self._backend.encode, 0, max(256, CHUNK_CHARS // 64)
+        encode = self._backend.encode
+        reach = max(256, CHUNK_CHARS // 64)  # The characters on each side of a cut that are compared.
+        start = 0
         for target in range(CHUNK_CHARS, len(text) - 1024, CHUNK_CHARS):
-            gap = re.search(r"(?<=\w)\W", text[target : target + 512])
-            cut = target + (gap.start() if gap else 0)
+            word_end = re.search(r"(?<=\w)\W", text[target : target + 512])
+            cut = target + (word_end.start() if word_end else 0)
             whole, left = encode(text[cut - reach : cut + reach]), encode(text[cut - reach : cut])
             # A tokenizer that puts a space before every text supplies the one that is skipped.
             for resume in (cut, cut + 1):
@@ -117,17 +132,19 @@ class Tokenizer:
         return [name.replace(SPACE, " ") for name in self._backend.names]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Leaves out special tokens, and ids that only the model's larger vocabulary has."""
+        """The text of the ids, without special tokens and without ids that only the model's larger vocabulary has."""
         special = self._backend.special
         return self._backend.decode([i for i in map(int, ids) if 0 <= i < self.vocab_size and i not in special])
 
     def spell(self, ids: Iterable[int]) -> str:
         """Like `decode`, with the special tokens written out."""
-        names, runs = self._backend.names, groupby(map(int, ids), self._backend.special.__contains__)
+        names = self._backend.names
+        runs = groupby(map(int, ids), self._backend.special.__contains__)
         return "".join("".join(names[i] for i in run) if special else self.decode(run) for special, run in runs)
 
     @cached_property
     def _byte_lengths(self) -> np.ndarray:
+        """The bytes of text behind each id, and a last entry of 0 for ids beyond the vocabulary."""
         backend = self._backend
         if backend.byte_level:
             # One character stands for each byte, except in added tokens, which are plain text.
@@ -142,7 +159,9 @@ class Tokenizer:
 
     def save(self, folder: str | Path) -> None:
         """Writes the model and its settings, as two files. It replaces only a tokenizer that was saved like this."""
-        write_tokenizer(Path(folder), JSON_FILE if is_json(self._model) else PIECES_FILE, self._model, self._settings)
+        write_tokenizer(
+            Path(folder), JSON_FILE if is_json(self._model) else SENTENCEPIECE_FILE, self._model, self._settings
+        )
 
     def save_huggingface(self, folder: str | Path, trained_length: int = 0) -> list[str]:
         """Writes what transformers' AutoTokenizer loads: a tokenizer that gives a text the ids of `encode_prompt`.
@@ -155,11 +174,7 @@ class Tokenizer:
         )
         # An encoder's template also closes the text, and a model would take that for the end of the document.
         if converted.encode("").ids != self._prompt_start:
-            start = [{"id": "start", "ids": [i], "tokens": [self._backend.names[i]]} for i in self._prompt_start]
-            marker = ["start"] * len(start)
-            converted.post_processor = tokenizers.processors.TemplateProcessing(
-                single=[*marker, "$A"], pair=[*marker, "$A", *marker, "$B"], special_tokens=start
-            )
+            converted.post_processor = self._prompt_template()
         settings = {
             # sentencepiece never finds a special token in a text, but a chat template needs its markers found.
             "split_special_tokens": isinstance(self._backend, SentencePieceBackend)
@@ -176,7 +191,17 @@ class Tokenizer:
         write_tokenizer(Path(folder), JSON_FILE, converted.to_str().encode(), settings)
         return notes
 
+    def _prompt_template(self) -> Any:
+        """A post-processor that puts a prompt's first token before a text, if there is one, and nothing after it."""
+        start = [{"id": "start", "ids": [i], "tokens": [self._backend.names[i]]} for i in self._prompt_start]
+        marker = ["start"] * len(start)
+        return tokenizers.processors.TemplateProcessing(
+            single=[*marker, "$A"], pair=[*marker, "$A", *marker, "$B"], special_tokens=start
+        )
+
     def _check_conversion(self, converted: tokenizers.Tokenizer, pieces: SentencePieceBackend) -> list[str]:
+        """Refuses a conversion that changes ordinary text's ids. Returns a note if it splits user-defined symbols."""
+
         def differs(text: str) -> bool:
             return converted.encode(text, add_special_tokens=False).ids != self.encode(text)
 
@@ -184,14 +209,15 @@ class Tokenizer:
             raise UserError(f"this sentencepiece model has rules that {JSON_FILE} cannot express")
         # sentencepiece hides a symbol from its normaliser, and tokenizers cannot.
         lost = [symbol for symbol in pieces.user_symbols if differs(f"a {symbol}b")]
-        return (
-            [f"the exported tokenizer splits {len(lost):,} user-defined symbols, such as {lost[0]!r}"] if lost else []
-        )
+        if not lost:
+            return []
+        return [f"the exported tokenizer splits {len(lost):,} user-defined symbols, such as {lost[0]!r}"]
 
     def generation_config(self, model_vocab: int) -> dict[str, Any]:
-        """The source's generation_config.json, for a model that was trained with this tokenizer and has this many rows.
+        """The generation_config.json for a model that was trained with this tokenizer and has `model_vocab` logits.
 
-        It also stops at the separator, can pad, and never picks a row for which the tokenizer has no token.
+        It is the source's, but also stops at the separator, can pad, and never picks an id for which the tokenizer has
+        no token.
         """
         config = {key: value for key, value in self._settings.get(GENERATION, {}).items() if value is not None}
         stops = _as_list(config.get("eos_token_id"))
@@ -207,18 +233,22 @@ class Tokenizer:
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:
-    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
 
 
 def load_tokenizer(path_or_name: str | Path) -> Tokenizer:
-    """Reads a file, a run, prepared or Hugging Face folder, or a model on the hub."""
+    """Loads the tokenizer of a file, of a run's, prepared or Hugging Face folder, or of a model on the hub."""
     path = expand_home(path_or_name)
     if name := hub.hub_name(path_or_name, owner_optional=True):
         path = hub.download(name, (*hub.CONFIG_FILES, *hub.TOKENIZER_FILES))
     elif not path.exists():
         raise UserError(f"the tokenizer {path_or_name} does not exist")
     if path.is_dir() and not tokenizer_file(path):
-        raise UserError(f"{path_or_name} holds no tokenizer, such as a {JSON_FILE}, {PIECES_FILE} or tiktoken.model")
+        raise UserError(
+            f"{path_or_name} holds no tokenizer, such as a {JSON_FILE}, {SENTENCEPIECE_FILE} or tiktoken.model"
+        )
     try:
         return Tokenizer(*read_tokenizer(path))
     except Exception as error:  # tokenizers raises plain exceptions

@@ -1,4 +1,8 @@
-"""All that a folder says about its tokenizer and about generation, gathered into one tokenizer_config.json."""
+"""Gathers all that a folder says about its tokenizer and about generation into one dict, called the settings.
+
+transformers spreads this over tokenizer_config.json, special_tokens_map.json, chat templates and more. The settings
+have the form of a tokenizer_config.json, and are saved as one, so that they travel with the tokenizer in a single file.
+"""
 
 from collections.abc import Container
 from pathlib import Path
@@ -15,22 +19,35 @@ _BUILD_KEYS = {"tokenizer_class", "auto_map", "added_tokens_decoder", "backend",
 
 def read_settings(folder: Path) -> dict[str, Any]:
     """The folder's tokenizer_config.json, with what transformers keeps in files beside it."""
-    settings, older = _read_optional(folder / SETTINGS_FILE), _read_optional(folder / "special_tokens_map.json")
+    settings = _read_optional(folder / SETTINGS_FILE)
+    older = _read_optional(folder / "special_tokens_map.json")
     # As in transformers, the older file counts only where the newer one does not list the added tokens.
     if "added_tokens_decoder" not in settings and not written_by_megatrain(settings):
         settings |= older
         if added := _read_optional(folder / "added_tokens.json"):
             settings["added_tokens_decoder"] = {str(i): {"content": name} for name, i in added.items()}
+    if (template := _read_chat_template(folder)) is not None:
+        settings["chat_template"] = template
+    generation = _read_generation_config(folder)
+    return {GENERATION: generation} | settings if generation else settings
+
+
+def _read_chat_template(folder: Path) -> str | list[dict[str, str]] | None:
+    """The folder's one template as text, several as a list of named ones, or None."""
     files = {file.stem: file for file in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (default := folder / "chat_template.jinja").is_file():
         files["default"] = default
-    if templates := [{"name": name, "template": file.read_text("utf-8")} for name, file in files.items()]:
-        settings["chat_template"] = templates[0]["template"] if list(files) == ["default"] else templates
+    templates = [{"name": name, "template": file.read_text("utf-8")} for name, file in files.items()]
+    return templates[0]["template"] if list(files) == ["default"] else templates or None
+
+
+def _read_generation_config(folder: Path) -> dict[str, Any]:
+    """The folder's generation_config.json, on top of the token ids that its config.json names."""
     model = _read_optional(folder / "config.json")
     generation = {key: model[key] for key in ("bos_token_id", "eos_token_id") if model.get(key) is not None}
     generation |= _read_optional(folder / "generation_config.json")
     generation.pop("_from_model_config", None)  # with it, transformers would prefer config.json to these settings
-    return {GENERATION: generation} | settings if generation else settings
+    return generation
 
 
 def _read_optional(file: Path) -> dict[str, Any]:
@@ -43,7 +60,7 @@ def written_by_megatrain(settings: dict[str, Any]) -> bool:
 
 
 def token_name(token: Any) -> Any:
-    """transformers writes a token either as its text, or as an object with that text and how to match it."""
+    """A token's text. transformers writes either just that, or an object that also says how to match it."""
     return token.get("content") if isinstance(token, dict) else token
 
 

@@ -1,4 +1,4 @@
-"""The published rules by which byte-level BPE tokenizers split a text, and what is known about them.
+"""Lists the published regular expressions by which byte-level BPE tokenizers pre-tokenize a text.
 
 Encoding a text word by word is several times faster, because words recur. It gives the library's ids only if the
 tokenizer's own rule always splits at `WORD_END`, and splits each side without looking at the other. That cannot be
@@ -42,25 +42,29 @@ KIMI = "|".join(
 )
 WORD_RULES = (GPT2, LLAMA3, QWEN2, DEEPSEEK_V3, KIMI)
 # These run before DeepSeek's rule. They match none of the characters on either side of a WORD_END.
-EARLIER_RULES = (r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+")
+DEEPSEEK_PRE_RULES = (r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+")
 
 
 def splits_at_words(tree: dict[str, Any]) -> bool:
-    """Whether a tokenizer.json gives a text in Unicode's NFC the same ids whole as cut at each WORD_END."""
+    """Whether a parsed tokenizer.json gives a text in Unicode's NFC the same ids whole as cut at each WORD_END."""
     if any(step["type"] != "NFC" for step in _steps(tree["normalizer"], "normalizers")):
         return False
     # Digits only cuts beside a digit, whatever stands around it.
     steps = [step for step in _steps(tree["pre_tokenizer"], "pretokenizers") if step["type"] != "Digits"]
     # ByteLevel renames the characters, so a rule after it would not see the text that it was written for.
-    if [step["type"] for step in steps] != ["Split"] * (len(steps) - 1) + ["ByteLevel"] or steps[-1][
-        "add_prefix_space"
-    ]:
+    if [step["type"] for step in steps] != ["Split"] * (len(steps) - 1) + ["ByteLevel"]:
         return False
-    rules = {_rule(step) for step in steps[:-1]} | ({GPT2} if steps[-1]["use_regex"] else set())
-    return rules <= {*WORD_RULES, *EARLIER_RULES} and not rules.isdisjoint(WORD_RULES)
+    *splits, byte_level = steps
+    if byte_level["add_prefix_space"]:
+        return False
+    rules = {_rule(split) for split in splits}
+    if byte_level["use_regex"]:
+        rules.add(GPT2)
+    return rules <= {*WORD_RULES, *DEEPSEEK_PRE_RULES} and not rules.isdisjoint(WORD_RULES)
 
 
 def _steps(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """A normaliser or pre-tokenizer as a list, whether it is absent, a single step, or a Sequence under `key`."""
     return step.get(key, [step]) if step else []
 
 

@@ -1,4 +1,9 @@
-"""Converts the tiktoken.model of Kimi and Moonlight, a list of byte strings by rank, to a tokenizer.json."""
+"""Converts a tiktoken.model, as Kimi and Moonlight ship it, to a tokenizer.json.
+
+The file only lists byte strings by rank. The BPE merges are derived from the ranks, the special tokens come from the
+tokenizer_config.json beside it, and the pre-tokenizer's regular expression from the folder's Python code, which is
+parsed and never run.
+"""
 
 import ast
 import base64
@@ -15,7 +20,10 @@ MAX_ADDED_TOKENS = 1 << 16
 
 
 def convert_tiktoken(file: Path, settings: dict[str, Any]) -> bytes:
-    """`settings` name the tokens that follow the ranks. The ids between them are reserved, as in Kimi's own code."""
+    """Returns the content of the tokenizer.json.
+
+    `settings` name the tokens that follow the ranks. The ids between them are reserved, as in Kimi's own code.
+    """
     ranks = _read_ranks(file)
     # tiktoken joins the two neighbours whose joint text has the lowest rank, however that text is divided.
     splits = [(token[:i], token[i:]) for token in ranks for i in range(1, len(token))]
@@ -41,7 +49,7 @@ def convert_tiktoken(file: Path, settings: dict[str, Any]) -> bytes:
 
 
 def _read_ranks(file: Path) -> dict[str, int]:
-    """The tokens in the spelling of byte-level BPE, where each byte is one printable character."""
+    """Each token's rank. Tokens are spelt as in byte-level BPE, where each byte is one printable character."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     stand_ins = {byte: 0x100 + i for i, byte in enumerate(sorted(set(range(0x100)) - set(printable)))}
     ranks = {}
@@ -52,15 +60,14 @@ def _read_ranks(file: Path) -> dict[str, int]:
                 ranks[base64.b64decode(token, validate=True).decode("latin-1").translate(stand_ins)] = int(rank)
         except ValueError:
             raise ValueError(f"line {number} of {file.name} is not a token in base64 and its rank") from None
-    if sorted(ranks.values()) != list(range(len(ranks))) or not ranks.keys() >= set(
-        pre_tokenizers.ByteLevel.alphabet()
-    ):
+    has_every_byte = ranks.keys() >= set(pre_tokenizers.ByteLevel.alphabet())
+    if not has_every_byte or sorted(ranks.values()) != list(range(len(ranks))):
         raise ValueError(f"{file.name} must have a token for each byte, and ranks from 0 without a gap")
     return ranks
 
 
 def _read_rule(folder: Path) -> str:
-    """The rank file does not say how a text is split. That is `pat_str` in the folder's code, or else Kimi's rule."""
+    """The regular expression that splits a text: `pat_str` in the folder's code, or else Kimi's."""
     for code in sorted(folder.glob("tokenization_*.py")):
         for node in ast.walk(ast.parse(code.read_bytes(), code.name)):
             match node:
