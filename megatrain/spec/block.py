@@ -6,7 +6,7 @@ from functools import cached_property
 
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.layer import LAYER_KINDS, LayerSpec, Slot
-from megatrain.spec.parameters import LogicalMatrix, Normal, ParameterSpec, linear_weight, norm_weight
+from megatrain.spec.parameters import Exported, LogicalMatrix, Normal, ParameterSpec, linear_weight, norm_weight
 
 
 class BlockSpec:
@@ -50,6 +50,7 @@ class BlockSpec:
         if self.is_chained:
             yield None, norm_weight("enorm", width)
             yield None, norm_weight("hnorm", width)
-            yield None, linear_weight("eh_proj", 2 * width, width, Normal(self.model.initializer_range))
+            projection = linear_weight("eh_proj", 2 * width, width, Normal(self.model.initializer_range))
+            yield None, replace(projection, exported=Exported.UNQUANTISED)
         if self.depth:
             yield None, replace(norm_weight("norm", width), stacks=(LogicalMatrix("shared_head.norm.weight", width),))

@@ -90,6 +90,26 @@ class Compute(Enum):
     """The recipe's format for weights."""
 
 
+class Exported(Enum):
+    """The number format in which an export stores a tensor."""
+
+    BY_FORMAT = auto()
+    """As `--format` says. It is quantised only if it is also used quantised."""
+    UNQUANTISED = auto()
+    """Never quantised, since serving engines take no scales for it."""
+    FP32 = auto()
+    """Always FP32, as BF16 would change what the model computes. That holds for all that is not optimized, too."""
+
+
+class RotaryRows(NamedTuple):
+    """Which rows of a weight make the channels that RoPE pairs up as `model.rope_interleave` says."""
+
+    last: int
+    """The rotary rows are the last so many of each group."""
+    of_every: int
+    """The rows of a group, such as one head."""
+
+
 class LogicalMatrix(NamedTuple):
     """One of the matrices that a tensor stacks."""
 
@@ -115,6 +135,11 @@ class ParameterSpec:
     """The number of routed experts that it stacks."""
     cut_side: str = ""
     """What tensor parallelism cuts, in terms of config keys, for the error when it does not divide."""
+    exported: Exported = Exported.BY_FORMAT
+    published_shape: tuple[int, ...] = ()
+    """The shape of each logical matrix in a Hugging Face folder, if it has further dimensions of size 1 there."""
+    rotary: RotaryRows | None = None
+    """An export reorders these rows for engines that pair only adjacent channels."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.init, Initialiser):

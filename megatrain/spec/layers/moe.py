@@ -9,7 +9,7 @@ from megatrain.schema.fields import nearest_divisor
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.costs import FP32_BYTES, ExpertExchange, Footprint, Workload, share_sent
 from megatrain.spec.layer import Collective, LayerSpec, Slot
-from megatrain.spec.parameters import MATRICES, NOT_OPTIMIZED, Constant, Cut, ParameterSpec, linear_weight
+from megatrain.spec.parameters import MATRICES, NOT_OPTIMIZED, Constant, Cut, Exported, ParameterSpec, linear_weight
 from megatrain.spec.routing import ranks_visited
 from megatrain.spec.sizes import TILE
 
@@ -49,7 +49,7 @@ class MoESpec(LayerSpec):
         gate_up = {"experts.{expert}.gate_proj": inner, "experts.{expert}.up_proj": inner}
         down = {"experts.{expert}.down_proj": width}
         parameters = [
-            ParameterSpec("gate.weight", (experts, width), normal, MATRICES),
+            ParameterSpec("gate.weight", (experts, width), normal, MATRICES, exported=Exported.FP32),
             ParameterSpec(ROUTER_BIAS, (experts,), Constant(0), NOT_OPTIMIZED),
             linear_weight("experts.gate_up_proj", width, gate_up, normal, cut, experts=experts),
             linear_weight("experts.down_proj", inner, down, normal, cut, experts=experts),
