@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from megatrain.schema.config import Config
 from megatrain.schema.layer_keys import LayerKeys, add_keys
 from megatrain.schema.model import ModelConfig
+from megatrain.schema.precision import PrecisionConfig
 from megatrain.spec.costs import NO_FOOTPRINT, ExpertExchange, Footprint, Workload
 from megatrain.spec.parameters import MATRICES, Cut, Normal, ParameterSpec
 
@@ -90,6 +91,15 @@ class LayerSpec(ABC):
 
         `given` has the dotted keys that the user set.
         """
+        return {}
+
+    @classmethod
+    def read_quantization_config(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """The kind's `precision` keys for a Hugging Face folder. `settings` is empty if it is not quantised."""
+        return {}
+
+    def write_quantization_config(self, precision: PrecisionConfig) -> dict[str, Any]:
+        """What a quantised export adds to its `quantization_config`, for the layer to run as it was trained."""
         return {}
 
     @abstractmethod

@@ -5,6 +5,7 @@ parameters are small, so each rank has them whole and reads its own heads' part.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -18,6 +19,7 @@ from megatrain.spec.parameters import (
     FILTERS,
     SCALARS,
     Cut,
+    Exported,
     LogicalMatrix,
     Normal,
     ParameterSpec,
@@ -72,10 +74,12 @@ class DeltaAttentionSpec(LayerSpec):
         # The low-rank inputs of the decay (f) and of the output gate (g), and each head's β.
         latents = {"f_a_proj": size, "g_a_proj": size, "b_proj": self.heads}
         side = "linear attention (linear_num_heads × linear_head_dim)"
+        convolution = ParameterSpec("conv_weight", (3 * channels, self.taps), Normal(self.taps**-0.5), FILTERS)
+        decay_rates = ParameterSpec("A_log", (self.heads,), Quantiles(_log_decay_rate), SCALARS, exported=Exported.FP32)
         return [
-            ParameterSpec("conv_weight", (3 * channels, self.taps), Normal(self.taps**-0.5), FILTERS, stacks=filters),
-            ParameterSpec("dt_bias", (channels,), Quantiles(_time_step_bias), SCALARS),
-            ParameterSpec("A_log", (self.heads,), Quantiles(_log_decay_rate), SCALARS),
+            replace(convolution, stacks=filters, published_shape=(channels, 1, self.taps)),
+            ParameterSpec("dt_bias", (channels,), Quantiles(_time_step_bias), SCALARS, exported=Exported.FP32),
+            replace(decay_rates, published_shape=(1, 1, self.heads, 1)),
             linear_weight("qkv_proj", width, qkv, normal, Cut.COLUMN_PARALLEL, side),
             linear_weight("latent_proj", width, latents, normal),
             linear_weight("f_b_proj", size, channels, normal, Cut.COLUMN_PARALLEL, side),

@@ -5,12 +5,13 @@ parallelism a rank computes the latents of its own tokens, gathers them, and run
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from megatrain.schema.model import FULL_ATTENTION
 from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec
-from megatrain.spec.parameters import Cut, ParameterSpec, linear_weight, norm_weight
+from megatrain.spec.parameters import Cut, ParameterSpec, RotaryRows, linear_weight, norm_weight
 
 LATENT_NORM_EPS = 1e-6
 """As in transformers, the two latent norms ignore `rms_norm_eps`."""
@@ -31,10 +32,12 @@ class LatentAttentionSpec(LayerSpec):
         q_side = "the queries (num_attention_heads × (qk_nope_head_dim + qk_rope_head_dim))"
         kv_side = "the keys and values (num_attention_heads × (qk_nope_head_dim + v_head_dim))"
         o_side = "the attention output (num_attention_heads × v_head_dim)"
+        latent_proj = linear_weight("latent_proj", width, latents, normal)
+        q_proj = linear_weight("q_proj", q_rank or width, queries, normal, Cut.COLUMN_PARALLEL, q_side)
         return [
-            linear_weight("latent_proj", width, latents, normal),
+            replace(latent_proj, rotary=RotaryRows(model.qk_rope_head_dim, of_every=latent_proj.rows)),
             *([norm_weight("q_a_layernorm", q_rank)] if q_rank else []),
-            linear_weight("q_proj", q_rank or width, queries, normal, Cut.COLUMN_PARALLEL, q_side),
+            replace(q_proj, rotary=RotaryRows(model.qk_rope_head_dim, of_every=model.qk_head_dim)),
             norm_weight("kv_a_layernorm", kv_rank),
             linear_weight("kv_b_proj", kv_rank, keys_and_values, normal, Cut.COLUMN_PARALLEL, kv_side),
             linear_weight("o_proj", outputs, width, normal, Cut.ROW_PARALLEL, o_side),

@@ -4,7 +4,7 @@ With `model.index_topk` set, it takes the place of latent attention in every blo
 tensor-parallel rank, and scores all tokens there, so that all ranks select the same keys.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from megatrain.errors import UserError
@@ -12,6 +12,7 @@ from megatrain.schema.config import Config
 from megatrain.schema.fields import AnyCase, OptionalSize, Size
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
+from megatrain.schema.precision import PrecisionConfig
 from megatrain.schema.training import TrainConfig
 from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
 from megatrain.spec.layer import Addition, Collective
@@ -93,6 +94,13 @@ class SparseAttentionSpec(LatentAttentionSpec):
         keys = IndexerKeys.of(run)
         free = ["index_topk"] if IndexerKeys.of(source).index_topk else IndexerKeys.model_fields
         return {name: getattr(keys, name) for name in free if keys.index_topk or f"model.{name}" in given}
+
+    @classmethod
+    def read_quantization_config(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {"fp4_indexer": settings.get("indexer_dtype") == "fp4"}
+
+    def write_quantization_config(self, precision: PrecisionConfig) -> dict[str, Any]:
+        return {"indexer_dtype": "fp4"} if precision.rounds_indexer else {}
 
     def parameters(self) -> Sequence[ParameterSpec]:
         width, normal, heads, size = self.model.hidden_size, self.normal, self.index_heads, self.index_head_dim
