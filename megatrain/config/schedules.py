@@ -16,11 +16,12 @@ A schedule is written in the notation of the papers, with the chunk as a digit:
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from enum import StrEnum
 from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 
 class Compute(StrEnum):
@@ -74,7 +75,7 @@ def computations(schedule: str, pp: int, rank: int, micro_batches: int) -> tuple
     return tuple(unpaired(rank_schedule(schedule, pp, rank, micro_batches)))
 
 
-def unpaired(order: list[T | Pair[T]]) -> list[T]:
+def unpaired(order: Iterable[T | Pair[T]]) -> list[T]:
     """Returns an order with each pair replaced by its forward and then its backward."""
     parts: list[T] = []
     for entry in order:

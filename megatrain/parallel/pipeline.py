@@ -57,7 +57,7 @@ class StageRunner:
         `before_last_backward` is called only when there is no pipeline: in one, each stage has a last backward of its
         own, and delayed wgrads may follow it.
         """
-        actions = unpaired(rank_actions(self.layout, self.pp.rank, len(self.batches)))
+        actions: list[StageWork | Send | Receive] = unpaired(rank_actions(self.layout, self.pp.rank, len(self.batches)))
         if not torch.is_grad_enabled():
             actions = [action for action in actions if _belongs_to_forward(action)]
         last_backward = StageWork(Compute.BACKWARD, 0, len(self.batches) - 1) if self.pp.size == 1 else None
