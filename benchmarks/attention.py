@@ -14,7 +14,8 @@ import torch
 
 from megatrain.config import load_config
 from megatrain.model import Model
-from megatrain.model.pieces import initialise, whole_pieces
+from megatrain.model.initialisation import initialise
+from megatrain.model.pieces import whole_pieces
 from megatrain.precision import Precision
 
 GPU = torch.cuda.is_available()

@@ -96,7 +96,9 @@ def main() -> None:
     attention = mock.patch(
         "torch.nn.functional.scaled_dot_product_attention", lambda q, k, v, **_: fused_attention(q, k, v)[0]
     )
-    ours_too = mock.patch("megatrain.model.attention.attention", lambda q, k, v, *_: fused_attention(q, k, v)[0])
+    ours_too = mock.patch(
+        "megatrain.model.layers.latent_attention.attention", lambda q, k, v, *_: fused_attention(q, k, v)[0]
+    )
     histc = mock.patch("torch.histc", lambda x, bins, **_: x.new_empty(bins))
     with torch.device("meta"), attention, ours_too, histc:
         rows = {"transformers": transformers(config), "TorchTitan": torchtitan(config)}

@@ -6,6 +6,7 @@ import torch
 
 from megatrain.config import load_config, with_overrides
 from megatrain.parallel.world import join
+from megatrain.train.batches import build_batch
 from megatrain.train.trainer import Trainer
 
 EOS = 1
@@ -30,7 +31,7 @@ def small_config(*overrides):
     return with_overrides(load_config(SHAPE.split()), *{text.partition("=")[0]: text for text in overrides}.values())
 
 
-def batch(config, step=1):
+def samples_of(config, step=1):
     """Random tokens with separators at random places, so that sequences have unequal numbers of targets."""
     generator = torch.Generator().manual_seed(step)
     shape = (len(config.train.samples(step)), config.data.seq_len + 1)
@@ -38,17 +39,25 @@ def batch(config, step=1):
     return tokens.masked_fill(torch.rand(shape, generator=generator) < 0.15, EOS)
 
 
+def as_batch(config, samples):
+    return build_batch(config, samples, EOS)
+
+
+def batch(config, step=1):
+    return as_batch(config, samples_of(config, step))
+
+
 def new_trainer(config):
     with join() as world:
-        trainer = Trainer(config, world, EOS)
+        trainer = Trainer(config, world)
     trainer.initialise()
     trainer.schedule(1)
     return trainer
 
 
 def share(trainer, step=1):
-    samples = batch(trainer.config, step)
-    return samples[list(trainer.share(range(len(samples))))].to(trainer.world.device)
+    samples = samples_of(trainer.config, step)
+    return as_batch(trainer.config, samples[list(trainer.share(range(len(samples))))].to(trainer.world.device))
 
 
 def snapshot(trainer, grads=False):

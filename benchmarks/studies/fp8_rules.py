@@ -229,7 +229,7 @@ def whole_model(model: Model, samples: Tensor) -> Iterator[tuple[str, list[float
             "embedding": patch.object(Model, "embed", lambda self, ids: through_fp8(embed(self, ids))),
             "router": patch("megatrain.model.router._Logits", SimpleNamespace(apply=Fp8Product.apply)),
             "norms": patch.object(RMSNorm, "forward", lambda self, x: through_fp8(norm(self, through_fp8(x)))),
-            "attention core": patch("megatrain.model.attention.attention", fp8_attention),
+            "attention core": patch("megatrain.model.layers.latent_attention.attention", fp8_attention),
         }
         with ExitStack() as stack:
             for part in patches.keys() & parts:

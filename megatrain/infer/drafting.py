@@ -8,21 +8,21 @@ from torch import Tensor
 from megatrain.infer.request import Request
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.stage import InferenceStage, Row
-from megatrain.model.model import Pass
+from megatrain.model.model import StageOutput
 
 
 def _chain(stage: InferenceStage, windows: list[Row], sequences: list[list[int]], depth: int) -> Iterator[Tensor]:
     """Each depth's states [B·S, d] over windows of positions. Depth k at position i reads token i + k."""
     context = stage.context(windows)
     assert context.window is not None
-    out = Pass(stage.outputs[context.window.write])
+    out = StageOutput(stage.outputs[context.window.write])
     for k in range(1, depth + 1):
         rows = [
             Row(slot, start, first, tokens[first + k : first + k + len(ids)])
             for (slot, start, first, ids), tokens in zip(windows, sequences, strict=True)
         ]
         stage.model.run_depth(k, stage.ids(rows), context, out)
-        yield out.states[k]
+        yield out.head_inputs[k]
 
 
 def _window(request: Request, depth: int, count: int) -> Row:

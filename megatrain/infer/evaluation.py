@@ -8,12 +8,14 @@ from itertools import islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from megatrain.data import Tokenizer
 from megatrain.errors import UserError
 from megatrain.infer.frozen import load_frozen
 from megatrain.infer.saved import Saved
-from megatrain.model.objective import IGNORE, MicroBatch, Objective, Tally, document_ids, make_targets
+from megatrain.model.batch import IGNORE, Batch
+from megatrain.model.objective import MicroBatch, Objective, Tally
 from megatrain.parallel.transport import StageTransport
 from megatrain.parallel.world import World
 from megatrain.plan import split_units
@@ -55,14 +57,12 @@ def evaluate(
     tally, counts = Tally(saved.model, world.device), torch.zeros(depths + 2, dtype=torch.int64, device=world.device)
     transport = StageTransport(model, world.device, None, max_pending=0)
     mine = islice(sequences, copy, None, world.size // stages)
-    for padded in _batches(mine, max(1, TOKENS_PER_PASS[world.device.type] // seq_len), depths + 2):
-        samples = torch.from_numpy(padded).to(world.device)
-        documents = document_ids(samples, tokenizer.eos_id) if masks else None
-        targets = make_targets(samples, depths, documents)
-        ids, inputs = samples[:, :-1].clamp(min=0), None if documents is None else documents[:, :-1]
-        hidden = transport.receive(ids.numel(), world.rank - 1)() if stage else None
-        batch = MicroBatch(ids, targets, inputs, torch.zeros(depths + 1, device=world.device), 0.0, tally)
-        hidden = Objective(model)(batch, span, hidden)[0]
+    for samples, lengths in _batches(mine, max(1, TOKENS_PER_PASS[world.device.type] // seq_len), depths + 2):
+        separator = tokenizer.eos_id if masks else None
+        batch = Batch.from_samples(samples.to(world.device), depths, separator, lengths.to(world.device))
+        hidden = transport.receive(batch.ids.numel(), world.rank - 1)() if stage else None
+        unweighted = MicroBatch(batch, torch.zeros(depths + 1, device=world.device), 0.0, tally)
+        hidden, targets = Objective(model)(unweighted, span, hidden)[0], batch.targets
         if stage < stages - 1:
             transport.send(hidden, world.rank + 1)
             continue
@@ -72,10 +72,11 @@ def evaluate(
     return _scores(tally.loss.tolist(), tally.correct.tolist(), world.sum(counts).tolist())
 
 
-def _batches(sequences: Iterator[np.ndarray], size: int, shortest: int) -> Iterator[np.ndarray]:
+def _batches(sequences: Iterator[np.ndarray], size: int, shortest: int) -> Iterator[tuple[Tensor, Tensor]]:
     while rows := list(islice(sequences, size)):
         width = max(shortest, *map(len, rows))
-        yield np.stack([np.pad(row.astype(np.int64), (0, width - len(row)), constant_values=IGNORE) for row in rows])
+        padded = np.stack([np.pad(row.astype(np.int64), (0, width - len(row))) for row in rows])
+        yield torch.from_numpy(padded), torch.tensor([len(row) for row in rows])
 
 
 def _scores(nats: list[float], correct: list[float], counts: list[int]) -> Scores:

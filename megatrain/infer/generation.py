@@ -23,7 +23,7 @@ from megatrain.infer.saved import Saved
 from megatrain.infer.scheduler import Policy, Scheduler
 from megatrain.infer.stage import InferenceStage
 from megatrain.kernels.attention import WITHOUT_CUDNN
-from megatrain.model.cache import Storage
+from megatrain.model.kv_cache import Storage
 from megatrain.parallel.world import World
 from megatrain.plan import split_units
 from megatrain.recipes import RECIPES

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from megatrain.kernels.matmul import compute_dtype
 from megatrain.model import Model
-from megatrain.model.cache import Storage, Window
 from megatrain.model.context import Context
+from megatrain.model.kv_cache import Storage, Window
 from megatrain.model.rope import Rotation, rotation
 
 
@@ -30,14 +30,12 @@ class InferenceStage:
     def __init__(self, model: Model, span: range, storage: Storage, longest: int) -> None:
         self.model, self.span, self.storage = model, span, storage
         self.spare, self.device = storage.rows - 1, storage.device
-        layers = (layer for _, block in model.blocks() for layer in (block.self_attn, block.engram) if layer)
-        self.states: dict[nn.Module, Any] = {layer: layer.new_state(storage) for layer in layers}
+        self.states: dict[nn.Module, Any] = {layer: layer.new_state(storage) for layer in model.block_layers()}
         # The MTP chain reads the trunk's output only when it drafts, which may be much later.
         width = model.config.hidden_size if model.config.num_nextn_predict_layers and hasattr(model, "norm") else 0
         self.outputs = storage.zeros(storage.rows, width, dtype=model.precision.dtype)
         self.steps = torch.arange(longest, device=self.device)
-        table = rotation(model.config, self.steps[None])
-        self.turns = torch.complex(table.cos[0], table.sin[0])
+        self.rotations = rotation(model.config, self.steps)
         self.busy = 0.0
 
     @contextmanager
@@ -79,16 +77,15 @@ class InferenceStage:
         if len(rows) > 1 or width > 1:
             ahead = self.steps[:length] > positions.repeat_interleave(config.num_attention_heads, 1)[:, None, :, None]
             mask = torch.where(ahead, -torch.inf, 0.0).to(compute_dtype(self.outputs))
-        turn, interleaved = self.turns[places], config.rope_interleave
         slots, counts = [row.slot for row in rows], [len(row.ids) for row in rows]
-        window = Window(self.states, slots, counts, positions, write, read, mask, turn, interleaved)
-        turn = turn.view(len(rows), width, 1, -1)
-        return Context((len(rows), width), Rotation(turn.real, turn.imag, interleaved), window=window)
+        window = Window(self.states, slots, counts, positions, write, read, mask)
+        rotate = Rotation(self.rotations.cos[places], self.rotations.sin[places], self.rotations.interleaved)
+        return Context(self.ids(rows), rotate, window=window)
 
     def run(self, rows: list[Row], hidden: Tensor | None) -> Tensor:
         """The trunk's units of this stage: [B·S, d]."""
         context = self.context(rows)
-        hidden = self.model.run(self.ids(rows), context, self.span, hidden).hidden
+        hidden = self.model.run(context, self.span, hidden).hidden
         if self.outputs.shape[1] and context.window:
             self.outputs[context.window.write] = hidden
         return hidden

@@ -1,4 +1,4 @@
-"""Looking a few tokens back, as the short convolutions and the n-gram hashes do."""
+"""Operations that look a few tokens back, but never past the start of a document: a shift, and a short convolution."""
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,10 @@ def earlier(x: Tensor, lag: int, documents: Tensor | None, fill: int = 0) -> Ten
 
 
 def short_convolution(x: Tensor, weight: Tensor, documents: Tensor | None, dilation: int = 1) -> Tensor:
-    """SiLU of a causal depthwise convolution of x [B, S, C], in FP32. The last of the taps [C, W] is the present."""
+    """SiLU of a causal depthwise convolution of x [B, S, C], computed in FP32.
+
+    `weight` is [C, taps]. The last tap is for the token itself, and each one before looks `dilation` further back.
+    """
     taps = weight.T.contiguous().unbind()
     total = x * taps[-1]
     for back, tap in enumerate(reversed(taps[:-1]), 1):

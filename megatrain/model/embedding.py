@@ -1,4 +1,4 @@
-"""The token embedding. It is a linear layer too, so that a tied model uses this one module as its head."""
+"""The token embedding and the output head. One class is both, so that a model with tied weights needs one module."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from megatrain.precision import Linear, Precision
 
 
 class _Lookup(torch.autograd.Function):
-    """Adds into the rows that were read. torch's own backward builds a whole new table for each micro-batch."""
+    """Its backward adds into the rows that were read, where torch's builds a new table for each micro-batch."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, precision: Precision) -> Tensor:
@@ -29,15 +29,18 @@ class _Lookup(torch.autograd.Function):
 
 
 class Vocabulary(Linear):
-    """A row for each token. Calling it gives logits."""
+    """A matrix with a row for each token. `embed` looks rows up, and calling it gives logits.
+
+    Under tensor parallelism a rank holds only the rows from `first_id` on, as many as `weight` has.
+    """
 
     def __init__(self, size: int, width: int, precision: Precision) -> None:
         super().__init__(width, size, precision, protected=True)
         self.size = size
-        self.first_id = 0  # of the rows held, which may be a slice of the vocabulary
+        self.first_id = 0
 
     def embed(self, ids: Tensor) -> Tensor:
-        """Zeros for an id outside the rows held."""
+        """The rows [T, d] of ids [T]. An id whose row another rank holds gives zeros, so the ranks' results add up."""
         held = len(self.weight)
         if held == self.size and not torch.is_grad_enabled():  # a Function's call costs more than one token's lookup
             return nn.functional.embedding(ids, self.weight).to(self.precision.dtype)

@@ -1,5 +1,10 @@
-"""The whole model: embedding, trunk, head and the MTP chain."""
+"""The whole model: the embedding, the trunk's blocks, the final norm and head, and the chain of MTP modules.
 
+One class serves training, evaluation and generation. A pipeline stage builds only the units that it holds, and runs a
+span of them; `megatrain.spec.model` says what the units are.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import cast
@@ -8,54 +13,65 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.config import ModelConfig
-from megatrain.config.account import units
 from megatrain.kernels import document_mask
-from megatrain.model.block import Block, MtpModule
+from megatrain.model.batch import Batch
+from megatrain.model.block import Block, BlockState, MtpModule
+from megatrain.model.builder import Builder, check_tensors
 from megatrain.model.context import Context
 from megatrain.model.embedding import Vocabulary
-from megatrain.model.moe import MoE
+from megatrain.model.layer import Layer
 from megatrain.model.rope import rotation
 from megatrain.model.router import Router, Routing
 from megatrain.model.sequence_parallel import SequenceParallel
-from megatrain.precision import Linear, Precision, RMSNorm
+from megatrain.precision import Linear, Precision
+from megatrain.spec.model import EMBEDDING, HEAD, model_spec
 
 
 @dataclass
 class Output:
-    logits: Tensor  # [B, S, V]
-    mtp_logits: list[Tensor]  # item k − 1 is [B, S − k, V], and at position i predicts token i + k + 1
+    """What calling the model returns."""
+
+    logits: Tensor
+    """[B, S, V]"""
+    mtp_logits: list[Tensor]
+    """Item k − 1 is [B, S − k, V], and at position i predicts token i + k + 1."""
 
 
 @dataclass
-class Pass:
-    """What a run of units gives."""
+class StageOutput:
+    """What running a span of units gives."""
 
-    hidden: Tensor  # [T, d], for the next unit
-    states: dict[int, Tensor] = field(default_factory=dict)  # by depth, ready for the head; the trunk is depth 0
-    routings: dict[int, Routing] = field(default_factory=dict)  # by block
-    divergences: list[Tensor] = field(default_factory=list)  # the indexers' losses
+    hidden: Tensor
+    """The residual stream [T, d], for the next unit."""
+    head_inputs: dict[int, Tensor] = field(default_factory=dict)
+    """The normed outputs that the head turns into logits, by depth. The trunk is depth 0."""
+    routings: dict[int, Routing] = field(default_factory=dict)
+    """By block."""
+    losses: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    """The layers' auxiliary losses, by name."""
 
 
 class Model(nn.Module):
-    """Holds the given units (see `megatrain.config.account`), or all. Weights start unset: see `pieces.py`."""
+    """Holds the units with the given numbers, or all. Its weights start unset: see `initialisation.py`."""
 
     def __init__(self, config: ModelConfig, precision: Precision, held: Iterable[int] | None = None) -> None:
         super().__init__()
-        self.config, self.precision, self.split = config, precision, SequenceParallel()
-        every, trunk, d = units(config, 1), config.num_hidden_layers, config.hidden_size
-        held = sorted(range(len(every)) if held is None else held)
-        embeds, predicts = any(every[u].embeds for u in held), any(every[u].predicts for u in held)
-        if embeds or (predicts and config.tie_word_embeddings):
-            self.embed_tokens = Vocabulary(config.vocab, d, precision)
-        # MTP depth k is block trunk + k − 1, as in DeepSeek's checkpoints.
-        self.layers = nn.ModuleDict(
-            {str(u - 1): Block(config, u - 1, precision) for u in held if 1 <= u <= trunk}
-            | {str(u - 2): MtpModule(config, u - 2, precision) for u in held if u > trunk + 1}
-        )
-        if trunk + 1 in held:
-            self.norm = RMSNorm(d, config.rms_norm_eps, precision)
-        if predicts and not config.tie_word_embeddings:
-            self.lm_head = Vocabulary(config.vocab, d, precision)
+        self.config, self.spec, self.precision = config, model_spec(config), precision
+        self.sequence_parallel = SequenceParallel()
+        units = self.spec.units if held is None else [self.spec.units[number] for number in sorted(held)]
+        tensors = self.spec.parameters_of(units)
+        build = Builder(tensors, precision, config.rms_norm_eps)
+        if EMBEDDING in tensors:
+            self.embed_tokens = Vocabulary(config.vocab, config.hidden_size, precision)
+        self.layers = nn.ModuleDict()
+        for block in (unit.block for unit in units if unit.block):
+            kind = MtpModule if block.depth else Block
+            self.layers[str(block.index)] = kind(block, build.under(f"layers.{block.index}"))
+        if "norm.weight" in tensors:
+            self.norm = build.norm("norm")
+        if HEAD in tensors:
+            self.lm_head = Vocabulary(config.vocab, config.hidden_size, precision)
+        check_tensors(self, tensors.values())
         for name, module in self.named_modules():
             if isinstance(module, Linear):
                 module.name = name
@@ -65,57 +81,68 @@ class Model(nn.Module):
         return self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
 
     def blocks(self) -> Iterator[tuple[int, Block]]:
+        """The blocks and MTP modules that it holds, each with its index."""
         return ((int(index), cast(Block, block)) for index, block in self.layers.items())
 
-    def routers(self) -> Iterator[tuple[int, Router]]:
-        return ((index, block.mlp.gate) for index, block in self.blocks() if isinstance(block.mlp, MoE))
+    def block_layers(self) -> Iterator[Layer]:
+        """The layers of those blocks."""
+        return (layer for _, block in self.blocks() for layer in block.layers)
 
-    def context(self, ids: Tensor, documents: Tensor | None = None, recompute: str = "none") -> Context:
-        positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        mask = None if documents is None else document_mask(documents)
-        return Context((ids.shape[0], ids.shape[1]), rotation(self.config, positions), documents, recompute, mask)
+    def routers(self) -> Iterator[tuple[int, Router]]:
+        """Its routers, each with its block's index."""
+        return ((i, child) for i, block in self.blocks() for child in block.mlp.children() if isinstance(child, Router))
+
+    def empty_residual(self, tokens: int, device: torch.device) -> Tensor:
+        """An unset tensor that can hold what passes between two blocks for this many tokens, or its gradient."""
+        return torch.empty(tokens, self.config.hidden_size, dtype=self.precision.dtype, device=device)
+
+    def context(self, batch: Batch, recompute: str = "none") -> Context:
+        """What the layers need of a batch of whole sequences."""
+        rotate = rotation(self.config, batch.positions.flatten())
+        mask = None if batch.documents is None else document_mask(batch.documents)
+        return Context(batch.ids, rotate, batch.future_ids, batch.padding, batch.documents, mask, recompute)
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self.split.scatter(self.embed_tokens.embed(ids.flatten()))
+        """From ids [B, S] to the embeddings of this rank's tokens."""
+        return self.sequence_parallel.scatter(self.embed_tokens.embed(ids.flatten()))
 
-    def run(self, ids: Tensor, context: Context, span: range | None = None, hidden: Tensor | None = None) -> Pass:
-        """Runs a span of units on ids [B, S], from the hidden state that the unit before it gave.
-
-        Every depth keeps all S positions, so shapes never vary. The last k of depth k read wrapped tokens; no earlier
-        position sees them, and callers drop them.
-        """
-        trunk = self.config.num_hidden_layers
-        out = Pass(self.embed(ids) if hidden is None else hidden)
-        for unit in span or range(self.config.n_blocks + 2):
-            if (depth := unit - trunk - 1) > 0:
-                self.run_depth(depth, ids.roll(-depth, 1), context, out)
-            elif depth == 0:
-                out.hidden = out.states[0] = self.norm(out.hidden)
-            elif unit > 0:
-                out.hidden = self._run_block(unit - 1, ids, context, out)
+    def run(self, context: Context, span: range | None = None, hidden: Tensor | None = None) -> StageOutput:
+        """Runs a span of units, or all. `hidden` is what the unit before them gave, unless they start the model."""
+        out = StageOutput(self.embed(context.ids) if hidden is None else hidden)
+        for unit in self.spec.units if span is None else self.spec.units[span.start : span.stop]:
+            if unit.block is None and unit.predicts:
+                out.hidden = out.head_inputs[0] = self.norm(out.hidden)
+            elif unit.block and unit.block.depth:
+                assert context.future_ids is not None
+                self.run_depth(unit.block.depth, context.future_ids[unit.block.depth - 1], context, out)
+            elif unit.block:
+                out.hidden = self._run_block(unit.block.index, context, out)
         return out
 
-    def run_depth(self, depth: int, ahead: Tensor, context: Context, out: Pass) -> None:
-        """Adds an MTP depth to a pass. `ahead` [B, S] has the ids that many places on, which only the chain reads."""
-        block, chained = self.config.num_hidden_layers + depth - 1, self.config.mtp_style == "chain"
-        out.states[depth] = self._run_block(block, self.embed(ahead) if chained else ahead, context, out)
-        if chained:
-            out.hidden = out.states[depth]
+    def run_depth(self, depth: int, future_ids: Tensor, context: Context, out: StageOutput) -> None:
+        """Runs one MTP depth on `out.hidden`, and adds its results to `out`. `future_ids` are `depth` places on."""
+        block = self.spec.blocks[self.config.num_hidden_layers + depth - 1]
+        future = self.embed(future_ids) if block.is_chained else None
+        out.head_inputs[depth] = self._run_block(block.index, context, out, future)
+        if block.is_chained:  # parallel heads all read the trunk's output
+            out.hidden = out.head_inputs[depth]
 
-    def _run_block(self, block: int, tokens: Tensor, context: Context, out: Pass) -> Tensor:
-        hidden, routing, divergence = self.layers[str(block)](out.hidden, context, tokens)
-        if routing is not None:
-            out.routings[block] = routing
-        if divergence is not None:
-            out.divergences.append(divergence)
-        return hidden
+    def _run_block(self, index: int, context: Context, out: StageOutput, future: Tensor | None = None) -> Tensor:
+        state: BlockState = self.layers[str(index)](out.hidden, context, future)
+        if state.routing is not None:
+            out.routings[index] = state.routing
+        for name, loss in state.losses:
+            out.losses[name].append(loss)
+        return state.hidden
 
     def forward(self, input_ids: Tensor) -> Output:
+        """The logits of the trunk and of each MTP depth, for token ids [B, S]."""
         if input_ids.dim() != 2 or not input_ids.numel() or input_ids.is_floating_point():
             raise ValueError(f"input_ids must be integers of shape [batch, length], not {list(input_ids.shape)}")
-        states = self.run(input_ids.long(), self.context(input_ids)).states
+        samples = nn.functional.pad(input_ids.long(), (0, 1))  # a sample ends with a target, which is not used here
+        out = self.run(self.context(Batch.from_samples(samples, self.config.num_nextn_predict_layers)))
         logits = [
-            self.head(state).view(*input_ids.shape, -1)[:, : max(input_ids.shape[1] - depth, 0)]
-            for depth, state in states.items()
+            self.head(hidden).view(*input_ids.shape, -1)[:, : max(input_ids.shape[1] - depth, 0)]
+            for depth, hidden in out.head_inputs.items()
         ]
         return Output(logits[0], logits[1:])

@@ -1,113 +1,111 @@
-"""The training loss: next token, the MTP chain, expert balance, and the indexers' divergence.
+"""The training loss: cross-entropy at every depth, the experts' balance loss, and the layers' auxiliary losses.
 
 Each term is a sum over the tokens in hand, divided by a count over the global batch. Adding up the results over
 micro-batches, stages and ranks therefore gives the same loss and gradient however the work was split.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from megatrain.config import ModelConfig
+from megatrain.model.batch import Batch
 from megatrain.model.model import Model
 from megatrain.model.router import Routing, balance_loss, count_choices
 from megatrain.precision import head_loss
-
-IGNORE = -1
-
-
-def document_ids(samples: Tensor, eos_id: int) -> Tensor:
-    """A separator belongs to the document that it ends."""
-    ends = samples == eos_id
-    return ends.cumsum(1) - ends.long()
-
-
-def make_targets(samples: Tensor, depths: int, documents: Tensor | None) -> Tensor:
-    """From samples [B, S + 1] to [depths + 1, B, S]: depth k at position i predicts token i + k + 1."""
-    length = samples.shape[1] - 1
-    targets = samples.new_full((depths + 1, len(samples), length), IGNORE)
-    for depth in range(depths + 1):
-        ahead = samples[:, depth + 1 :]
-        if documents is not None:
-            ahead = ahead.where(documents[:, depth + 1 :] == documents[:, : length - depth], IGNORE)
-        targets[depth, :, : length - depth] = ahead
-    return targets
+from megatrain.spec.model import model_spec
 
 
 class Tally:
-    """Sums over a batch, as views of one tensor so that one reduction totals them over ranks."""
+    """The sums that a step's metrics come from. All are views of one FP64 tensor, so one all-reduce totals them."""
 
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
         depths, experts = config.num_nextn_predict_layers + 1, config.n_routed_experts
-        sizes = [depths, depths, 1, 1, 1, config.n_blocks * experts]
+        names = model_spec(config).auxiliary_losses
+        sizes = [depths, depths, 1, 1, config.n_blocks * experts, *[1] * len(names)]
         self.all = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
-        self.loss, self.correct, self.balance, self.divergence, self.grad_squares, load = self.all.split(sizes)
+        loss, correct, balance, grad_squares, load, *auxiliary = self.all.split(sizes)
+        self.loss, self.correct = loss, correct
+        """By depth: the targets' cross-entropy, and how many were the likeliest token."""
+        self.balance = balance
+        """The balance loss, over sequences and layers."""
+        self.grad_squares = grad_squares
+        """The square of the gradient norm."""
         self.load = load.view(config.n_blocks, experts)
+        """How many tokens chose each expert of each block."""
+        self.auxiliary_losses = dict(zip(names, auxiliary, strict=True))
+        """Each over sequences and layers."""
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    ids: Tensor  # [B, S]
-    targets: Tensor  # [depths + 1, B, S]
-    documents: Tensor | None  # [B, S]
-    depth_weights: Tensor  # [depths + 1]: the weight of one target in the loss
-    sequence_weight: float  # of one sequence, in the losses that are means over sequences
-    tally: Tally
+    """Some sequences of a global batch, with their weights in its loss."""
 
-    def split(self, size: int) -> list["MicroBatch"]:
-        ids, targets = self.ids.split(size), self.targets.split(size, 1)
-        documents = [None] * len(ids) if self.documents is None else self.documents.split(size)
-        return [replace(self, ids=i, targets=t, documents=d) for i, t, d in zip(ids, targets, documents, strict=True)]
+    batch: Batch
+    depth_weights: Tensor
+    """[depths + 1]: the weight of one target at each depth."""
+    sequence_weight: float
+    """The weight of one sequence, in the losses that are means over sequences."""
+    tally: Tally
+    """The global batch's, which all its micro-batches add to."""
 
 
 class Objective(nn.Module):
+    """A model with its loss. This is the module that the engines shard and call."""
+
     def __init__(self, model: Model, recompute: str = "none", balance_weight: float = 0) -> None:
         super().__init__()
         self.model, self.recompute, self.balance_weight = model, recompute, balance_weight
 
     def forward(
-        self, batch: MicroBatch, span: range | None = None, hidden: Tensor | None = None
+        self, micro: MicroBatch, span: range | None = None, hidden: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The hidden state after a span of units, and their part of the loss."""
-        context = self.model.context(batch.ids, batch.documents, self.recompute if torch.is_grad_enabled() else "none")
-        out = self.model.run(batch.ids, context, span, hidden)
-        loss = torch.zeros((), device=batch.ids.device)
-        if out.states:
-            loss = loss + self.prediction_loss(out.states, batch)
-        if out.routings and torch.is_grad_enabled():
-            loss = loss + self.balance_weight * batch.sequence_weight * self.balance(out.routings, batch)
-        if out.divergences:
-            divergence = torch.stack(out.divergences).sum()
-            batch.tally.divergence += divergence.detach()
-            loss = loss + divergence * batch.sequence_weight
+        """Runs a span of units, as `Model.run`. Returns the residual stream, and their part of the loss."""
+        trains = torch.is_grad_enabled()
+        out = self.model.run(self.model.context(micro.batch, self.recompute if trains else "none"), span, hidden)
+        loss = torch.zeros((), device=out.hidden.device)
+        if out.head_inputs:
+            loss = loss + self.cross_entropy(out.head_inputs, micro)
+        if out.routings and trains:
+            loss = loss + self.balance_weight * micro.sequence_weight * self.balance(out.routings, micro)
+        for name, terms in out.losses.items():
+            total = torch.stack(terms).sum()
+            micro.tally.auxiliary_losses[name] += total.detach()
+            loss = loss + total * micro.sequence_weight
         return out.hidden, loss
 
-    def prediction_loss(self, states: dict[int, Tensor], batch: MicroBatch) -> Tensor:
-        """All depths pass the head together, so that its gradient is formed once."""
-        head, split, depths = self.model.head, self.model.split, slice(min(states), max(states) + 1)
-        hidden = torch.cat([split.gather(state) for state in states.values()])
-        weights = batch.depth_weights[depths].repeat_interleave(batch.ids.numel())
-        sharded = split.stack if len(head.weight) < head.size else None
-        targets = batch.targets[depths].flatten()
-        total, losses, correct = head_loss(hidden, head, targets, weights, head.first_id, sharded)
-        batch.tally.loss[depths] += losses.detach().view(len(states), -1).sum(1, dtype=torch.float64)
-        batch.tally.correct[depths] += correct.view(len(states), -1).sum(1)
+    def cross_entropy(self, head_inputs: dict[int, Tensor], micro: MicroBatch) -> Tensor:
+        """The weighted loss of these depths. They pass the head together, so that its gradient is formed once."""
+        head, sequence_parallel = self.model.head, self.model.sequence_parallel
+        depths, count = slice(min(head_inputs), max(head_inputs) + 1), len(head_inputs)
+        hidden = torch.cat([sequence_parallel.gather(state) for state in head_inputs.values()])
+        target_weights = micro.depth_weights[depths].repeat_interleave(micro.batch.ids.numel())
+        from_all_shards = sequence_parallel.stack if len(head.weight) < head.size else None
+        targets = micro.batch.targets[depths].flatten()
+        total, losses, correct = head_loss(hidden, head, targets, target_weights, head.first_id, from_all_shards)
+        micro.tally.loss[depths] += losses.detach().view(count, -1).sum(1, dtype=torch.float64)
+        micro.tally.correct[depths] += correct.view(count, -1).sum(1)
         return total
 
-    def balance(self, routings: dict[int, Routing], batch: MicroBatch) -> Tensor:
-        """Counts each expert's load, and gives the sum of the layers' sequence-wise losses."""
-        config, split, (sequences, length) = self.model.config, self.model.split, batch.ids.shape
-        token = split.own(torch.arange(sequences * length, device=batch.ids.device))
-        member = token // length == torch.arange(sequences, device=token.device)[:, None]
-        layers, counts = [], []
-        for block, (ids, scores) in routings.items():
-            live = length - config.depth_of(block)  # depth k has S − k real positions
-            membership = (member & (token % length < live)).float()
-            batch.tally.load[block] += count_choices(ids, membership, config.n_routed_experts).sum(0)
-            counts.append(count_choices(scores.topk(ids.shape[1]).indices, membership, config.n_routed_experts))
-            layers.append((scores, membership, live))
-        whole = split.stack(torch.stack(counts)).sum(0)
-        loss = torch.stack([balance_loss(s, m, c, n) for (s, m, n), c in zip(layers, whole, strict=True)]).sum()
-        batch.tally.balance += loss.detach()
+    def balance(self, routings: dict[int, Routing], micro: MicroBatch) -> Tensor:
+        """The sum of the layers' sequence-wise balance losses. It also counts each expert's load, for the bias."""
+        config, sequence_parallel, padding = self.model.config, self.model.sequence_parallel, micro.batch.padding
+        experts, (sequences, length) = config.n_routed_experts, micro.batch.ids.shape
+        sequence_of_token = sequence_parallel.own(torch.arange(sequences * length, device=padding.device)) // length
+        in_sequence = sequence_of_token == torch.arange(sequences, device=padding.device)[:, None]
+        # For each depth [B, T]: 1 where one of this rank's tokens is a real token of that sequence.
+        memberships = (in_sequence & ~sequence_parallel.own(padding.flatten(1), dim=1)[:, None]).float()
+        counts = []
+        for block, (expert_ids, scores) in routings.items():
+            membership = memberships[config.depth_of(block)]
+            micro.tally.load[block] += count_choices(expert_ids, membership, experts).sum(0)
+            counts.append(count_choices(scores.topk(expert_ids.shape[1]).indices, membership, experts))
+        of_whole_sequences = sequence_parallel.stack(torch.stack(counts)).sum(0)
+        losses = []
+        for (block, routing), whole_counts in zip(routings.items(), of_whole_sequences, strict=True):
+            depth = config.depth_of(block)
+            losses.append(balance_loss(routing.scores, memberships[depth], whole_counts, length - depth))
+        loss = torch.stack(losses).sum()
+        micro.tally.balance += loss.detach()
         return loss

@@ -1,4 +1,8 @@
-"""Rotary position embeddings, with YaRN."""
+"""Rotary position embeddings (RoPE), with YaRN for contexts longer than the original.
+
+Channels turn in pairs, each pair by the token's position times its own frequency. YaRN slows the low frequencies down
+by its factor, keeps the high ones, blends those between, and sharpens the softmax.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,21 +15,25 @@ from megatrain.config import ModelConfig
 
 @dataclass(frozen=True)
 class Rotation:
-    cos: Tensor  # [B or 1, S, 1, rope_dim / 2]
+    """The rotary embedding of a micro-batch's T tokens."""
+
+    cos: Tensor
     sin: Tensor
+    """Both are [T, 1, rope_dim / 2]."""
     interleaved: bool
+    """Whether a pair is two adjacent channels. Otherwise it is one channel from each half."""
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Turns x [B, S, heads, rope_dim], and gives each pair's first and second channel.
+        """Rotates x [T, heads, rope_dim] in FP32. Returns the first channels of all pairs, and then the second ones.
 
-        Queries and keys both leave in this order, which their product does not notice.
+        That reorders interleaved channels. Queries and keys are reordered alike, so their dot products do not change.
         """
         a, b = x.float().unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else x.float().chunk(2, -1)
         return (a * self.cos - b * self.sin).to(x.dtype), (b * self.cos + a * self.sin).to(x.dtype)
 
 
 def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
-    """For positions [B or 1, S]."""
+    """The rotation of tokens at these positions [T]."""
     rope, dim = config.rope_parameters, config.qk_rope_head_dim
     pair = torch.arange(dim // 2, dtype=torch.float32, device=positions.device)
     frequency, gain = 1.0 / rope.rope_theta ** (2 * pair / dim), 1.0
@@ -40,11 +48,14 @@ def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
         gain = _temperature(rope.factor, 1.0)
         if rope.mscale and rope.mscale_all_dim:
             gain = _temperature(rope.factor, rope.mscale) / _temperature(rope.factor, rope.mscale_all_dim)
-    angle = (not config.mla_use_nope) * positions[..., None, None].float() * frequency
+    if config.mla_use_nope:
+        frequency = torch.zeros_like(frequency)
+    angle = positions[:, None, None].float() * frequency
     return Rotation(angle.cos() * gain, angle.sin() * gain, config.rope_interleave)
 
 
 def softmax_scale(config: ModelConfig) -> float:
+    """The factor on attention's scores: 1 / √(head size), times YaRN's correction."""
     rope = config.rope_parameters
     return config.qk_head_dim**-0.5 * _temperature(rope.factor, rope.mscale_all_dim) ** 2
 

@@ -1,1 +1,1 @@
-"""Optimizers, which update FP32 shards."""
+"""The optimizer. It updates the FP32 shards that an engine hands out, in the groups that the parameters' specs name."""

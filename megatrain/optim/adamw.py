@@ -1,80 +1,121 @@
-"""AdamW on flat FP32 shards, through torch's fused kernel (private API). It never syncs with the host."""
+"""AdamW on flat FP32 shards, through torch's fused kernel (private API).
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+Clipping and skipping are part of that kernel, and are decided on the device, so the host never waits for a step.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatrain.model.pieces import Piece
+from megatrain.optim.groups import group_shards
 from megatrain.parallel.shards import Shard
 from megatrain.schema.training import OptimizerConfig
+from megatrain.spec.parameters import ParameterSpec
 
 WIDENED_AT_ONCE = 1 << 25
+"""Values of BF16 moments that are held in FP32 at one time."""
 
 
-def sum_of_squares(shards: Sequence[Shard]) -> Tensor | float:
-    """This rank's part of the squared gradient norm."""
-    grads = [shard.grad for shard in shards if shard.primary and shard.grad is not None and len(shard.grad)]
-    if grads and grads[0].is_cuda:
-        return torch.stack(torch._foreach_norm(grads)).double().square().sum()
-    # The CPU's norm adds in one long FP32 chain, which is off by a percent at 10⁸ elements.
-    return torch.stack([(c * c).sum() for g in grads for c in g.split(1 << 18)]).double().sum() if grads else 0.0
+class _Operands(NamedTuple):
+    """Four FP32 tensors of one shape. The update writes to the last three."""
+
+    grad: Tensor
+    value: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+
+@dataclass(frozen=True)
+class _Update:
+    """The fused kernel, with one step's settings for one kind of group."""
+
+    config: OptimizerConfig
+    steps: Tensor
+    lr: Tensor
+    weight_decay: float
+    grad_divisor: Tensor | None
+    skip: Tensor
+
+    def __call__(self, operands: Sequence[_Operands]) -> None:
+        grads, values, exp_avgs, exp_avg_sqs = map(list, zip(*operands, strict=True))
+        torch._fused_adamw_(
+            values, grads, exp_avgs, exp_avg_sqs, [], [self.steps] * len(operands),
+            lr=self.lr, beta1=self.config.betas[0], beta2=self.config.betas[1], eps=self.config.eps,
+            weight_decay=self.weight_decay, amsgrad=False, maximize=False,
+            grad_scale=self.grad_divisor, found_inf=self.skip,
+        )  # fmt: skip
 
 
 class AdamW:
-    def __init__(self, config: OptimizerConfig, shards: Sequence[Shard], device: torch.device) -> None:
-        self.config, self.steps = config, torch.zeros((), device=device)
+    """Holds the two moments of each of this rank's trainable shards."""
+
+    def __init__(
+        self,
+        config: OptimizerConfig,
+        parameters: Mapping[str, ParameterSpec],
+        shards: Sequence[Shard],
+        device: torch.device,
+    ) -> None:
+        self.config, self.parameters = config, parameters
+        self.steps = torch.zeros((), device=device)
+        """Updates so far. Skipped steps do not count."""
         dtype = torch.bfloat16 if config.moments == "bf16" else torch.float32
         self.moments = {
             shard.name: [torch.zeros_like(shard.value, dtype=dtype) for _ in range(2)]
-            for shard in shards
-            if shard.trainable
+            for group in group_shards(shards, parameters).values()
+            for shard in group
         }
 
     def pieces(self, shard: Shard) -> Iterator[Piece]:
+        """Views of a shard's moments, under their names in a checkpoint."""
         for kind, moment in zip(("exp_avg", "exp_avg_sq"), self.moments.get(shard.name, ()), strict=False):
             yield from shard.pieces(moment, f"optimizer.{kind}.")
 
     def step(self, shards: Sequence[Shard], lr: Tensor, grad_norm: Tensor, skip: Tensor) -> None:
-        """Clips and updates. If the boolean `skip` is set, nothing changes."""
+        """Clips the gradients to `optimizer.clip_norm`, and updates. If the boolean `skip` is set, nothing changes."""
+        config = self.config
         self.steps += ~skip
-        clip = self.config.clip_norm
-        divisor = (grad_norm / clip).clamp(min=1).float() if clip else None
-        update = partial(self._update, divisor=divisor, skip=skip)
-        groups: dict[bool, list[list[Tensor]]] = {True: [], False: []}  # by whether they decay
-        for shard in shards:
-            if not (shard.trainable and len(shard.value)):
-                continue
-            assert shard.grad is not None, f"{shard.name} got no gradient"
-            state, decays = [shard.value, *self.moments[shard.name]], len(shard.placement.shape) > 1
-            if shard.rows is not None:  # rows that were not read keep their values and moments
-                tables = [tensor.view(-1, len(shard.placement.columns)) for tensor in state]
-                # A repeated row takes its first copy's gradient, so that all copies write back the same values.
-                grad = shard.grad.view(-1, tables[0].shape[1])[torch.searchsorted(shard.rows, shard.rows)]
-                taken = [table[shard.rows].float() for table in tables]
-                update([[grad, *taken]], lr * self.config.engram_lr_factor, False)
-                for table, rows in zip(tables, taken, strict=True):
-                    table[shard.rows] = rows.to(table.dtype)
-            elif self.config.moments == "fp32":
-                groups[decays].append([shard.grad, *state])
-            else:
-                for grad, value, *narrow in zip(*(x.split(WIDENED_AT_ONCE) for x in (shard.grad, *state)), strict=True):
-                    wide = [moment.float() for moment in narrow]
-                    update([[grad, value, *wide]], lr, decays)
-                    torch._foreach_copy_(narrow, wide)
-        for decays, group in groups.items():
-            update(group, lr, decays)
+        divisor = (grad_norm / config.clip_norm).clamp(min=1).float() if config.clip_norm else None
+        alike: dict[tuple[float, float], list[Shard]] = defaultdict(list)  # groups with equal settings share a launch
+        for group, members in group_shards(shards, self.parameters).items():
+            lr_factor = group.lr_factor(config) if group.lr_factor else 1
+            alike[lr_factor, config.weight_decay if group.decays else 0.0] += members
+        for (lr_factor, weight_decay), members in alike.items():
+            rate = lr if lr_factor == 1 else lr * lr_factor
+            self._update_shards(members, _Update(config, self.steps, rate, weight_decay, divisor, skip.float()))
 
-    def _update(
-        self, rows: Sequence[Sequence[Tensor]], lr: Tensor, decays: bool, divisor: Tensor | None, skip: Tensor
-    ) -> None:
-        if rows:
-            grads, values, firsts, seconds = map(list, zip(*rows, strict=True))
-            config = self.config
-            torch._fused_adamw_(
-                values, grads, firsts, seconds, [], [self.steps] * len(rows),
-                lr=lr, beta1=config.betas[0], beta2=config.betas[1], eps=config.eps,
-                weight_decay=config.weight_decay * decays, amsgrad=False, maximize=False,
-                grad_scale=divisor, found_inf=skip.float(),
-            )  # fmt: skip
+    def _update_shards(self, shards: Sequence[Shard], update: _Update) -> None:
+        together = []
+        for shard in (shard for shard in shards if len(shard.value)):
+            assert shard.grad is not None, f"{shard.name} got no gradient"
+            operands = _Operands(shard.grad, shard.value, *self.moments[shard.name])
+            if shard.rows is not None:
+                _update_rows(operands, shard.rows, len(shard.placement.columns), update)
+            elif self.config.moments == "bf16":
+                _update_with_narrow_moments(operands, update)
+            else:
+                together.append(operands)
+        if together:
+            update(together)
+
+
+def _update_rows(operands: _Operands, rows: Tensor, width: int, update: _Update) -> None:
+    """Updates the rows of a lookup table that were read. The others keep their values and their moments."""
+    grad, *tables = (tensor.view(-1, width) for tensor in operands)
+    # A repeated row takes its first copy's gradient, so that all copies write back the same values.
+    taken = _Operands(grad[torch.searchsorted(rows, rows)], *(table[rows].float() for table in tables))
+    update([taken])
+    for table, updated in zip(tables, taken[1:], strict=True):
+        table[rows] = updated.to(table.dtype)
+
+
+def _update_with_narrow_moments(operands: _Operands, update: _Update) -> None:
+    for grad, value, *narrow in zip(*(tensor.split(WIDENED_AT_ONCE) for tensor in operands), strict=True):
+        wide = [moment.float() for moment in narrow]
+        update([_Operands(grad, value, *wide)])
+        torch._foreach_copy_(narrow, wide)

@@ -23,7 +23,7 @@ from megatrain.errors import UserError
 from megatrain.model.block import Block
 from megatrain.model.embedding import Vocabulary
 from megatrain.model.objective import MicroBatch
-from megatrain.parallel.engine import ModelPart
+from megatrain.parallel.model_part import ModelPart
 from megatrain.parallel.shards import Shard
 from megatrain.parallel.world import World
 from megatrain.private_api import require_private_api

@@ -4,7 +4,7 @@ A token crosses to a rank once, with the ids and weights of the experts that it 
 weighted sum. Under `fp8`, tokens and output gradients go out in FP8; sums come back in BF16.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,24 +13,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.model import Model
-from megatrain.model.moe import Experts, MoE
+from megatrain.model.experts import Experts
+from megatrain.model.layers.moe import MoE
 from megatrain.parallel.mesh import Axis
-from megatrain.parallel.shards import Placement
-from megatrain.precision import Linear, Precision
+from megatrain.precision import Precision
 from megatrain.precision.fused import Wire
 
 
-def split_experts(model: Model, ep: Axis) -> Iterator[tuple[Linear, Placement]]:
-    """Inserts the dispatcher, and says how each weight is to be cut."""
-    for moe in model.modules():
+def insert_dispatcher(model: Model, ep: Axis) -> None:
+    """Has each MoE layer send its tokens to the ranks that hold their experts."""
+    for moe in model.block_layers():
         if isinstance(moe, MoE):
-            if ep.size > 1:
-                moe.dispatch = partial(_dispatch, ep, model.precision)
-            for layer in (moe.experts.gate_up_proj, moe.experts.down_proj):
-                rows, columns = layer.weight.shape
-                layer.experts //= ep.size
-                kept = range(rows // ep.size * ep.rank, rows // ep.size * (ep.rank + 1))
-                yield layer, Placement((rows, columns), (kept,), range(columns), "ep")
+            moe.dispatcher = partial(_AllToAllExchange, ep, model.precision, moe.experts.down_proj.experts)
 
 
 def exchange_counts(counts: Tensor, ep: Axis) -> list[list[int]]:
@@ -133,9 +127,13 @@ class _Combine(torch.autograd.Function):
         return None, ctx.route.unpack(ctx.route.finish()[0])
 
 
-def _dispatch(
-    ep: Axis, precision: Precision, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor
-) -> Callable[[], Tensor]:
-    route = _Route(ids, experts.down_proj.experts, ep, precision)
-    ticket = _Depart.apply(route, x, weights)
-    return lambda: _Combine.apply(route, experts(*_Arrive.apply(route, ticket), route.assignments, route.wire))
+class _AllToAllExchange:
+    def __init__(self, ep: Axis, precision: Precision, local: int, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self.route = _Route(ids, local, ep, precision)
+        self.tensor = _Depart.apply(self.route, x, weights)
+
+    def run_experts(self, experts: Experts) -> None:
+        self.tensor = experts(*_Arrive.apply(self.route, self.tensor), self.route.assignments, self.route.wire)
+
+    def combine(self) -> Tensor:
+        return _Combine.apply(self.route, self.tensor)

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
-from megatrain.model.moe import MoE
-from megatrain.parallel.engine import ModelPart
+from megatrain.model.layers.moe import MoE
+from megatrain.parallel.model_part import ModelPart
 from megatrain.private_api import require_private_api
 
 

@@ -44,7 +44,7 @@ class StageRunner:
         self.layout = layout
         self.pp = pp
         self.batches = batches
-        self.transport = StageTransport(objective.model, batches[0].ids.device, pp.group, MAX_PENDING_SENDS)
+        self.transport = StageTransport(objective.model, batches[0].batch.ids.device, pp.group, MAX_PENDING_SENDS)
         self.made: dict[Message, Tensor] = {}  # until it is sent, or this rank's other stage takes it
         self.arriving: dict[Message, Callable[[], Tensor]] = {}
         # These two are by stage and micro-batch.
@@ -73,7 +73,7 @@ class StageRunner:
                 self.transport.send(self.made.pop(message), destination)
             case Receive(message, source):
                 # Between blocks, each tensor-parallel rank holds a slice of the tokens.
-                tokens = self.batches[message.micro_batch].ids.numel() // self.layout.parallel.tp
+                tokens = self.batches[message.micro_batch].batch.ids.numel() // self.layout.parallel.tp
                 self.arriving[message] = self.transport.receive(tokens, source)
             case StageWork(Compute.FORWARD):
                 self._forward(action)

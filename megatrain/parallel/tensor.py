@@ -1,28 +1,25 @@
 """Tensor parallelism, with sequence parallelism.
 
-Between blocks each rank has a slice of the tokens. Attention gathers its latents, which are far narrower than the
-hidden state, runs the rank's heads on all tokens, and sums the output back into slices. Dense MLPs and the
-vocabulary are cut the same way. Every other weight is whole and sees only the rank's own tokens or heads, so its
-gradient is a partial sum, which the engine adds up.
+Between layers each rank has a slice of the tokens. A layer's spec says which of its weights are column-parallel or
+row-parallel, and around which submodules the tokens are all-gathered or reduce-scattered. This module only carries that
+out, with hooks. Attention, for example, gathers its latents, which are far narrower than the hidden state, runs the
+rank's heads on all tokens, and sums the output back into slices. The embedding and head are cut by vocabulary.
+
+Every other weight is whole on each rank but sees only the rank's own tokens or heads. So its gradient is a partial sum,
+which the engine adds up.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatrain.model import Model
-from megatrain.model.delta import DeltaAttention
-from megatrain.model.embedding import Vocabulary
-from megatrain.model.engram import Engram
-from megatrain.model.moe import MLP
+from megatrain.model.layer import LayerOutput
 from megatrain.model.sequence_parallel import SequenceParallel
-from megatrain.model.sparse import SparseAttention
 from megatrain.parallel.mesh import Axis
-from megatrain.parallel.shards import Placement
-from megatrain.precision import Linear
+from megatrain.spec.layer import Collective
 
 # torch 2.13 renamed these two.
 _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -41,8 +38,8 @@ def _reduce_scatter(x: Tensor, tp: Axis) -> Tensor:
     return out
 
 
-class _Adjoint(torch.autograd.Function):
-    """Each of the two collectives is the other's backward."""
+class _GatherOrScatter(torch.autograd.Function):
+    """An all-gather or a reduce-scatter over tokens. Each is the other's backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, tp: Axis, gather: bool) -> Tensor:
@@ -54,7 +51,9 @@ class _Adjoint(torch.autograd.Function):
         return ctx.reverse(grad, ctx.tp), None, None
 
 
-class _RankSplit(SequenceParallel):
+class TensorParallelRanks(SequenceParallel):
+    """`SequenceParallel` over a process group."""
+
     def __init__(self, tp: Axis) -> None:
         self.tp = tp
 
@@ -62,63 +61,33 @@ class _RankSplit(SequenceParallel):
         return x.chunk(self.tp.size, dim)[self.tp.rank]
 
     def gather(self, x: Tensor) -> Tensor:
-        return _Adjoint.apply(x, self.tp, True)
+        return _GatherOrScatter.apply(x, self.tp, True)
 
     def scatter(self, x: Tensor) -> Tensor:
-        return _Adjoint.apply(x, self.tp, False)
+        return _GatherOrScatter.apply(x, self.tp, False)
 
     def stack(self, x: Tensor) -> Tensor:
         return _all_gather(x[None], self.tp)
 
 
-def split_tensors(model: Model, tp: Axis) -> Iterator[tuple[Linear, Placement]]:
-    """Inserts the collectives, and says how each weight is to be cut."""
-    split = _RankSplit(tp)
-    for module in model.modules():
-        if isinstance(module, Model | DeltaAttention | SparseAttention | Engram):
-            module.split = split
+def insert_collectives(model: Model, tp: Axis) -> None:
+    """Connects the model and its layers to the tensor-parallel ranks, as the layers' specs say."""
+    ranks = model.sequence_parallel = TensorParallelRanks(tp)
+    for layer in model.block_layers():
+        layer.sequence_parallel = ranks
+        for path, collective in layer.spec.collectives():
+            _add_hook(layer.get_submodule(path), collective, ranks, is_layer=not path)
 
-    def share(size: int, offset: int = 0) -> range:
-        return range(offset + size * tp.rank // tp.size, offset + size * (tp.rank + 1) // tp.size)
 
-    def by_rows(layer: Linear, parts: int = 1) -> tuple[Linear, Placement]:
-        rows, columns = layer.weight.shape
-        kept = tuple(share(rows // parts, part * rows // parts) for part in range(parts))
-        return layer, Placement((rows, columns), kept, range(columns), "tp")
+def _add_hook(module: nn.Module, collective: Collective, ranks: SequenceParallel, is_layer: bool) -> None:
+    def before(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return ranks.gather(args[0]), *args[1:]
 
-    def by_columns(layer: Linear) -> tuple[Linear, Placement]:
-        rows, columns = layer.weight.shape
-        return layer, Placement((rows, columns), (range(rows),), share(columns), "tp")
+    def after(_: nn.Module, __: Any, out: Any) -> Tensor | LayerOutput:
+        exchange = ranks.gather if collective is Collective.GATHER_OUTPUT else ranks.scatter
+        return LayerOutput(exchange(out.update), *out[1:]) if is_layer else exchange(out)
 
-    def gather_input(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return split.gather(args[0]), *args[1:]
-
-    def gather_output(_: Any, __: Any, out: Tensor) -> Tensor:
-        return split.gather(out)
-
-    def scatter_output(_: Any, __: Any, out: Tensor) -> Tensor:
-        return split.scatter(out)
-
-    for table in model.children():
-        if isinstance(table, Vocabulary):
-            table.first_id = share(table.size).start
-            yield by_rows(table)
-    for _, block in model.blocks():
-        attention = block.self_attn
-        attention.latent_proj.register_forward_hook(gather_output)
-        attention.o_proj.register_forward_hook(scatter_output)
-        yield by_columns(attention.o_proj)
-        if isinstance(attention, DeltaAttention):
-            attention.qkv_proj.register_forward_pre_hook(gather_input)
-            yield from (by_rows(attention.qkv_proj, parts=3), by_rows(attention.f_b_proj), by_rows(attention.g_b_proj))
-        else:
-            if not attention.q_rank:
-                attention.q_proj.register_forward_pre_hook(gather_input)
-            yield from (by_rows(attention.q_proj), by_rows(attention.kv_b_proj))
-        if isinstance(attention, SparseAttention):
-            attention.indexer.wk.register_forward_hook(gather_output)
-            attention.indexer.weights_proj.register_forward_hook(gather_output)
-        if isinstance(block.mlp, MLP):
-            block.mlp.register_forward_pre_hook(gather_input)
-            block.mlp.register_forward_hook(scatter_output)
-            yield from (by_rows(block.mlp.gate_up_proj, parts=2), by_columns(block.mlp.down_proj))
+    if collective is Collective.GATHER_INPUT:
+        module.register_forward_pre_hook(before)
+    else:
+        module.register_forward_hook(after)

@@ -1,5 +1,10 @@
-"""The default engine: FSDP2 under tensor, expert and pipeline parallelism. On one rank it is just the model."""
+"""The default engine: FSDP2 under tensor, expert and pipeline parallelism. On one rank it is just the model.
 
+FSDP sums the gradients over the data-parallel ranks. Two more sums are left to this module: over the tensor-parallel
+ranks, for weights that each of them has whole, and over the pipeline stages that have a copy of the embedding or head.
+"""
+
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,16 +12,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from megatrain.config.account import units
 from megatrain.kernels.torch_private import allocate
 from megatrain.model.objective import MicroBatch
-from megatrain.parallel.engine import ModelPart
+from megatrain.parallel.model_part import ModelPart
 from megatrain.parallel.pipeline import StageRunner
-from megatrain.parallel.shards import Shard
+from megatrain.parallel.shards import Placement, Shard
 from megatrain.parallel.world import World
+from megatrain.spec.model import EMBEDDING, HEAD
 
 
 class TorchEngine:
+    """An `Engine`."""
+
     def __init__(self, part: ModelPart, world: World) -> None:
         self.part, self.data_parallel = part, None
         precision, mesh = part.model.precision, part.mesh
@@ -28,7 +35,7 @@ class TorchEngine:
         if part.layout.parallel.zero_stage == 3:
             part.release_weights_after_use()
         allocate(part.model, world.device)
-        self.table_groups = _table_groups(part, world)
+        self.vocabulary_groups = _vocabulary_groups(part, world)
 
     def run(self, batches: Sequence[MicroBatch]) -> None:
         part, fsdp = self.part, self.data_parallel
@@ -39,7 +46,7 @@ class TorchEngine:
             fsdp.accumulate()
             runner.run(before_last_backward=fsdp.reduce_next)
             fsdp.finish()
-        if torch.is_grad_enabled() and (part.mesh.tp.size > 1 or self.table_groups):
+        if torch.is_grad_enabled() and (part.mesh.tp.size > 1 or self.vocabulary_groups):
             self._sum_copies()
 
     def _sum_copies(self) -> None:
@@ -52,25 +59,28 @@ class TorchEngine:
             for grad, summed in zip(partial, total.split([len(grad) for grad in partial]), strict=True):
                 grad.copy_(summed)
         for shard, grad in grads:
-            if shard.name in self.table_groups:
-                dist.all_reduce(grad, group=self.table_groups[shard.name])
+            if shard.name in self.vocabulary_groups:
+                dist.all_reduce(grad, group=self.vocabulary_groups[shard.name])
 
     def shards(self) -> list[Shard]:
-        mesh, found = self.part.mesh, []
+        found = []
         for name, tensor in self.part.model.state_dict(keep_vars=True).items():
-            placement = self.part.placements[name]
-            value, start = _local(tensor), 0
+            placement, start = self.part.placements[name], 0
             if sharded := hasattr(tensor, "device_mesh"):  # FSDP gives each rank the same number of rows, or the rest
-                rows = -(-len(tensor) // tensor.device_mesh.size(-1))
+                rows = math.ceil(len(tensor) / tensor.device_mesh.size(-1))
                 start = rows * tensor.device_mesh.get_local_rank("shard") * len(placement.columns)
-            primary = (
-                (mesh.replicate.rank == 0 if sharded else mesh.dp.rank == 0 or placement.cut_by == "ep")
-                and (mesh.tp.rank == 0 or placement.cut_by is not None)
-                and (name not in self.table_groups or dist.get_rank(self.table_groups[name]) == 0)
-            )
             grad = None if tensor.grad is None else _local(tensor.grad)
-            found.append(Shard(name, placement, start, value, grad, tensor.requires_grad, primary))
+            primary = self._is_primary(name, placement, sharded)
+            found.append(Shard(name, placement, start, _local(tensor), grad, tensor.requires_grad, primary))
         return found
+
+    def _is_primary(self, name: str, placement: Placement, sharded: bool) -> bool:
+        """Whether this rank is the first along every axis on which other ranks keep the same values."""
+        mesh = self.part.mesh
+        first_in_data = mesh.replicate.rank == 0 if sharded else mesh.dp.rank == 0 or placement.cut_by == "ep"
+        first_in_tensor = mesh.tp.rank == 0 or placement.cut_by is not None
+        first_in_pipeline = name not in self.vocabulary_groups or dist.get_rank(self.vocabulary_groups[name]) == 0
+        return first_in_data and first_in_tensor and first_in_pipeline
 
     def weights_changed(self) -> None:
         self.part.model.zero_grad()
@@ -78,26 +88,23 @@ class TorchEngine:
 
 
 def _local(tensor: Tensor) -> Tensor:
+    """A flat view of what this rank has of a tensor, which FSDP may have sharded."""
     with torch.no_grad():
         return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach().view(-1)
 
 
-def _table_groups(part: ModelPart, world: World) -> dict[str, ProcessGroup]:
-    """For the embedding and the head, the ranks along the pipeline that hold a copy, if this is one of several."""
-    config, layout = part.model.config, part.layout
-    every, stride = units(config, 1), world.size // layout.parallel.pp
-    holders: dict[str, set[int]] = {"embed_tokens.weight": set(), "lm_head.weight": set()}
-    for rank in range(layout.parallel.pp):
-        for unit in (every[index] for index in layout.units_of(rank)):
-            if unit.embeds:
-                holders["embed_tokens.weight"].add(rank)
-            if unit.predicts:
-                holders["embed_tokens.weight" if config.tie_word_embeddings else "lm_head.weight"].add(rank)
-    groups = {}
-    for name, ranks in holders.items():
-        if len(ranks) > 1:
-            lines = [[rank * stride + offset for rank in sorted(ranks)] for offset in range(stride)]
+def _vocabulary_groups(part: ModelPart, world: World) -> dict[str, ProcessGroup]:
+    """For the embedding and the head, the ranks along the pipeline that hold a copy, if this rank is one of several."""
+    spec, layout = part.model.spec, part.layout
+    held = [
+        spec.parameters_of([spec.units[unit] for unit in layout.units_of(rank)]) for rank in range(layout.parallel.pp)
+    ]
+    ranks_per_stage, groups = world.size // layout.parallel.pp, {}
+    for name in (EMBEDDING, HEAD):
+        holders = [rank for rank, tensors in enumerate(held) if name in tensors]
+        if len(holders) > 1:
+            lines = [[rank * ranks_per_stage + offset for rank in holders] for offset in range(ranks_per_stage)]
             group, _ = dist.new_subgroups_by_enumeration(lines)
-            if part.mesh.pp.rank in ranks:
+            if part.mesh.pp.rank in holders:
                 groups[name] = group
     return groups

@@ -57,9 +57,7 @@ class StageTransport(SendQueue):
 
         Returns a function that waits for the tensor and returns it. The buffer is allocated now.
         """
-        buffer = torch.empty(
-            tokens, self.model.config.hidden_size, dtype=self.model.precision.dtype, device=self.device
-        )
+        buffer = self.model.empty_residual(tokens, self.device)
         work: Any = dist.irecv(buffer, group=self.group, group_src=source)
 
         def wait() -> Tensor:

@@ -214,6 +214,11 @@ LAYER_KINDS: list[type[LayerSpec]] = []
 
 def register_layer(kind: type[LayerSpec]) -> type[LayerSpec]:
     """Makes a kind of layer available, with its config keys and their checks. Call it before a config is read."""
+    fixed_paths = {Slot.ATTENTION: "self_attn", Slot.MLP: "mlp"}
+    if kind.slot in fixed_paths and kind.path != fixed_paths[kind.slot]:
+        raise TypeError(f"{kind.__name__}.path must be {fixed_paths[kind.slot]!r}, as in every layer of its slot")
+    if kind.slot not in fixed_paths and kind.path in fixed_paths.values():
+        raise TypeError(f"{kind.__name__} runs before attention, and needs a `path` of its own")
     for keys in kind.config_keys:
         add_keys(keys)
     if kind.layer_type and kind.layer_type not in ModelConfig.known_layer_types:

@@ -5,7 +5,7 @@ the final norm with the head, and each MTP depth.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -122,9 +122,16 @@ class ModelSpec:
     @cached_property
     def parameters(self) -> dict[str, ParameterSpec]:
         """Every tensor of the model by name, in the order of its `state_dict`."""
-        blocks_first = sorted(self.units, key=lambda unit: unit.block is None)
-        every = [self.embedding, *(parameter for unit in blocks_first for parameter in unit.parameters), self.head]
-        return {parameter.name: parameter for parameter in every}
+        return self.parameters_of(self.units)
+
+    def parameters_of(self, units: Sequence[Unit]) -> dict[str, ParameterSpec]:
+        """The tensors that a holder of these units needs, with the embedding and the head if any of them uses those."""
+        needed = [self.embedding] if any(unit.embeds for unit in units) else []
+        for unit in sorted(units, key=lambda unit: unit.block is None):
+            needed += unit.parameters
+        if any(unit.predicts for unit in units):
+            needed.append(self.head)
+        return {parameter.name: parameter for parameter in needed}
 
     @cached_property
     def auxiliary_losses(self) -> dict[str, int]:

@@ -1,4 +1,8 @@
-"""Decides on the device whether a step is applied, and keeps what is needed to say where a bad one began."""
+"""The guard against bad steps. It skips a step whose loss or gradient is not finite, or whose gradient norm spikes.
+
+It decides on the device, so the host does not wait. A spike is a norm far above the running mean of the norms. The
+guard also sums each block's outputs and squared gradients, from which the log can say where a bad step began.
+"""
 
 import math
 from collections import defaultdict
@@ -11,16 +15,20 @@ from torch import Tensor
 
 from megatrain.config import Config
 from megatrain.model import Model
-from megatrain.optim.adamw import sum_of_squares
+from megatrain.model.block import BlockState
+from megatrain.optim.gradient_norm import sum_of_squares
 from megatrain.parallel.shards import Shard
 
-MEMORY, SETTLING = 50, 10  # updates that the mean gradient norm spans, and that pass before it is used
+MEMORY = 50  # updates that the mean gradient norm spans
+SETTLING = 10  # updates that pass before the mean is used
 RECURRING = 10  # spikes, each within MEMORY updates of the one before, after which they count as part of the data
 # The mean gradient norm; the update at which that mean began; the recent spikes; and the update before the last one.
 COUNTERS = ("mean_grad_norm", "mean_since", "recent_spikes", "last_spike")
 
 
 class Guard:
+    """Its state is part of a checkpoint, so a resumed run skips the same steps."""
+
     def __init__(self, config: Config, model: Model, device: torch.device) -> None:
         self.factor, self.floor = config.recovery.spike_factor, config.optimizer.clip_norm
         trunk, blocks = config.model.num_hidden_layers, [f"layers.{block}" for block in range(config.model.n_blocks)]
@@ -30,14 +38,21 @@ class Guard:
         self.state = torch.zeros(len(COUNTERS), dtype=torch.float64, device=device)
         self.mean_norm, self.mean_since, self.spikes, self.last_spike = self.state
         self.recurred = torch.zeros((), dtype=torch.bool, device=device)  # the last step was a spike, and was applied
-        for name, module in model.named_modules():
-            if name in self.layers[1:-1]:
-                module.register_forward_hook(partial(self._add_output, self.layers.index(name)))
+        for index, block in model.blocks():
+            block.register_forward_hook(partial(self._after_block, self.layers.index(f"layers.{index}")))
+        if hasattr(model, "norm"):
+            model.norm.register_forward_hook(partial(self._after_norm, trunk + 1))
 
-    def _add_output(self, layer: int, _: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
-        if layer == 1:
-            self.sums[0, 0].add_(inputs[0].detach().sum())
-        self.sums[0, layer].add_((output[0] if isinstance(output, tuple) else output).detach().sum())
+    def _after_block(self, layer: int, _: Any, inputs: tuple[Tensor, ...], output: BlockState) -> None:
+        if layer == 1:  # the first block's input is the embedding's output
+            self._add_output(0, inputs[0])
+        self._add_output(layer, output.hidden)
+
+    def _after_norm(self, layer: int, _: Any, __: Any, output: Tensor) -> None:
+        self._add_output(layer, output)
+
+    def _add_output(self, layer: int, output: Tensor) -> None:
+        self.sums[0, layer].add_(output.detach().sum())
 
     def gradient_squares(self, shards: Sequence[Shard]) -> Tensor:
         """This rank's part of the squared gradient norm."""
@@ -50,10 +65,14 @@ class Guard:
         return self.sums[1].sum()
 
     def is_spike(self, norm: Tensor) -> Tensor:
+        """A norm that clipping would leave alone is never a spike."""
         return norm > (self.factor * self.mean_norm).clamp(min=self.floor)
 
     def rejects(self, totals: Tensor, norm: Tensor, updates: Tensor) -> Tensor:
-        """Whether a total is not finite, or the norm is a spike. The norm of any other step joins the mean."""
+        """Whether to skip a step: if one of its totals is not finite, or its gradient norm is a spike.
+
+        `updates` counts the steps that were applied before it. The norm of a step that is applied joins the mean.
+        """
         finite, in_mean = totals.isfinite().all(), updates - self.mean_since
         spike = finite & self.is_spike(norm) & (in_mean >= (SETTLING if self.factor else math.inf))
         # Skipping spikes that keep coming would drop a part of the data for good, so they become the new normal.
@@ -79,6 +98,7 @@ class Guard:
         self.spikes.zero_()
 
     def counters(self) -> dict[str, float]:
+        """The state to save."""
         return dict(zip(COUNTERS, self.state.tolist(), strict=True))
 
     def restore(self, counters: dict[str, Any]) -> None:

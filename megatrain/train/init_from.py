@@ -119,7 +119,7 @@ def adopt(config: Config, source: SourceModel, given: Collection[str], say: Call
 def load_weights(trainer: "Trainer", path: Path, say: Callable[[str], None]) -> None:
     """MTP modules that the source lacks are initialised. Each rank reads only its share."""
     from megatrain.hf.reader import HfReader
-    from megatrain.model.pieces import initialise
+    from megatrain.model.initialisation import initialise
 
     found, model = find_checkpoint(path), trainer.config.model
     source = open_checkpoint(found).tensors if found else HfReader(path)

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -55,8 +56,7 @@ def run(setup: Setup, stops: Stops, display: Display) -> Stop | None:
 
 
 def new_trainer(setup: Setup, world: World) -> Trainer:
-    config, tokenizer = setup.config, setup.corpus.tokenizer
-    return Trainer(config, world, tokenizer.eos_id, merge_vocabulary(tokenizer) if config.model.engram_layers else ())
+    return Trainer(setup.config, world, cache(partial(merge_vocabulary, setup.corpus.tokenizer)))
 
 
 def _train(history: CheckpointManager, changed: changes.Changes, stops: Stops, display: Display) -> Stop | None:

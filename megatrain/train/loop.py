@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from megatrain.train import metrics
-from megatrain.train.batches import Batches
+from megatrain.train.batches import BatchLoader
 from megatrain.train.display import Display
 from megatrain.train.hardware import hardware, peak_flops_of
 from megatrain.train.history import CheckpointManager, Progress
@@ -36,7 +36,8 @@ class Loop:
         self.history, self.progress, self.display, self.watchdog = history, progress, display, history.watchdog
         self.config, self.trainer, self.world = history.config, history.trainer, history.world
         self.wishes, self.journal = wishes, history.journal
-        self.batches, self.checks = Batches(history.corpus, self.world.device), RankChecks(self.trainer)
+        self.batches = BatchLoader(self.config, history.corpus, self.world.device)
+        self.checks = RankChecks(self.trainer)
         self.log = metrics.MetricsLog(history.run_dir, writes=self.world.rank == 0, also=also)
         self.peak_flops = peak_flops_of(self.world.device) if self.world.rank == 0 else 1.0
         self.reports: deque[StepReport] = deque()

@@ -14,6 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from megatrain.checkpoint.folder import METRICS
 from megatrain.checkpoint.logs import parse_row
 from megatrain.config import Config
+from megatrain.spec.model import model_spec
 from megatrain.train.history import Progress
 from megatrain.train.journal import json_line
 from megatrain.train.trainer import Outcome
@@ -38,8 +39,8 @@ def learning(config: Config, progress: Progress, outcome: Outcome) -> Row:
         row["balance_loss"] = outcome.tally.balance.item() / len(samples) / len(load)
         row["max_expert_load"] = (load.amax(1) / load.mean(1)).max().item()
         row["expert_load"] = load.long().tolist()
-    if indexers := [config.model.attention_of(block) for block in range(config.model.n_blocks)].count("sparse"):
-        row["indexer_loss"] = outcome.tally.divergence.item() / len(samples) / indexers
+    for name, layers in model_spec(config.model).auxiliary_losses.items():
+        row[name] = outcome.tally.auxiliary_losses[name].item() / len(samples) / layers
     return row
 
 

@@ -1,6 +1,10 @@
-"""One optimizer step, on any engine and layout."""
+"""One optimizer step, on any engine and layout.
 
-from collections.abc import Iterator, Sequence
+A step is `forward_backward`, the guard's decision whether to apply it, and `update`. All of it is queued on the device,
+and the host waits for none of it. The trainer also hands out its state, as pieces and counters, for checkpoints.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +13,15 @@ from torch import Tensor
 
 from megatrain.config import Config
 from megatrain.config.layout import resolve_layout
-from megatrain.model.objective import IGNORE, MicroBatch, Tally, document_ids, make_targets
-from megatrain.model.pieces import Piece, initialise
+from megatrain.model.batch import IGNORE, Batch
+from megatrain.model.initialisation import MergedIds, initialise
+from megatrain.model.objective import MicroBatch, Tally
+from megatrain.model.pieces import Piece
 from megatrain.optim.adamw import AdamW
-from megatrain.parallel.engine import Engine, ModelPart, WithTables, build_part
+from megatrain.parallel.engine import Engine, WithTables
 from megatrain.parallel.mesh import Mesh
+from megatrain.parallel.model_part import ModelPart, build_part
+from megatrain.parallel.tables import lookup_tables
 from megatrain.parallel.torch_engine import TorchEngine
 from megatrain.parallel.world import World
 from megatrain.precision.choice import checked_precision
@@ -26,10 +34,12 @@ class Outcome:
     """Totals over the global batch. They stay on the device until someone reads them."""
 
     tally: Tally
-    targets: Tensor  # by depth
+    targets: Tensor
+    """The number of targets at each depth."""
 
     @property
     def losses(self) -> Tensor:
+        """The mean cross-entropy at each depth."""
         return self.tally.loss / self.targets.clamp(min=1)
 
     @property
@@ -42,83 +52,67 @@ class Outcome:
 
 
 class Trainer:
-    def __init__(self, config: Config, world: World, eos_id: int, merged_ids: Sequence[int] = ()) -> None:
-        self.config, self.world, self.eos_id, self.merged_ids = config, world, eos_id, merged_ids
+    """One rank's part of the model, with its engine and optimizer. All ranks call each method together."""
+
+    def __init__(self, config: Config, world: World, merged_ids: MergedIds = tuple) -> None:
+        self.config, self.world, self.merged_ids = config, world, merged_ids
         self.layout = resolve_layout(config, world.size)
         self.mesh = Mesh(self.layout, world)
         precision = checked_precision(config, self.layout.micro_batch_size, world.device, world.gather)
         part = build_part(config, self.layout, self.mesh, precision)
         self.model, self.engine = part.model, _start_engine(config, part, world)
-        if config.model.engram_layers:
+        if lookup_tables(self.model):
             self.engine = WithTables(self.engine, self.model)
-        self.optimizer = AdamW(config.optimizer, self.engine.shards(), world.device)
+        self.optimizer = AdamW(config.optimizer, self.model.spec.parameters, self.engine.shards(), world.device)
         # On the device, so that a captured CUDA graph follows the schedules.
         self.lr, self.mtp_weight, self.bias_speed = (torch.zeros((), device=world.device) for _ in range(3))
         self.guard = Guard(config, self.model, world.device)
-        self.skipped = torch.zeros((), dtype=torch.bool, device=world.device)  # the last step
-
-    def initialise(self) -> None:
-        for piece in self.pieces(moments=False):
-            initialise(piece, self.config.model, self.config.run.seed, self.merged_ids)
-        self.engine.weights_changed()
-
-    def reset(self) -> None:
-        """As before step 1."""
-        for piece in self.pieces():
-            piece.data.zero_()
-        self.initialise()
-        self.restore({"updates": 0})
-
-    def counters(self) -> dict[str, Any]:
-        """The state that is not in `pieces`."""
-        return {"updates": int(self.optimizer.steps), **self.guard.counters()}
-
-    def restore(self, counters: dict[str, Any]) -> None:
-        """Sets the state that is not in `pieces`. Call it once those have been filled."""
-        self.optimizer.steps.fill_(counters["updates"])
-        self.guard.restore(counters)
-        self.engine.weights_changed()
-
-    def pieces(self, moments: bool = True, primary_only: bool = False) -> Iterator[Piece]:
-        """Views of this rank's state. After writing to them, call `engine.weights_changed`."""
-        for shard in self.engine.shards():
-            if shard.primary or not primary_only:
-                yield from shard.pieces()
-                yield from self.optimizer.pieces(shard) if moments else ()
-
-    def share(self, samples: range) -> range:
-        """The samples of a global batch that this rank reads."""
-        return samples[self.mesh.dp.rank :: self.mesh.dp.size]
+        self.skipped = torch.zeros((), dtype=torch.bool, device=world.device)
+        """Whether the last step was skipped."""
 
     def schedule(self, step: int) -> None:
+        """Sets the recipe and the rates that hold at this step."""
         train = self.config.train
         self.model.precision.at_step(step)
         self.lr.fill_(self.config.optimizer.lr_at(step, train.steps))
         self.mtp_weight.fill_(value_at(train.mtp_weight, step))
         self.bias_speed.fill_(value_at(train.bias_update_speed, step))
 
-    def step(self, samples: Tensor) -> Outcome:
-        """Trains on this rank's share [B, S + 1] of a global batch, at the rates that `schedule` set."""
-        outcome = self.forward_backward(samples)
+    def share(self, samples: range) -> range:
+        """The samples of a global batch that this rank reads."""
+        return samples[self.mesh.dp.rank :: self.mesh.dp.size]
+
+    def step(self, batch: Batch) -> Outcome:
+        """Trains on this rank's share of a global batch, at the rates that `schedule` set."""
+        outcome = self.forward_backward(batch)
         self.skipped.copy_(self.guard.rejects(outcome.tally.all, outcome.grad_norm, self.optimizer.steps))
         self.update(outcome, self.skipped)
         return outcome
 
-    def probe(self, samples: Tensor) -> Outcome:
-        """Runs a step that changes nothing, to see the gradient that the weights have on these samples."""
-        outcome = self.forward_backward(samples)
+    def probe(self, batch: Batch) -> Outcome:
+        """Runs a step that changes nothing, to see the gradient that the weights have on this batch."""
+        outcome = self.forward_backward(batch)
         self.update(outcome, torch.ones_like(self.skipped))
         return outcome
 
-    def forward_backward(self, samples: Tensor, real: int | None = None) -> Outcome:
-        """Forward, and with gradients enabled backward and reduce. Only the first `real` samples have targets."""
-        batch, counts = self._batch(samples, real)
+    def forward_backward(self, batch: Batch) -> Outcome:
+        """Runs forward. With gradients enabled it also runs backward, and sums the gradients over the global batch."""
+        tally, targets = Tally(self.config.model, self.world.device), self._count_targets(batch)
+        depths = len(targets) - 1
+        loss_weights = torch.cat([self.mtp_weight.new_ones(1), self.mtp_weight.expand(depths) / depths])
+        depth_weights, sequence_weight = loss_weights / targets.clamp(min=1), 1 / (len(batch) * self.layout.dp)
+        micro_batches = batch.split(self.layout.micro_batch_size)
         self.guard.sums.zero_()
-        self.engine.run(batch.split(self.layout.micro_batch_size))
+        self.engine.run([MicroBatch(micro, depth_weights, sequence_weight, tally) for micro in micro_batches])
         if torch.is_grad_enabled():
-            batch.tally.grad_squares += self.guard.gradient_squares(self.engine.shards())
-        self.world.sum(batch.tally.all)
-        return Outcome(batch.tally, counts)
+            tally.grad_squares += self.guard.gradient_squares(self.engine.shards())
+        self.world.sum(tally.all)
+        return Outcome(tally, targets)
+
+    def _count_targets(self, batch: Batch) -> Tensor:
+        """At each depth, over the global batch. The tensor- and pipeline-parallel ranks all have the same samples."""
+        ranks_with_same_samples = self.world.size // self.layout.dp
+        return self.world.sum((batch.targets != IGNORE).sum((1, 2))) // ranks_with_same_samples
 
     def update(self, outcome: Outcome, skip: Tensor) -> None:
         """Clips, then moves weights and router biases. All ranks have the same outcome, so all skip together."""
@@ -128,18 +122,36 @@ class Trainer:
                 router.rebalance(outcome.tally.load[block], self.bias_speed * ~skip)
         self.engine.weights_changed()
 
-    def _batch(self, samples: Tensor, real: int | None) -> tuple[MicroBatch, Tensor]:
-        """This rank's share, weighted by the global batch's counts; and those counts of targets, by depth."""
-        model, depths = self.config.model, self.config.model.num_nextn_predict_layers
-        documents = document_ids(samples, self.eos_id) if self.config.data.mask_documents else None
-        targets = make_targets(samples, depths, documents)
-        if real is not None:
-            targets[:, real:] = IGNORE
-        counts = self.world.sum((targets != IGNORE).sum((1, 2))) // (self.world.size // self.layout.dp)
-        weights = torch.cat([self.mtp_weight.new_ones(1), self.mtp_weight.expand(depths) / depths])
-        inputs = samples[:, :-1], targets, None if documents is None else documents[:, :-1]
-        sequences, tally = len(samples) * self.layout.dp, Tally(model, samples.device)
-        return MicroBatch(*inputs, weights / counts.clamp(min=1), 1 / sequences, tally), counts
+    def initialise(self) -> None:
+        """Gives every weight its initial value."""
+        for piece in self.pieces(moments=False):
+            initialise(piece, self.config.model, self.config.run.seed, self.merged_ids)
+        self.engine.weights_changed()
+
+    def reset(self) -> None:
+        """Returns the weights, the optimizer and the guard to how they were before step 1."""
+        for piece in self.pieces():
+            piece.data.zero_()
+        self.initialise()
+        self.restore({"updates": 0})
+
+    def pieces(self, moments: bool = True, primary_only: bool = False) -> Iterator[Piece]:
+        """Views of this rank's weights and optimizer state. After writing to them, call `engine.weights_changed`."""
+        for shard in self.engine.shards():
+            if shard.primary or not primary_only:
+                yield from shard.pieces()
+                if moments:
+                    yield from self.optimizer.pieces(shard)
+
+    def counters(self) -> dict[str, Any]:
+        """The state that is not in `pieces`."""
+        return {"updates": int(self.optimizer.steps), **self.guard.counters()}
+
+    def restore(self, counters: dict[str, Any]) -> None:
+        """Ends the loading of a checkpoint, once its tensors have been written to `pieces`."""
+        self.optimizer.steps.fill_(counters["updates"])
+        self.guard.restore(counters)
+        self.engine.weights_changed()
 
 
 def _start_engine(config: Config, part: ModelPart, world: World) -> Engine:

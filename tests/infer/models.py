@@ -13,7 +13,8 @@ from megatrain.cli import main
 from megatrain.config.loading import to_yaml
 from megatrain.data import Tokenizer
 from megatrain.model import Model
-from megatrain.model.pieces import initialise, whole_pieces
+from megatrain.model.initialisation import initialise
+from megatrain.model.pieces import whole_pieces
 from megatrain.precision import Precision
 from tests.small import small_config
 

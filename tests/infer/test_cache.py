@@ -7,7 +7,7 @@ from megatrain.infer.frozen import load_frozen
 from megatrain.infer.saved import open_model
 from megatrain.infer.stage import InferenceStage, Row
 from megatrain.model import Model
-from megatrain.model.cache import Storage
+from megatrain.model.kv_cache import Storage
 from megatrain.precision import Linear, Precision
 from megatrain.quant import quantize
 from tests.hf.oracle import IDS, worst_error

@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatrain.kernels import sparse_attention
-from megatrain.model.indexer import hadamard
+from megatrain.model.layers.sparse_attention import hadamard
 from tests.model.reference import random_model
 from tests.small import SPARSE, assemble, batch, new_trainer, relative_error, small_config, snapshot
 
@@ -79,7 +79,7 @@ def test_the_warm_up_changes_only_the_indexers_and_lowers_their_loss():
     for name, tensor in assemble(snapshot(trainer)).items():
         assert torch.equal(tensor, before[name]) != (".indexer." in name), name
     assert torch.equal(outcomes[-1].losses, outcomes[0].losses)
-    assert outcomes[-1].tally.divergence < 0.8 * outcomes[0].tally.divergence
+    assert outcomes[-1].tally.auxiliary_losses["indexer_loss"] < 0.8 * outcomes[0].tally.divergence
 
 
 def test_work_falls_with_k():

@@ -17,16 +17,16 @@ def fix_routing(trainer):
     assert not train.balance_weight, "the balance loss makes a choice of its own, from the scores without the bias"
     run = model.run
 
-    def remember_ids(ids, *others):
-        micro_batch["ids"] = ids
-        return run(ids, *others)
+    def remember_ids(context, *others):
+        micro_batch["ids"] = context.ids
+        return run(context, *others)
 
     def fix(block, router):
         usual_bias = router.e_score_correction_bias
 
         def before(*_):
             bias = _decisive_bias(micro_batch["ids"], block, len(usual_bias))
-            router.e_score_correction_bias = model.split.own(bias)
+            router.e_score_correction_bias = model.sequence_parallel.own(bias)
 
         def after(*_):
             router.e_score_correction_bias = usual_bias

@@ -14,7 +14,7 @@ import torch
 from benchmarks.chaos import chaos, result
 from megatrain.checkpoint import writer
 from megatrain.data import Corpus
-from megatrain.model.attention import LatentAttention
+from megatrain.model.layers.latent_attention import LatentAttention
 from megatrain.parallel.world import join
 from megatrain.train import hardware, job, setup
 from megatrain.train.ranks import OwnWork

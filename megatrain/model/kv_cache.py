@@ -1,7 +1,8 @@
-"""What the layers remember between passes of generation. Each layer makes its own state, from these parts.
+"""The KV cache, and whatever else the layers remember between passes of generation.
 
-A sequence owns a run of rows, one a token, and one slot for whatever has a fixed size. All of it is addressed by
-position, so taking back rejected drafts needs no step of its own: the next pass just starts earlier.
+Each layer builds its own state from the parts here. A sequence owns a run of rows, one for each token, and one slot for
+whatever has a fixed size. All of it is addressed by position, so taking back rejected drafts needs no step of its own:
+the next pass just starts earlier, and overwrites them.
 """
 
 from collections.abc import Mapping
@@ -19,17 +20,21 @@ from megatrain.quant import pack_mxfp4, quantize, unpack_mxfp4
 
 @dataclass
 class Storage:
-    """Sizes and hands out a stage's memory."""
+    """The sizes of a stage's cache. Layers allocate through it, so that it can count their bytes."""
 
     rows: int
+    """Tokens that it holds, over all sequences."""
     slots: int
-    drafts: int  # the most tokens that can be taken back
+    """Sequences that it holds."""
+    drafts: int
+    """The most tokens that can be taken back."""
     format: str
+    """Of the KV cache: `fp32`, `bf16` or `fp8`."""
     device: torch.device
     nbytes: int = field(default=0, init=False)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        """Zeros, because a masked row still enters the product with the values."""
+        """Allocates part of a state. Unset memory would not do: a masked row is still multiplied, and may hold NaN."""
         tensor = torch.zeros(shape, dtype=dtype, device=self.device)
         self.nbytes += tensor.nbytes
         return tensor
@@ -37,26 +42,29 @@ class Storage:
 
 @dataclass(frozen=True)
 class Window:
-    """The tokens of one pass: B sequences, padded on the right to S."""
+    """Where one pass of generation writes and reads the cache. It has S new tokens for each of B sequences.
 
-    states: Mapping[nn.Module, Any]  # by layer
+    Sequences with fewer are padded on the right. Rows are given as a slice where that is possible, since a view is
+    cheaper than a copy.
+    """
+
+    states: Mapping[nn.Module, Any]
+    """What each layer's `new_state` made."""
     slots: list[int]
-    counts: list[int]  # of real tokens
-    positions: Tensor  # [B, S]; padding repeats the last
-    write: Tensor | slice  # [B·S] rows
-    read: Tensor | slice  # [B·L] rows: each sequence from its start, padded to the longest
-    mask: Tensor | None  # [B, 1, S·heads, L], added to the scores
-    turn: Tensor  # [B·S, 1, rope_dim / 2]: each position's cos + i·sin
-    interleaved: bool
-
-    def rotate(self, x: Tensor) -> Tensor:
-        """`Rotation` as one complex product, for x [B·S, heads, rope_dim]. Each pair of channels leaves adjacent."""
-        pairs = x if self.interleaved else torch.stack(x.chunk(2, 2), 3).flatten(2)
-        return (pairs.float().view(torch.complex64) * self.turn).view(torch.float32).type_as(x)
+    counts: list[int]
+    """Each sequence's real tokens in this pass."""
+    positions: Tensor
+    """[B, S]. Padding repeats the last real one."""
+    write: Tensor | slice
+    """The [B·S] rows of the new tokens."""
+    read: Tensor | slice
+    """[B·L] rows: each sequence from its start, padded to the longest."""
+    mask: Tensor | None
+    """[B, 1, S·heads, L], to be added to the attention scores."""
 
     @cached_property
     def real(self) -> Tensor:
-        """[B, S]: not padding."""
+        """[B, S]: True for the tokens that are not padding."""
         steps = torch.arange(self.positions.shape[1], device=self.positions.device)
         return steps < steps.new_tensor(self.counts)[:, None]
 
@@ -65,12 +73,12 @@ class Window:
         return self.positions.new_tensor(self.slots)[:, None]
 
     def ring(self, positions: Tensor, size: int) -> Tensor:
-        """Where positions [B, ·] lie, if each slot keeps its last `size`."""
+        """The rows of positions [B, ·] in a buffer where each slot has a ring of its last `size` positions."""
         return self._slots * size + positions % size
 
 
-class Rows:
-    """A vector for each token: in FP32 or BF16, or as FP8 or packed FP4 with scales."""
+class TokenCache:
+    """One vector for each cached token: in FP32 or BF16, or as FP8 or packed FP4 with scales."""
 
     def __init__(self, storage: Storage, width: int, format: str) -> None:
         self.width, self.format = width, format
@@ -86,7 +94,7 @@ class Rows:
         return (x.float() if self.format == "fp32" else x.bfloat16(),)
 
     def update(self, new: Tensor, window: Window) -> Tensor:
-        """Stores [B·S, width], and gives [B·L, width] in the same dtype."""
+        """Stores the new tokens' vectors [B·S, width]. Returns those that the window reads, in the same dtype."""
         read, found = window.read, []
         for pool, part in zip(self.pools, self._encode(new), strict=True):
             pool[window.write] = part
@@ -96,31 +104,15 @@ class Rows:
         return (unpack_mxfp4(*found)[:, : self.width] if self.format == "fp4" else found[0]).type_as(new)
 
 
-class LatentCache:
-    """Each token's normed latent and rotated key. Beside an FP8 latent the key stays BF16."""
-
-    def __init__(self, storage: Storage, rank: int, rope_dim: int, up_key: Tensor, up_value: Tensor) -> None:
-        self.up_key, self.up_value = up_key, up_value  # [heads, nope_dim, rank] and [heads, rank, v_dim]
-        self.keys = Rows(storage, rope_dim, "bf16") if storage.format == "fp8" else None
-        self.latents = Rows(storage, rank if self.keys else rank + rope_dim, storage.format)
-        self.index_keys: Rows | None = None  # of sparse attention
-
-    def update(self, new: Tensor, window: Window) -> Tensor:
-        if self.keys is None:
-            return self.latents.update(new, window)
-        latent, key = new.tensor_split([self.latents.width], 1)
-        return torch.cat([self.latents.update(latent, window), self.keys.update(key, window)], 1)
-
-
 class RecentInputs:
     """The last `lag` inputs of each sequence, for a convolution or a hash. Before the sequence they are `fill`."""
 
     def __init__(self, storage: Storage, lag: int, width: int, dtype: torch.dtype, fill: int = 0) -> None:
         self.lag, self.size, self.fill = lag, lag + storage.drafts + 1, fill
-        self.pool = storage.zeros(storage.slots * self.size + 1, width, dtype=dtype)  # the last row is spare
+        self.pool = storage.zeros(storage.slots * self.size + 1, width, dtype=dtype)  # padding writes to the last
 
     def extend(self, x: Tensor, window: Window) -> Tensor:
-        """Stores x [B, S, width], and gives [B, lag + S, width]."""
+        """Stores x [B, S, width], and returns it with the inputs before it: [B, lag + S, width]."""
         positions = window.positions
         before = positions[:, :1] + torch.arange(-self.lag, 0, device=x.device)
         earlier = self.pool[window.ring(before, self.size)].masked_fill_(before[..., None] < 0, self.fill)

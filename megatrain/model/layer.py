@@ -1,0 +1,51 @@
+"""What a block expects of its layers, whichever kind they are."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from megatrain.config import Config
+from megatrain.model.builder import Builder
+from megatrain.model.experts import ExpertExchange
+from megatrain.model.kv_cache import Storage
+from megatrain.model.router import Routing
+from megatrain.model.sequence_parallel import SequenceParallel
+from megatrain.spec.layer import LayerSpec
+
+
+class LayerOutput(NamedTuple):
+    """What every layer returns."""
+
+    update: Tensor | None
+    """[T, d], to be added to the residual stream. It may be None only beside an `exchange`."""
+    loss: Tensor | None = None
+    """The layer's auxiliary loss: its mean over each sequence, summed over the sequences."""
+    routing: Routing | None = None
+    """Which experts the tokens chose."""
+    exchange: ExpertExchange | None = None
+    """Tokens on their way to the routed experts, whose result the block will add to the update."""
+
+
+class Layer(nn.Module, ABC):
+    """The torch module of one `LayerSpec`. A subclass takes its submodules from `build`.
+
+    Attention and MLP layers are called as `layer(x, norm, context)`. They apply the block's `norm` to x themselves, as
+    in `self.some_linear(x, norm)`, which fuses it with quantising the GEMM's input. A layer that runs before attention
+    is called as `layer(x, context)`. All return a `LayerOutput`.
+    """
+
+    def __init__(self, spec: LayerSpec, build: Builder) -> None:
+        super().__init__()
+        self.spec, self.precision = spec, build.precision
+        self.sequence_parallel = SequenceParallel()
+
+    def prepare_training(self, config: Config) -> None:
+        """Called once before a run trains the layer, so that it can read keys outside the `model` section."""
+
+    @abstractmethod
+    def new_state(self, storage: Storage) -> Any:
+        """What generation must remember of earlier tokens, or None if the layer treats each token by itself.
+
+        In a pass of generation, `forward` finds it as `context.window.states[self]`.
+        """

@@ -1,0 +1,124 @@
+"""Multi-head latent attention (MLA), from DeepSeek-V2.
+
+Each token is compressed to a key-value latent, and to one rotary key that all heads share. Training expands the latent
+into every head's key and value, and runs ordinary causal attention. Generation keeps only the latent and the rotary key
+in the KV cache, and never expands them: it absorbs the key's up-projection into the query, and the value's into the
+output, which gives the same result.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from megatrain.kernels.attention import attention, pad_heads
+from megatrain.kernels.matmul import compute_dtype
+from megatrain.model.builder import Builder
+from megatrain.model.context import Context
+from megatrain.model.kv_cache import Storage, TokenCache, Window
+from megatrain.model.layer import Layer, LayerOutput
+from megatrain.model.recompute import attend_recomputing_inputs
+from megatrain.model.rope import Rotation, softmax_scale
+from megatrain.precision import RMSNorm
+from megatrain.spec.layers.latent_attention import LATENT_NORM_EPS, LatentAttentionSpec
+
+
+class LatentCache:
+    """One layer's KV cache: each token's normed latent and rotated key. Beside an FP8 latent, the key stays BF16."""
+
+    def __init__(self, storage: Storage, rank: int, rope_dim: int, up_key: Tensor, up_value: Tensor) -> None:
+        self.up_key, self.up_value = up_key, up_value  # [heads, nope_dim, rank] and [heads, rank, v_dim]
+        self.keys = TokenCache(storage, rope_dim, "bf16") if storage.format == "fp8" else None
+        self.latents = TokenCache(storage, rank if self.keys else rank + rope_dim, storage.format)
+        self.beside: TokenCache | None = None
+        """For what a subclass caches of each token."""
+
+    def update(self, new: Tensor, window: Window) -> Tensor:
+        """Stores this pass's rows [B·S, rank + rope_dim], and returns those that the window reads."""
+        if self.keys is None:
+            return self.latents.update(new, window)
+        latent, key = new.tensor_split([self.latents.width], 1)
+        return torch.cat([self.latents.update(latent, window), self.keys.update(key, window)], 1)
+
+
+class LatentAttention(Layer):
+    """Under tensor parallelism it has fewer heads than the config, so their number is read from the tensors."""
+
+    def __init__(self, spec: LatentAttentionSpec, build: Builder) -> None:
+        super().__init__(spec, build)
+        config = spec.model
+        self.q_rank, self.kv_rank = config.q_lora_rank or 0, config.kv_lora_rank
+        self.nope_dim, self.rope_dim, self.v_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        self.scale = softmax_scale(config)
+        self.latent_proj = build.linear("latent_proj")
+        self.q_a_layernorm = build.norm("q_a_layernorm", LATENT_NORM_EPS) if self.q_rank else None
+        self.q_proj = build.linear("q_proj")
+        self.kv_a_layernorm = build.norm("kv_a_layernorm", LATENT_NORM_EPS)
+        self.kv_b_proj = build.linear("kv_b_proj")
+        self.o_proj = build.linear("o_proj")
+
+    def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:
+        q_latent, kv_latent, k_rope = self.latents(x, norm)
+        q_input, q_norm = (q_latent, self.q_a_layernorm) if self.q_rank else (x, norm)
+
+        def project(q_input: Tensor, kv_latent: Tensor, k_rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            return self.expand_heads(self.q_proj(q_input, q_norm), kv_latent, k_rope, context)
+
+        if context.window is not None:
+            out = self.attend_cached(self.q_proj(q_input, q_norm), kv_latent, k_rope, context.rotate, context.window)
+        elif context.recompute == "projections":
+            out = attend_recomputing_inputs(partial(self.attend, context=context), project, q_input, kv_latent, k_rope)
+        else:
+            out = self.attend(*project(q_input, kv_latent, k_rope), context)
+        return LayerOutput(self.o_proj(out))
+
+    def latents(self, x: Tensor, norm: RMSNorm) -> tuple[Tensor, ...]:
+        """From one GEMM: the query latent (empty without a query rank), the key-value latent, and the rotary key."""
+        return self.latent_proj(x, norm).split_with_sizes([self.q_rank, self.kv_rank, self.rope_dim], -1)
+
+    def expand_heads(
+        self, q: Tensor, kv_latent: Tensor, k_rope: Tensor, context: Context
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Rotated queries, keys and values [B, H, S, ·], just as the attention kernel reads them."""
+        q = q.view(len(q), -1, self.nope_dim + self.rope_dim)  # [T, H, ·]
+        kv = self.kv_b_proj(kv_latent, self.kv_a_layernorm).view(len(q), -1, self.nope_dim + self.v_dim)
+        q_nope, q_rope = q.split([self.nope_dim, self.rope_dim], -1)
+        k_nope, v = kv.split([self.nope_dim, self.v_dim], -1)
+        shared_key = torch.cat(context.rotate(k_rope.unsqueeze(1)), -1)
+        q = torch.cat([q_nope, *context.rotate(q_rope)], -1)
+        k = torch.cat([k_nope, shared_key.expand(-1, q.shape[1], -1)], -1)
+        # As a view, v would keep the keys' half of kv alive until backward.
+        q, k, v = (x.unflatten(0, context.shape).transpose(1, 2) for x in (q, k, v.contiguous()))
+        return pad_heads(q, k, v, context.mask is not None)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """Causal attention over whole sequences, with the heads side by side in the result: [T, H·v_dim]."""
+        out = attention(q, k, v, self.scale, context.mask)[..., : self.v_dim]
+        return out.transpose(1, 2).reshape(-1, q.shape[1] * self.v_dim)
+
+    def new_state(self, storage: Storage) -> LatentCache:
+        up = self.kv_b_proj.dequantized().to(self.precision.dtype)
+        up = up.to(compute_dtype(up)).view(-1, self.nope_dim + self.v_dim, self.kv_rank)
+        up_key, up_value = up.split([self.nope_dim, self.v_dim], 1)
+        return LatentCache(storage, self.kv_rank, self.rope_dim, up_key, up_value.mT)
+
+    def attend_cached(self, q: Tensor, kv_latent: Tensor, k_rope: Tensor, rotate: Rotation, window: Window) -> Tensor:
+        """Attention over the KV cache, [T, H·v_dim]. All heads read the same cached rows, as keys and as values."""
+        cache: LatentCache = window.states[self]
+        tokens, heads, width = q.shape[0], cache.up_key.shape[0], self.kv_rank + self.rope_dim
+        q_nope, q_rope = (
+            q.view(tokens, heads, -1).type_as(cache.up_key).split_with_sizes([self.nope_dim, self.rope_dim], 2)
+        )
+        absorbed = torch.bmm(q_nope.transpose(0, 1), cache.up_key).transpose(0, 1)
+        # The key rides along as one more head, so that rotating and joining are one operation each: [T, heads + 1, ·].
+        unrotated = torch.cat([absorbed, self.kv_a_layernorm(kv_latent).unsqueeze(1)], 1)
+        rotated = rotate(torch.cat([q_rope, k_rope.unsqueeze(1)], 1))
+        q, key = torch.cat([unrotated, *rotated], 2).split_with_sizes([heads, 1], 1)
+        # The heads of a sequence count as more queries of a single head.
+        by_sequence = (len(window.slots), 1, -1, width)
+        rows = cache.update(key.squeeze(1), window).view(by_sequence)
+        out = nn.functional.scaled_dot_product_attention(
+            q.reshape(by_sequence), rows, rows, window.mask, scale=self.scale
+        )
+        latent_sums = out.reshape(tokens, heads, width).transpose(0, 1).narrow(2, 0, self.kv_rank)
+        return torch.bmm(latent_sums, cache.up_value).transpose(0, 1).reshape(tokens, -1)

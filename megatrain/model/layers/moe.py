@@ -1,0 +1,44 @@
+"""DeepSeekMoE: the shared experts, plus the few routed experts that each token chooses. No token is dropped."""
+
+from torch import Tensor, nn
+
+from megatrain.model.builder import Builder
+from megatrain.model.context import Context
+from megatrain.model.experts import Dispatcher, Experts, LocalExchange
+from megatrain.model.kv_cache import Storage
+from megatrain.model.layer import Layer, LayerOutput
+from megatrain.model.router import Router
+from megatrain.precision import RMSNorm, swiglu_mlp
+from megatrain.spec.layers.moe import MoESpec
+
+
+class SharedExperts(nn.Module):
+    """The experts that every token visits, as one dense MLP."""
+
+    def __init__(self, build: Builder) -> None:
+        super().__init__()
+        self.gate_up_proj = build.linear("gate_up_proj")
+        self.down_proj = build.linear("down_proj")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return swiglu_mlp(x, self.gate_up_proj, self.down_proj)
+
+
+class MoE(Layer):
+    def __init__(self, spec: MoESpec, build: Builder) -> None:
+        super().__init__(spec, build)
+        self.gate = Router(spec.model, build.under("gate"))
+        self.experts = Experts(build.under("experts"))
+        self.shared_experts = SharedExperts(build.under("shared_experts")) if spec.model.n_shared_experts else None
+        self.dispatcher: Dispatcher = LocalExchange
+
+    def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:
+        """Routes the tokens, starts their dispatch, and meanwhile runs the shared experts. The block does the rest."""
+        x = norm(x)
+        routing_weights, routing = self.gate(x)
+        exchange = self.dispatcher(x, routing.expert_ids, routing_weights)
+        shared = None if self.shared_experts is None else self.shared_experts(x)
+        return LayerOutput(shared, routing=routing, exchange=exchange)
+
+    def new_state(self, storage: Storage) -> None:
+        return None
