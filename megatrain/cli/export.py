@@ -3,22 +3,21 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option
 
 from megatrain.cli.options import AsJson, Model
 from megatrain.errors import UserError
+from megatrain.export_formats import ExportFormatName
 from megatrain.files import expand_home
-
-Stored = Literal["fp32", "bf16", "fp8", "mxfp4", "mxfp4-vllm"]
 
 
 def export(
     model: Model,
     out: Annotated[Path, Option(help="A new or empty folder, or an earlier export of the same run.")],
     format: Annotated[
-        Stored, Option(case_sensitive=False, help="mxfp4 is fp8 with FP4 experts; vLLM needs mxfp4-vllm.")
+        ExportFormatName, Option(case_sensitive=False, help="mxfp4 is fp8 with FP4 experts; vLLM needs mxfp4-vllm.")
     ] = "bf16",
     shard_gb: Annotated[float, Option(help="Most gigabytes in one file, unless one tensor is larger.")] = 5,
     as_json: AsJson = False,

@@ -1,123 +1,126 @@
-"""Which number format each tensor of an export is stored in, and the `quantization_config` that says so."""
+"""Chooses the number format of each tensor of an export.
 
-import math
-from collections.abc import Iterator
+`--format` says what the user wants. A matrix still stays in BF16 where its spec says so, or where transformers, vLLM or
+SGLang would misread it in FP8. In a quantised export it then holds the rounded values that training saw. The rules for
+the engines are read from the source of vLLM 0.36 and SGLang 1.0; neither engine has been run.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-
-from megatrain.config import ModelConfig
-from megatrain.hf.config import KIMI, OWN, V3
-from megatrain.hf.engines import engines_take_blocks, misread_in_fp8, with_engine_names
-from megatrain.hf.names import (
-    BIAS,
-    FP4,
-    FP8,
-    SCALES,
-    VLLM_FP4_SCALES,
-    PublishedTensor,
-    copies,
-    model_shapes,
-    parts,
-    placeholders,
-    skeleton,
-)
-from megatrain.precision import Linear
+from megatrain.export_formats import SCALE_SUFFIX, ExportFormat
+from megatrain.hf.storage import FileEntry, file_entries
+from megatrain.recipes import FP8_BLOCKS, FP32, MXFP4, Format, Recipe
+from megatrain.spec.family import Family, PublishedTensor
+from megatrain.spec.parameters import Compute, Exported, ParameterSpec
 from megatrain.spec.sizes import TILE
-
-DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, FP8: torch.float8_e4m3fn, FP4: torch.int8}
-DTYPES["F8_E8M0"] = torch.float8_e8m0fnu
-ALWAYS_FP32 = ("mlp.gate.weight", BIAS, "A_log", "dt_bias", "merged_ids")
-MXFP4, MXFP4_VLLM = "mxfp4", "mxfp4-vllm"
-FP4_FORMATS, QUANTISED_FORMATS = (MXFP4, MXFP4_VLLM), ("fp8", MXFP4, MXFP4_VLLM)
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A published tensor, and its scales if it has any."""
+    """A published tensor, with all that the writer needs to make its bytes."""
 
-    part: PublishedTensor
-    source: str  # our tensor
-    dtype: str
-    rounded: bool = False  # to FP8's values, whatever holds them
-    expert_rows: int = 0  # if it is rounded to FP4, which goes by whole experts
-    fp4_scales: str = SCALES
+    published: PublishedTensor
+    source: ParameterSpec | None
+    """Our tensor that has its rows. An empty tensor has none."""
+    format: Format
+    """In the file."""
+    rounded_to_fp4: bool = False
+    """Whether its values are first rounded to MXFP4, whichever format then holds them."""
+    rounded_to_fp8: bool = False
+    """The same for FP8. With both, this rounding comes second."""
+    scale_suffix: str = SCALE_SUFFIX
 
-    def entries(self) -> Iterator[tuple[str, str, tuple[int, ...], int]]:
-        """(name, dtype, shape, bytes)"""
-        for name, dtype, shape in self.part.layout(self.dtype, self.fp4_scales):
-            yield name, dtype, shape, math.prod(shape) * DTYPES[dtype].itemsize
+    @property
+    def entries(self) -> list[FileEntry]:
+        """Its values in the file, and its scales if it has any."""
+        return file_entries(self.published, self.format, self.scale_suffix)
 
-
-def choose_formats(config: ModelConfig, kind: str, format: str, recipe: str) -> tuple[list[StoredTensor], list[str]]:
-    """Every tensor to write, and what the user should know about their formats."""
-    plain, model, quantises = "F32" if format == "fp32" else "BF16", skeleton(config), format in QUANTISED_FORMATS
-    layers = {f"{m.name}.weight": m for m in model.modules() if isinstance(m, Linear) and quantises and not m.protected}
-    shapes, fp4_scales = model_shapes(model), VLLM_FP4_SCALES if format == MXFP4_VLLM else SCALES
-    tensors, kept_in_bf16 = list[StoredTensor](), list[str]()
-    for name, shape in shapes.items():
-        stack, dtype = parts(name, shape, config, kind), "F32" if name.endswith(ALWAYS_FP32) else plain
-        fp4 = name in layers and layers[name].routed and (format in FP4_FORMATS or recipe == "fp4_qat")
-        if fp4 and format in FP4_FORMATS:
-            dtype = FP4
-        elif name in layers and not name.endswith("eh_proj.weight"):  # serving engines never quantise eh_proj
-            dtype = FP8 if _can_be_fp8(name, stack, config, kind) else plain
-            kept_in_bf16 += [part.name for part in stack if dtype == plain]
-        rounded = dtype == FP8 or (name in layers and recipe in ("fp8", "fp4_qat") and not fp4)
-        expert_rows = fp4 * shape[0] // config.n_routed_experts
-        tensors += (StoredTensor(part, name, dtype, rounded, expert_rows, fp4_scales) for part in stack)
-    tensors += (StoredTensor(PublishedTensor(name, 0, shapes[ours]), ours, plain) for name, ours in copies(config))
-    tensors += (StoredTensor(part, "", plain) for part in placeholders(config, kind))
-    notes = []
-    if kept_in_bf16:
-        notes.append(
-            f"{len(kept_in_bf16):,} matrices stay in BF16, as transformers, vLLM or SGLang misreads them in FP8"
-        )
-    if format in FP4_FORMATS and recipe != "fp4_qat":
-        notes.append("this model had no FP4 training (precision.recipe=fp4_qat), so FP4 costs it more accuracy")
-    if kind != OWN:
-        notes += _who_can_load(config, kind, format, {tensor.dtype for tensor in tensors}, kept_in_bf16)
-    return tensors, notes
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
 
 
-def _can_be_fp8(name: str, stack: list[PublishedTensor], config: ModelConfig, kind: str) -> bool:
-    """Serving engines stack the same matrices that we do, so those share a format."""
-    # transformers takes a block's size to be the matrix's size over the number of scales.
-    if any(size > TILE and size % TILE for part in stack for size in part.shape) or misread_in_fp8(name, config, kind):
-        return False
-    # If the model's width is not a whole number of blocks, the engines' rules would leave next to nothing in FP8.
-    return kind == OWN or config.hidden_size % TILE != 0 or engines_take_blocks(stack)
+class FormatChoice:
+    """The format of every tensor in the export of one model, which was trained in `recipe`."""
 
+    def __init__(self, family: Family, format: ExportFormat, recipe: Recipe) -> None:
+        self._family, self._format, self._recipe = family, format, recipe
+        self._misread_in_fp8 = family.misread_in_fp8()
+        self.tensors = list(self._all_tensors())
+        """In the order in which they are written."""
 
-def _who_can_load(config: ModelConfig, kind: str, format: str, dtypes: set[str], kept_in_bf16: list[str]) -> list[str]:
-    notes = []
-    if FP8 in dtypes and config.hidden_size % TILE:
-        notes.append(f"vLLM and SGLang cannot run FP8 at hidden_size={config.hidden_size}; for them, export in bf16")
-    if kind == KIMI and any(".shared_experts." in name for name in kept_in_bf16):
-        notes.append("SGLang takes Kimi-Linear's shared experts for FP8, and these are not; for it, export in bf16")
-    if FP4 in dtypes and format == MXFP4_VLLM:
-        notes.append(f"these FP4 experts are named for vLLM; transformers and SGLang load only --format {MXFP4}")
-    elif FP4 in dtypes:
-        notes.append(f"these FP4 experts are named for transformers and SGLang; vLLM loads only --format {MXFP4_VLLM}")
-        if kind == V3 and (config.n_routed_experts, config.n_shared_experts) == (256, 1):
-            notes.append("give SGLang --disable-shared-experts-fusion, or it stacks the FP8 shared expert onto them")
-    return notes
+    def _all_tensors(self) -> Iterator[StoredTensor]:
+        parameters = self._family.spec.parameters
+        for name, stack in self._family.published_tensors.items():
+            yield from self._store(parameters[name], stack)
+        for copy, name in self._family.repeated_tensors():
+            yield StoredTensor(copy, parameters[name], self._format.dtype)
+        for empty in self._family.empty_tensors():
+            yield StoredTensor(empty, None, self._format.dtype)
 
+    def _store(self, parameter: ParameterSpec, stack: Sequence[PublishedTensor]) -> list[StoredTensor]:
+        """Serving engines stack the same matrices that we do, so all of one stack get the same format."""
+        format = self._wanted_format(parameter)
+        if format == FP8_BLOCKS and not self._loads_in_fp8(parameter, stack):
+            format = self._format.dtype
+        trained_in = self._trained_format(parameter) if self._format.weights.quantized else None
+        to_fp4 = MXFP4 in (format, trained_in)
+        to_fp8 = format == FP8_BLOCKS or (trained_in == FP8_BLOCKS and not to_fp4)
+        scale_suffix = self._format.fp4_scale_suffix if format == MXFP4 else SCALE_SUFFIX
+        return [StoredTensor(tensor, parameter, format, to_fp4, to_fp8, scale_suffix) for tensor in stack]
 
-def quantization_config(
-    tensors: list[StoredTensor], config: ModelConfig, format: str, power_of_two: bool
-) -> dict[str, Any]:
-    left = {each.part.name for each in tensors if len(each.part.stored_shape) == 2 and each.dtype not in (FP8, FP4)}
-    # In transformers, a layer's routed experts are one module.
-    modules = {"".join(name.removesuffix(".weight").partition(".experts")[:2]) for name in left} | {"lm_head"}
-    tree = {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [TILE, TILE],
-        "modules_to_not_convert": sorted(with_engine_names(modules, config)),
-    }
-    # transformers, SGLang and vLLM each have a key of their own for FP4 experts.
-    fp4 = {MXFP4: {"expert_dtype": "fp4", "routed_experts_quant_method": "mxfp4"}, MXFP4_VLLM: {"store_dtype": "mxfp4"}}
-    return tree | fp4.get(format, {}) | ({"scale_fmt": "ue8m0"} if power_of_two else {})
+    def _wanted_format(self, parameter: ParameterSpec) -> Format:
+        """What `--format` and the tensor's spec ask for, before the loaders' limits."""
+        if parameter.exported is Exported.FP32 or not parameter.is_optimized:
+            return FP32
+        if parameter.exported is Exported.UNQUANTISED or parameter.compute is not Compute.QUANTISED:
+            return self._format.dtype
+        return self._format.expert_weights if parameter.experts else self._format.weights
+
+    def _trained_format(self, parameter: ParameterSpec) -> Format | None:
+        """What the recipe rounds the tensor to. None if recipes leave it alone."""
+        if parameter.compute is not Compute.QUANTISED:
+            return None
+        return self._recipe.expert_weights if parameter.experts else self._recipe.weights
+
+    def _loads_in_fp8(self, parameter: ParameterSpec, stack: Sequence[PublishedTensor]) -> bool:
+        # transformers takes a block's size to be the matrix's size over the number of scales.
+        if any(side > TILE and side % TILE for tensor in stack for side in tensor.shape):
+            return False
+        if parameter.name in self._misread_in_fp8 or not all(tensor.is_stored_as_matrix for tensor in stack):
+            return False
+        # If the model's width is not a whole number of blocks, the engines' rules would leave next to nothing in FP8.
+        if not self._family.loads_elsewhere or self._family.model.hidden_size % TILE:
+            return True
+        # The engines quantise the input in whole blocks, and each matrix of a stack has to start at a block. So only
+        # the last one may end inside a block, and not even that among experts.
+        followed = stack if parameter.experts else stack[:-1]
+        return parameter.columns % TILE == 0 and all(tensor.shape[0] % TILE == 0 for tensor in followed)
+
+    def unquantised_modules(self) -> set[str]:
+        """The published names of the modules that have a matrix without scales. The head is always among them."""
+        plain = (tensor.published for tensor in self.tensors if not tensor.format.quantized)
+        return {published.module for published in plain if published.is_stored_as_matrix}
+
+    def notes(self) -> Iterator[str]:
+        """What the user should know about these formats, and about who can load them."""
+        kept_in_bf16 = [
+            tensor.published.name
+            for tensor in self.tensors
+            if tensor.source and not tensor.format.quantized and self._wanted_format(tensor.source).quantized
+        ]
+        if kept_in_bf16:
+            yield f"{len(kept_in_bf16):,} matrices stay in BF16, as transformers, vLLM or SGLang misreads them in FP8"
+        if self._format.has_fp4_experts and self._recipe.expert_weights != MXFP4:
+            yield "this model had no FP4 training (precision.recipe=fp4_qat), so FP4 costs it more accuracy"
+        if not self._family.loads_elsewhere:
+            return
+        formats, width = {tensor.format for tensor in self.tensors}, self._family.model.hidden_size
+        if FP8_BLOCKS in formats and width % TILE:
+            yield f"vLLM and SGLang cannot run FP8 at hidden_size={width}; for them, export in bf16"
+        yield from self._family.fp8_limits(kept_in_bf16)
+        if MXFP4 in formats:
+            yield self._format.fp4_note
+            if self._format.sglang_loads:
+                yield from self._family.sglang_fp4_limits()

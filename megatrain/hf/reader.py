@@ -1,171 +1,154 @@
-"""Reads any rectangle of our tensors out of a Hugging Face folder."""
+"""Reads any rectangle of our tensors out of a Hugging Face folder, so that each rank reads only its own share.
+
+One of our tensors stacks several published ones. The reader finds those that a rectangle touches, reads those rows and
+columns of each, and dequantises them to FP32.
+"""
 
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from megatrain.errors import UserError
-from megatrain.files import expand_home, read_json
-from megatrain.hf.config import INDEX, KIMI, read_architecture, read_model_config, read_quantization
-from megatrain.hf.names import (
-    FP4,
-    FP8,
-    SCALES,
-    VLLM_FP4_SCALES,
-    PublishedTensor,
-    copies,
-    model_shapes,
-    parts,
-    placeholders,
-    skeleton,
-)
+from megatrain.export_formats import SCALE_SUFFIX
+from megatrain.files import expand_home
+from megatrain.hf.config import read_family, read_model_config, read_quantization
+from megatrain.hf.headers import ArrayHeader, open_safetensors, read_headers
+from megatrain.hf.storage import DTYPE_OF, E8M0, file_entries
 from megatrain.model.pieces import Piece, PieceReader
 from megatrain.quant import unpack_mxfp4
 from megatrain.quant.formats import decode
+from megatrain.recipes import FP8_BLOCKS, FP32, MXFP4, RECIPES, Format
 from megatrain.schema.precision import PrecisionConfig
+from megatrain.spec.family import Family, PublishedTensor, Settings
+from megatrain.spec.layer import LAYER_KINDS
 from megatrain.spec.sizes import TILE
 
-PLAIN = ("F32", "BF16", "F16")
-# Tables that some releases carry, such as Moonlight and Kimi-K2. Every loader computes them from the config instead.
-DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-MAPPED_BYTES = 1 << 26  # Opening a file parses its whole header, but an open one keeps what was read in memory.
-
-
-class _Header(NamedTuple):
-    file: Path
-    key: str
-    dtype: str
-    shape: tuple[int, ...]
+PLAIN_DTYPES = ("F32", "BF16", "F16")
+MAPPED_BYTES = 1 << 26
+"""After reading so much, the files are closed. Opening one parses its header, but an open one keeps what was read."""
 
 
 class HfReader(PieceReader):
-    """Checks that the folder holds exactly its config's tensors, less any MTP modules that are wholly absent.
+    """An open Hugging Face folder.
 
-    `config` and `shapes` cover what is there, and `precision` is the format that it is stored in.
+    Opening checks that it holds exactly the tensors of its config, less any MTP modules that are wholly absent.
+    `config` and `shapes` cover what is there, and `precision` is the recipe that runs the weights as they are stored.
     """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = expand_home(folder)
-        self._open, self._mapped = cache(_open), 0
-        stated, quantization = read_model_config(self.folder), read_quantization(self.folder)
-        self._kind, self._headers = read_architecture(self.folder), _read_headers(self.folder)
-        for name in list(self._headers) if self._kind == KIMI else ():  # transformers saves dense MLPs under this name
-            if ".block_sparse_moe." in name and not stated.is_moe(int(name.split(".")[2])):
-                self._headers[name.replace(".block_sparse_moe.", ".mlp.")] = self._headers.pop(name)
-        blocks = {name.split(".")[2] for name in self._headers if name.startswith("model.layers.")}
-        present = [b for b in range(stated.num_hidden_layers, stated.n_blocks) if str(b) in blocks]
-        self.config = stated.replace(num_nextn_predict_layers=len(present))
-        self.shapes = model_shapes(skeleton(self.config))
+        self._close_files()
+        stated = read_family(self.folder)(read_model_config(self.folder))
+        quantization = read_quantization(self.folder)
+        self._headers = read_headers(self.folder, stated)
+        self.config = stated.model.replace(num_nextn_predict_layers=self._count_mtp_modules(stated))
+        self._family = type(stated)(self.config)
+        self.shapes = {name: parameter.shape for name, parameter in self._family.spec.parameters.items()}
         self._check_tensors()
-        dtypes = {header.dtype for header in self._headers.values()}
-        self.precision = PrecisionConfig(
-            recipe="fp4_qat" if FP4 in dtypes else "fp8" if FP8 in dtypes else "bf16" if "BF16" in dtypes else "fp32",
-            # With the folder's own kind of scale, quantising its values again gives its codes.
-            power_of_two_scales=FP4 in dtypes or FP8 not in dtypes or quantization.get("scale_fmt") == "ue8m0",
-            fp4_indexer=quantization.get("indexer_dtype") == "fp4",
-        )
+        self.precision = self._stored_precision(quantization)
 
     def fill(self, piece: Piece) -> None:
-        """Reads just the bytes that the piece needs."""
+        """Sets the piece's values, reading just the bytes that it needs. A tensor that the family lacks is zero."""
         self.check(piece)
-        whole = parts(piece.name, piece.shape, self.config, self._kind)
-        if not whole:
+        stack = self._family.published_tensors[piece.name]
+        if not stack:
             piece.data.zero_()
-        self._fill(piece, whole)
-
-    def _fill(self, piece: Piece, whole: list[PublishedTensor]) -> None:
-        end, columns = piece.row + len(piece.data), slice(piece.column, piece.column + piece.data.shape[1])
-        touched = [part for part in whole if part.row < end and piece.row < part.row + part.shape[0]]
-        for part in touched:
-            top, bottom = max(piece.row, part.row), min(end, part.row + part.shape[0])
-            values = self._values(part, slice(top - part.row, bottom - part.row), columns)
+        piece_end = piece.row + len(piece.data)
+        columns = slice(piece.column, piece.column + piece.data.shape[1])
+        for tensor in stack:
+            top, bottom = max(piece.row, tensor.first_row), min(piece_end, tensor.rows.stop)
+            if top >= bottom:
+                continue
+            values = self._read_values(tensor, slice(top - tensor.first_row, bottom - tensor.first_row), columns)
             piece.data[top - piece.row : bottom - piece.row] = values
-            self._mapped += values.nbytes
-            if self._mapped > MAPPED_BYTES:
-                self._open, self._mapped = cache(_open), 0
+            self._mapped_bytes += values.nbytes
+            if self._mapped_bytes > MAPPED_BYTES:
+                self._close_files()
 
-    def _values(self, part: PublishedTensor, rows: slice, columns: slice) -> Tensor:
-        path, key, dtype, shape = self._headers[part.name]
-        file = self._open(path)
-        if len(shape) != 2:
-            return file.get_tensor(key).reshape(part.shape[0], -1)[rows, columns]
-        if dtype in PLAIN:
-            return file.get_slice(key)[rows, columns]
-        scales = self._headers[part.layout(dtype)[1][0]]
-        scale = self._open(scales.file).get_tensor(scales.key)
-        if dtype == FP4:
-            return unpack_mxfp4(file.get_slice(key)[rows], scale[rows])[:, columns]
+    def _close_files(self) -> None:
+        self._open = cache(open_safetensors)
+        self._mapped_bytes = 0
+
+    def _read_values(self, tensor: PublishedTensor, rows: slice, columns: slice) -> Tensor:
+        """These rows and columns of a published tensor, dequantised. A vector counts as a single column."""
+        header = self._headers[tensor.name]
+        file = self._open(header.file)
+        if not tensor.is_stored_as_matrix:
+            return file.get_tensor(header.key).reshape(tensor.shape[0], -1)[rows, columns]
+        stored = file.get_slice(header.key)
+        if header.dtype in PLAIN_DTYPES:
+            return stored[rows, columns]
+        scales_header = self._headers[tensor.name + SCALE_SUFFIX]
+        scales = self._open(scales_header.file).get_tensor(scales_header.key)
+        if header.dtype == DTYPE_OF[MXFP4]:
+            return unpack_mxfp4(stored[rows], scales[rows])[:, columns]
         # Blocks start at multiples of 128, however partial the last one is.
-        by_row = scale.float()[torch.arange(rows.start, rows.stop) // TILE].repeat_interleave(TILE, 1)
-        return decode(file.get_slice(key)[rows, columns], "e4m3").mul_(by_row[:, columns])
+        scale_of_value = scales.float()[torch.arange(rows.start, rows.stop) // TILE].repeat_interleave(TILE, 1)
+        return decode(stored[rows, columns], "e4m3").mul_(scale_of_value[:, columns])
+
+    def _count_mtp_modules(self, stated: Family) -> int:
+        """How many of the MTP modules that the config states have any tensor in the folder."""
+        blocks = range(stated.model.num_hidden_layers, stated.model.n_blocks)
+        prefixes = [stated.published_name(f"layers.{block}") + "." for block in blocks]
+        return sum(any(name.startswith(prefix) for name in self._headers) for prefix in prefixes)
+
+    def _stored_precision(self, quantization: Settings) -> PrecisionConfig:
+        """The recipe of the folder's narrowest tensors. FP16 runs as FP32."""
+        dtypes = {header.dtype for header in self._headers.values()}
+        narrowest = next((format for format, dtype in DTYPE_OF.items() if dtype in dtypes), FP32)
+        recipe = next(recipe for recipe in RECIPES.values() if recipe.expert_weights == narrowest)
+        # With the folder's own kind of scale, quantising its values again gives its codes.
+        power_of_two_scales = narrowest != FP8_BLOCKS or quantization.get("scale_fmt") == "ue8m0"
+        layer_keys: Settings = {}
+        for kind in LAYER_KINDS:
+            layer_keys |= kind.read_quantization_config(quantization)
+        return PrecisionConfig(recipe=recipe.name, power_of_two_scales=power_of_two_scales, **layer_keys)
 
     def _check_tensors(self) -> None:
-        left = dict(self._headers)
-
-        def take(part: PublishedTensor, quantised: tuple[str, ...] = ()) -> None:
-            found = left[part.name].dtype if part.name in left else ""
-            for name, dtype, shape in part.layout(found if found in quantised else "F32"):
-                if (header := left.pop(name, None)) is None:
-                    raise UserError(f"{self.folder} lacks the tensor {name}, which its config.json calls for")
-                dtypes = (dtype,) if dtype != "F32" else PLAIN if name == part.name else (*PLAIN, "F8_E8M0")
-                if header.shape != shape or header.dtype not in dtypes:
-                    raise UserError(
-                        f"{name} in {header.file} is {header.dtype} {list(header.shape)}, "
-                        f"but config.json calls for {list(shape)} in {' or '.join(dtypes)}"
-                    )
-
-        for ours, shape in self.shapes.items():
-            for part in parts(ours, shape, self.config, self._kind):
-                take(part, (FP8, FP4) if ".experts." in ours else (FP8,) if len(part.stored_shape) == 2 else ())
-        for part in placeholders(self.config, self._kind):
-            if part.name in left:
-                take(part)
-        for name, ours in copies(self.config):
-            if name in left:  # a copy of a shared tensor; its first rows show whether it was trained apart
-                take(part := PublishedTensor(name, 0, self.shapes[ours]))
-                shared = self.read(ours, range(min(self.config.vocab, TILE)))
-                self._fill(copy := Piece(ours, part.shape, 0, 0, torch.empty_like(shared)), [part])
-                if not torch.allclose(copy.data, shared, 0, 0, equal_nan=True):
-                    raise UserError(f"{name} in {self.folder} differs from {ours}, but the model shares the two")
-        if left:
+        """Raises UserError unless each tensor of the model is in the folder, and each array there has a place."""
+        family, unclaimed = self._family, dict(self._headers)
+        for name, stack in family.published_tensors.items():
+            quantised = (FP8_BLOCKS, MXFP4) if family.spec.parameters[name].experts else (FP8_BLOCKS,)
+            for tensor in stack:
+                self._claim(tensor, unclaimed, quantised if tensor.is_stored_as_matrix else ())
+        # A folder may leave out the empty tensors and the copies.
+        for tensor in family.empty_tensors():
+            if tensor.name in unclaimed:
+                self._claim(tensor, unclaimed)
+        for copy, name in family.repeated_tensors():
+            if copy.name in unclaimed:
+                self._claim(copy, unclaimed)
+                self._check_copy(copy, name)
+        if unclaimed:
             raise UserError(
-                f"{self.folder} has {len(left)} tensors that its config.json has no place for, "
-                f"such as {', '.join(sorted(left)[:3])}"
+                f"{self.folder} has {len(unclaimed)} tensors that its config.json has no place for, "
+                f"such as {', '.join(sorted(unclaimed)[:3])}"
             )
 
+    def _claim(
+        self, tensor: PublishedTensor, unclaimed: dict[str, ArrayHeader], quantised: tuple[Format, ...] = ()
+    ) -> None:
+        """Checks the tensor's arrays, and takes them out of `unclaimed`. It is plain, or in a `quantised` format."""
+        found = unclaimed[tensor.name].dtype if tensor.name in unclaimed else None
+        format = next((format for format in quantised if DTYPE_OF[format] == found), FP32)
+        for entry in file_entries(tensor, format):
+            header = unclaimed.pop(entry.name, None)
+            if header is None:
+                raise UserError(f"{self.folder} lacks the tensor {entry.name}, which its config.json calls for")
+            dtypes: tuple[str, ...] = (entry.dtype,)
+            if entry.dtype == DTYPE_OF[FP32]:  # narrower floats serve too, and for scales, bare powers of two
+                dtypes = (*PLAIN_DTYPES, E8M0) if format.quantized else PLAIN_DTYPES
+            if header.shape != entry.shape or header.dtype not in dtypes:
+                raise UserError(
+                    f"{entry.name} in {header.file} is {header.dtype} {list(header.shape)}, "
+                    f"but config.json calls for {list(entry.shape)} in {' or '.join(dtypes)}"
+                )
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        raise UserError(f"{path} is missing, truncated or not a safetensors file: {error}") from None
-
-
-def _read_headers(folder: Path) -> dict[str, _Header]:
-    files = ["model.safetensors"]
-    if not (folder / files[0]).exists():  # transformers prefers the single file too
-        if not (folder / INDEX).exists():
-            raise UserError(f"{folder} has no weights: neither {files[0]} nor {INDEX} is in it")
-        if not isinstance(listed := read_json(folder / INDEX).get("weight_map"), dict):
-            raise UserError(f"{folder / INDEX} has no weight_map")
-        files = sorted({Path(str(name)).name for name in listed.values()})
-    headers: dict[str, _Header] = {}
-    for path in (folder / name for name in files):
-        with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118
-                if name.endswith(DERIVED):
-                    continue
-                if name in headers:
-                    raise UserError(f"{name} is in both {headers[name].file} and {path}")
-                stored = file.get_slice(name)
-                headers[name] = _Header(path, name, stored.get_dtype(), tuple(stored.get_shape()))
-    # FP4 scales also go by vLLM's name for them, and by DeepSeek-V4's.
-    for name in [name for name, header in headers.items() if header.dtype == FP4]:
-        for other in (name + VLLM_FP4_SCALES, name.removesuffix("weight") + "scale"):
-            if other in headers and name + SCALES not in headers:
-                headers[name + SCALES] = headers.pop(other)
-    return headers
+    def _check_copy(self, copy: PublishedTensor, name: str) -> None:
+        """Refuses a copy of our tensor `name` that was trained apart from it. Its first rows are enough to tell."""
+        rows = min(copy.shape[0], TILE)
+        values = self._read_values(copy, slice(0, rows), slice(0, copy.shape[1])).float()
+        if not torch.allclose(values, self.read(name, range(rows)), rtol=0, atol=0, equal_nan=True):
+            raise UserError(f"{copy.name} in {self.folder} differs from {name}, but the model shares the two")

@@ -1,37 +1,37 @@
-"""Rotary embeddings in the one form that transformers, vLLM and SGLang all compute as we do."""
+"""Reorders the rows of a model's weights, so that its rotary embedding pairs adjacent channels.
 
-from collections.abc import Callable
+With `rope_interleave: false`, channel i of the n rotary ones turns with channel i + n/2. vLLM always turns 2i with
+2i + 1. Moving the rows that make queries and keys in the same way leaves every attention score as it was.
+"""
+
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from megatrain.config import ModelConfig
+from megatrain.spec.parameters import ParameterSpec, RotaryRows
 
-Read = Callable[[str, range], Tensor]
-
-
-def interleaved_order(name: str, rows: int, config: ModelConfig) -> Tensor | None:
-    """For a matrix that makes rotary channels in two halves, the order of its rows that puts each pair side by side."""
-    layer = name.removesuffix(".weight").partition(".self_attn.")[2]
-    if layer not in ("q_proj", "latent_proj") or config.layer_type_of(int(name.split(".")[1])) == "linear_attention":
-        return None
-    # The rotary channels end each head's query, and end the latent projection.
-    order, width = (
-        torch.arange(rows).view(-1, config.qk_head_dim if layer == "q_proj" else rows),
-        config.qk_rope_head_dim,
-    )
-    pairs = order[:, -width:].unflatten(1, (2, -1)).transpose(1, 2).flatten(1)
-    return torch.cat([order[:, :-width], pairs], 1).flatten()
+ReadRows = Callable[[str, range], Tensor]
+"""Gives these rows of our tensor of this name, in FP32."""
 
 
-def read_interleaved(read: Read, shapes: dict[str, tuple[int, ...]], config: ModelConfig) -> Read:
-    """Reads a model with `rope_interleave: false` as the same function with `true`, which is all that vLLM computes."""
+def interleaved_order(rows: int, rotary: RotaryRows) -> Tensor:
+    """For each row of the interleaved weight, the row that it was: [rows]."""
+    groups = torch.arange(rows).view(-1, rotary.of_every)
+    unrotated, halves = groups[:, : -rotary.last], groups[:, -rotary.last :].unflatten(1, (2, -1))
+    pairs = halves.transpose(1, 2).flatten(1)
+    return torch.cat([unrotated, pairs], 1).flatten()
 
-    def permuted(name: str, rows: range) -> Tensor:
-        if (order := interleaved_order(name, shapes[name][0], config)) is None:
+
+def read_interleaved(read: ReadRows, parameters: Mapping[str, ParameterSpec]) -> ReadRows:
+    """From a reader of a model with `rope_interleave: false`, makes one of the equal model with `true`."""
+
+    def read_reordered(name: str, rows: range) -> Tensor:
+        parameter = parameters[name]
+        if parameter.rotary is None:
             return read(name, rows)
-        wanted = order[rows.start : rows.stop]
-        first = int(wanted.min())
-        return read(name, range(first, int(wanted.max()) + 1))[wanted - first]
+        wanted = interleaved_order(parameter.rows, parameter.rotary)[rows.start : rows.stop]
+        first, last = int(wanted.min()), int(wanted.max())
+        return read(name, range(first, last + 1))[wanted - first]
 
-    return permuted
+    return read_reordered

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from megatrain.checkpoint.identity import run_id
 from megatrain.errors import UserError
+from megatrain.export_formats import EXPORT_FORMATS
 from megatrain.files import checksum, digest, read_json, sync, write_json
 from megatrain.hf.config import CONFIG, INDEX
 from megatrain.hf.writer import Written, write_model
@@ -49,7 +50,7 @@ def _write(saved: Saved, folder: Path, format: str, shard_bytes: int, origin: st
     settings = {"bos_token_id": generation["bos_token_id"], "eos_token_id": tokenizer.eos_id}
     settings["trained_on"] = saved.trained_on
     read = partial(_read_finite, saved)
-    written = write_model(folder, saved.model, saved.precision, read, format, shard_bytes, settings)
+    written = write_model(folder, saved.model, saved.precision, read, EXPORT_FORMATS[format], shard_bytes, settings)
     index = read_json(folder / INDEX)
     small = {path.name for path in folder.iterdir()} - {INDEX, *index["weight_map"].values()}
     index["metadata"] |= {ORIGIN: origin, SMALL_FILES: {name: checksum(folder / name) for name in sorted(small)}}

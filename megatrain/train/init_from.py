@@ -14,7 +14,7 @@ from megatrain.data.tokenizer import tokenizer_file
 from megatrain.errors import UserError
 from megatrain.files import expand_home, read_json
 from megatrain.hf import is_hf_folder, local_model, read_model_config
-from megatrain.hf.config import CONFIG, V2, read_architecture
+from megatrain.hf.config import CONFIG, read_family
 
 if TYPE_CHECKING:
     from megatrain.train.trainer import Trainer
@@ -59,7 +59,7 @@ def open_source(name: str, weights: bool = True) -> SourceModel:
         raise UserError(f"train.init_from={name} {wrong if path.exists() else 'does not exist'}")
     model, trained_on = read_model_config(path), read_json(path / CONFIG).get("trained_on")
     context = trained_on.get("seq_len") if isinstance(trained_on, dict) else None
-    return SourceModel(path, model, context or model.max_position_embeddings, read_architecture(path) == V2)
+    return SourceModel(path, model, context or model.max_position_embeddings, not read_family(path).has_router_bias)
 
 
 def open_branch_point(name: str, run_dir: Path) -> SourceModel:

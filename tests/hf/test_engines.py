@@ -111,7 +111,7 @@ def test_a_tied_head_is_written_and_rotary_pairs_are_interleaved(export):
 
 
 def test_permuted_fp8_rows_hold_the_values_that_training_saw(export, monkeypatch):
-    monkeypatch.setattr("megatrain.hf.writer.CHUNK_VALUES", 1)  # with heads of 96, chunks then end inside rotary rows
+    monkeypatch.setattr("megatrain.hf.shards.CHUNK_VALUES", 1)  # with heads of 96, chunks then end inside rotary rows
     model, _, out, _ = export(*WIDE, "model.qk_nope_head_dim=32", "model.rope_interleave=false", format="fp8")
     heads = model.layers["0"].self_attn.q_proj.dequantized().float().view(4, 96, -1)
     got = megatrain.load(out).layers["0"].self_attn.q_proj.weight.view(4, 96, -1)

@@ -10,7 +10,7 @@ from transformers.modeling_layers import MtpModel
 import megatrain
 from megatrain.checkpoint.tensors import TensorReader
 from megatrain.data import load_tokenizer
-from megatrain.hf import writer
+from megatrain.hf import shards
 from megatrain.infer.export import STAGING
 from megatrain.model import Model
 from megatrain.precision import Precision
@@ -120,7 +120,7 @@ def test_fp8_loads_in_transformers_with_the_weights_that_training_saw(more, expo
 def test_chunks_change_no_byte(export, tmp_path, capsys, monkeypatch):
     _, out = export(*WIDE, format="fp8")
     sizes, read = [], TensorReader.read
-    monkeypatch.setattr(writer, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(shards, "CHUNK_VALUES", 1)
     monkeypatch.setattr(TensorReader, "read", lambda *args: sizes.append(len(args[2])) or read(*args))
     result(capsys, "export", tmp_path / "run", "--out", tmp_path / "b", "--format", "fp8", "--shard-gb", 5e-5)
     assert max(sizes) == 128

@@ -1,0 +1,24 @@
+"""The model families that megatrain imports and exports. `megatrain.spec.family` says what a family declares."""
+
+from megatrain.schema.model import ModelConfig
+from megatrain.spec.families.deepseek_v2 import DeepseekV2
+from megatrain.spec.families.deepseek_v3 import DeepseekV3
+from megatrain.spec.families.deepseek_v32 import DeepseekV32
+from megatrain.spec.families.kimi_linear import KimiLinear
+from megatrain.spec.families.own_form import OwnForm
+from megatrain.spec.family import Family
+
+FAMILIES: tuple[type[Family], ...] = (
+    DeepseekV3,
+    DeepseekV2,
+    DeepseekV32,
+    KimiLinear,
+    OwnForm,
+)
+"""From the most general to the most particular, since a model exports as the last one that it resembles."""
+
+
+def nearest_family(model: ModelConfig) -> Family:
+    """The model as a member of the family of transformers that is most like it. It may still not belong there."""
+    candidates = (family(model) for family in reversed(FAMILIES))
+    return next(candidate for candidate in candidates if candidate.resembles())
