@@ -1,4 +1,7 @@
-"""Opens a run folder, a checkpoint, a Hugging Face folder or a hub name, without reading its weights."""
+"""Opens a run folder, a checkpoint, a Hugging Face folder or a hub name, without reading its weights.
+
+Each becomes a `SavedModel`, so that evaluation, generation and export need not know which of them the user gave.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,24 +25,34 @@ class Saved:
     """A model on disk. No weight has been read yet."""
 
     path: Path
+    """The checkpoint, or the Hugging Face folder."""
     model: ModelConfig
     precision: PrecisionConfig
+    """What to run it in: the recipe of the checkpoint's step, or that of the folder's narrowest tensors."""
     tensors: PieceReader
+    """Reads any rectangle of its weights."""
     checkpoint: Checkpoint | None
     """None for a Hugging Face folder."""
 
     @property
     def run(self) -> Config | None:
-        """How it was trained, unless it is a Hugging Face folder."""
+        """The config of the run that trained it. None for a Hugging Face folder."""
         return self.checkpoint.config if self.checkpoint else None
 
     @property
     def trained_on(self) -> dict[str, Any]:
-        """`seq_len` and `mask_documents`, if they are known. An export keeps them, so that it is scored alike."""
-        data = self.run.data if self.run else validate(DataConfig, read_json(self.path / CONFIG).get("trained_on", {}))
-        return data.model_dump(include={"seq_len", "mask_documents"}, exclude_unset=not self.run)
+        """The `data.seq_len` and `data.mask_documents` of its training, each only if it is known.
+
+        An export keeps them in its config.json, so that `eval` scores it as it scores the run.
+        """
+        keys = {"seq_len", "mask_documents"}
+        if self.run:
+            return self.run.data.model_dump(include=keys)
+        stated = validate(DataConfig, read_json(self.path / CONFIG).get("trained_on", {}))
+        return stated.model_dump(include=keys, exclude_unset=True)
 
     def tokenizer(self) -> Tokenizer:
+        """Loads the tokenizer that lies with the weights. One with more tokens than the embedding is refused."""
         tokenizer = load_tokenizer(self.path)
         if tokenizer.vocab_size > self.model.vocab:
             raise UserError(
@@ -50,7 +63,10 @@ class Saved:
 
 
 def open_model(path: str | Path, backend: str = "auto") -> Saved:
-    """`backend` is for this machine. The one that trained the model has no say here."""
+    """Opens whatever a command takes as its MODEL. A run folder gives its newest checkpoint, and a hub name is fetched.
+
+    `backend` chooses the kernels on this machine. The back end that trained the model has no say here.
+    """
     folder = local_model(path)
     if found := find_checkpoint(folder):
         checkpoint = open_checkpoint(found)
@@ -61,5 +77,10 @@ def open_model(path: str | Path, backend: str = "auto") -> Saved:
         return Saved(folder, reader.config, reader.precision.replace(backend=backend), reader, None)
     if (folder / "config.yaml").is_file():
         raise UserError(f"{folder} has no checkpoint yet; train it further, or lower checkpoint.every")
-    problem = "is not a folder" if folder.is_file() else "holds no model" if folder.exists() else "does not exist"
+    if folder.is_file():
+        problem = "is not a folder"
+    elif folder.exists():
+        problem = "holds no model"
+    else:
+        problem = "does not exist"
     raise UserError(f"{folder} {problem}; give a run folder, a checkpoint, a Hugging Face folder or a hub name")
