@@ -34,7 +34,7 @@ from megatrain.infer.export import export
 from megatrain.infer.generation import GenerationReport, Generator, Options
 from megatrain.infer.request import make_requests
 from megatrain.infer.sampling import Sampling
-from megatrain.infer.saved import Saved, open_model
+from megatrain.infer.saved import SavedModel, open_model
 from megatrain.infer.sequences import validation_sequences
 from megatrain.parallel.world import World
 
@@ -50,7 +50,7 @@ def timed(call: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def ours(
-    generator: Generator, saved: Saved, vocab: int, temperature: float, prompts: Prompts
+    generator: Generator, saved: SavedModel, vocab: int, temperature: float, prompts: Prompts
 ) -> GenerationReport | None:
     requests = make_requests(prompts, NEW, saved.model.max_position_embeddings)
     return generator.run(requests, Sampling(temperature), vocab, None)
@@ -65,7 +65,7 @@ def theirs(model: Any, threads: int, settings: dict[str, Any], prompts: Prompts,
     assert len(out[0]) >= PROMPT + new
 
 
-def peer_models(folder: Path, saved: Saved, compiled: bool) -> dict[str, tuple[Any, dict[str, Any]]]:
+def peer_models(folder: Path, saved: SavedModel, compiled: bool) -> dict[str, tuple[Any, dict[str, Any]]]:
     def load(experts: str, attention: str) -> Any:
         dtype = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
         model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -100,7 +100,7 @@ def quickest_peer(
     return name, calls[name]
 
 
-def compare(saved: Saved, peers: dict[str, Any], prompts: Prompts, repeats: int) -> None:
+def compare(saved: SavedModel, peers: dict[str, Any], prompts: Prompts, repeats: int) -> None:
     depths, vocab, world = saved.model.num_nextn_predict_layers, saved.tokenizer().vocab_size, World(0, 1, DEVICE)
     options = [Options(speculative=False), Options(), Options(draft_depth=depths or None)]
     generators = [Generator(saved, world, each) for each in options]
@@ -131,7 +131,7 @@ def compare(saved: Saved, peers: dict[str, Any], prompts: Prompts, repeats: int)
         )
 
 
-def pipeline(saved: Saved, prompts: Prompts, scratch: Path) -> None:
+def pipeline(saved: SavedModel, prompts: Prompts, scratch: Path) -> None:
     def run(*arguments: str | Path, threads: int = max(1, THREADS // 2)) -> bytes:
         env = os.environ | {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"}
         return subprocess.run([sys.executable, "-m", *arguments], stdout=subprocess.PIPE, env=env, check=True).stdout

@@ -13,7 +13,7 @@ from torch import Tensor
 from megatrain.data import Tokenizer
 from megatrain.errors import UserError
 from megatrain.infer.frozen import load_frozen
-from megatrain.infer.saved import Saved
+from megatrain.infer.saved import SavedModel
 from megatrain.model.batch import IGNORE, Batch
 from megatrain.model.objective import MicroBatch, Objective, Tally
 from megatrain.parallel.transport import StageTransport
@@ -39,7 +39,7 @@ class Scores:
 
 @torch.no_grad()
 def evaluate(
-    saved: Saved,
+    saved: SavedModel,
     tokenizer: Tokenizer,
     sequences: Iterable[np.ndarray],
     seq_len: int,

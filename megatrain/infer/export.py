@@ -13,7 +13,7 @@ from megatrain.export_formats import EXPORT_FORMATS
 from megatrain.files import checksum, digest, read_json, sync, write_json
 from megatrain.hf.config import CONFIG, INDEX
 from megatrain.hf.writer import Written, write_model
-from megatrain.infer.saved import Saved
+from megatrain.infer.saved import SavedModel
 from megatrain.removal import WORK_MARKER, make_work_folder, remove_if_empty, remove_recorded, remove_work
 
 STAGING, LOCK, NEW = ".unfinished-export", "lock", "new"
@@ -21,7 +21,7 @@ STAGING, LOCK, NEW = ".unfinished-export", "lock", "new"
 ORIGIN, SMALL_FILES = "megatrain_origin", "megatrain_files"
 
 
-def export(saved: Saved, out: Path, format: str, shard_bytes: int) -> Written:
+def export(saved: SavedModel, out: Path, format: str, shard_bytes: int) -> Written:
     origin, staging, created = _origin(saved), out / STAGING, not out.exists()
     try:
         _replaceable_files(out, origin)
@@ -43,7 +43,7 @@ def export(saved: Saved, out: Path, format: str, shard_bytes: int) -> Written:
     return written
 
 
-def _write(saved: Saved, folder: Path, format: str, shard_bytes: int, origin: str) -> Written:
+def _write(saved: SavedModel, folder: Path, format: str, shard_bytes: int, origin: str) -> Written:
     tokenizer = saved.tokenizer()
     notes = tokenizer.save_huggingface(folder, saved.trained_on.get("seq_len", 0))
     write_json(folder / "generation_config.json", generation := tokenizer.generation_config(saved.model.vocab))
@@ -58,13 +58,13 @@ def _write(saved: Saved, folder: Path, format: str, shard_bytes: int, origin: st
     return replace(written, notes=written.notes + notes)
 
 
-def _read_finite(saved: Saved, name: str, rows: range) -> Tensor:
+def _read_finite(saved: SavedModel, name: str, rows: range) -> Tensor:
     if not (values := saved.tensors.read(name, rows)).isfinite().all():
         raise UserError(f"{name} in {saved.path} holds NaN or infinite values; export an earlier checkpoint")
     return values
 
 
-def _origin(saved: Saved) -> str:
+def _origin(saved: SavedModel) -> str:
     """What the exports of one run have in common, and no export of another model has."""
     if saved.checkpoint:
         return run_id(saved.checkpoint)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.errors import UserError
-from megatrain.infer.saved import Saved
+from megatrain.infer.saved import SavedModel
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import Operand, QuantizedTensor
@@ -76,7 +76,7 @@ def _plain_norm(floor: Tensor, gain: Tensor, x: Tensor) -> Tensor:
     return x.div(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor)).mul_(gain)
 
 
-def _settings(saved: Saved, device: torch.device, recipe: str | None, masks_documents: bool) -> PrecisionConfig:
+def _settings(saved: SavedModel, device: torch.device, recipe: str | None, masks_documents: bool) -> PrecisionConfig:
     """With a checked back end. Without a `recipe`, the nearest to the model's own that need not be emulated."""
     settings = saved.precision.replace(recipe=recipe or saved.precision.recipe)
     if recipe == "fp4_qat":  # as in an export, an indexer stays in the format that it trained in
@@ -92,7 +92,7 @@ def _settings(saved: Saved, device: torch.device, recipe: str | None, masks_docu
     return settings if settings.backend == "triton" else settings.replace(recipe=without_fp8)
 
 
-def _finite(saved: Saved, name: str, values: Tensor) -> Tensor:
+def _finite(saved: SavedModel, name: str, values: Tensor) -> Tensor:
     if not values.sum().isfinite():
         raise UserError(f"{name} in {saved.path} is not finite, so the weights are damaged; try an earlier checkpoint")
     return values
@@ -104,7 +104,7 @@ def _cast(kernels: TorchKernels, weight: Tensor) -> QuantizedTensor:
     return rows
 
 
-def _read_weight(saved: Saved, layer: Linear, trained: Precision | None) -> QuantizedTensor:
+def _read_weight(saved: SavedModel, layer: Linear, trained: Precision | None) -> QuantizedTensor:
     """The working copy, first rounded as `trained` does. Only a few experts are ever in FP32 at once."""
     experts, rows, columns = layer.by_expert(layer.weight).shape
     step, whole = max(1, CHUNK_VALUES // (rows * columns)), list[Tensor]()
@@ -123,7 +123,7 @@ def _read_weight(saved: Saved, layer: Linear, trained: Precision | None) -> Quan
 
 @torch.no_grad()
 def load_frozen(
-    saved: Saved,
+    saved: SavedModel,
     device: torch.device,
     recipe: str | None,
     held: Iterable[int] | None = None,

@@ -19,7 +19,7 @@ from megatrain.infer.frozen import load_frozen
 from megatrain.infer.request import Request
 from megatrain.infer.ring import Ring
 from megatrain.infer.sampling import Sampling
-from megatrain.infer.saved import Saved
+from megatrain.infer.saved import SavedModel
 from megatrain.infer.scheduler import Policy, Scheduler
 from megatrain.infer.stage import InferenceStage
 from megatrain.kernels.attention import WITHOUT_CUDNN
@@ -94,7 +94,7 @@ def held_units(model: ModelConfig, stage: int, stages: int, layers: Sequence[int
 class Generator:
     """Holds this rank's stage of a model. Every rank of the job makes one, and calls `run` with the same requests."""
 
-    def __init__(self, saved: Saved, world: World, options: Options) -> None:
+    def __init__(self, saved: SavedModel, world: World, options: Options) -> None:
         self.world = world
         self.options = options
         self.depths = _draft_depths(options, saved.model.num_nextn_predict_layers)

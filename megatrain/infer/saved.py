@@ -21,7 +21,7 @@ from megatrain.schema.precision import PrecisionConfig
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedModel:
     """A model on disk. No weight has been read yet."""
 
     path: Path
@@ -62,7 +62,7 @@ class Saved:
         return tokenizer
 
 
-def open_model(path: str | Path, backend: str = "auto") -> Saved:
+def open_model(path: str | Path, backend: str = "auto") -> SavedModel:
     """Opens whatever a command takes as its MODEL. A run folder gives its newest checkpoint, and a hub name is fetched.
 
     `backend` chooses the kernels on this machine. The back end that trained the model has no say here.
@@ -71,10 +71,10 @@ def open_model(path: str | Path, backend: str = "auto") -> Saved:
     if found := find_checkpoint(folder):
         checkpoint = open_checkpoint(found)
         precision = checkpoint.config.precision.at_step(checkpoint.step).replace(backend=backend)
-        return Saved(found, checkpoint.config.model, precision, checkpoint.tensors, checkpoint)
+        return SavedModel(found, checkpoint.config.model, precision, checkpoint.tensors, checkpoint)
     if is_hf_folder(folder):
         reader = HfReader(folder)
-        return Saved(folder, reader.config, reader.precision.replace(backend=backend), reader, None)
+        return SavedModel(folder, reader.config, reader.precision.replace(backend=backend), reader, None)
     if (folder / "config.yaml").is_file():
         raise UserError(f"{folder} has no checkpoint yet; train it further, or lower checkpoint.every")
     if folder.is_file():

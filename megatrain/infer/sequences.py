@@ -18,10 +18,10 @@ from megatrain.data.inputs.find import Inputs, check_quoting, check_split_on, fi
 from megatrain.data.loader.token_source import open_token_source
 from megatrain.data.loader.token_stream import TokenStream
 from megatrain.errors import UserError
-from megatrain.infer.saved import Saved
+from megatrain.infer.saved import SavedModel
 
 
-def validation_sequences(saved: Saved, tokenizer: Tokenizer, seq_len: int) -> Iterator[np.ndarray]:
+def validation_sequences(saved: SavedModel, tokenizer: Tokenizer, seq_len: int) -> Iterator[np.ndarray]:
     """The run's validation split, in the order that training reads it. Without a run, the embedded corpus's."""
     config = saved.run or Config()
     folder = run_folder_of(saved.path) if saved.run else None
