@@ -14,6 +14,7 @@ import torch
 
 from megatrain.config import load_config
 from megatrain.model import Model
+from megatrain.model.batch import Batch
 from megatrain.model.initialisation import initialise
 from megatrain.model.pieces import whole_pieces
 from megatrain.precision import Precision
@@ -40,12 +41,13 @@ def measure(keys: list[str], length: int) -> str:
         for piece in whole_pieces(model):
             initialise(piece, config.model, 0)
         x = torch.randn(length, config.model.hidden_size, dtype=torch.bfloat16, requires_grad=True)
+        batch = Batch.from_samples(torch.zeros(1, length + 1, dtype=torch.long), 0)
     (_, block), times = next(model.blocks()), []
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for _ in range(2):
         start = time.perf_counter()
-        out = block.self_attn(x, block.input_layernorm, model.context(x[None, :, 0]))
-        (out[0].sum() + out[1] if isinstance(out, tuple) else out.sum()).backward()
+        out = block.self_attn(x, block.input_layernorm, model.context(batch))
+        (out.update.sum() + (0 if out.loss is None else out.loss)).backward()
         x.grad[0, 0].item()
         times.append(time.perf_counter() - start)
     resident = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from megatrain.config import Config, with_overrides
 from megatrain.parallel.world import World
+from megatrain.train.batches import build_batch
 from megatrain.train.trainer import Trainer
 
 Step = Callable[[Tensor], Tensor]  # from a batch to its loss
@@ -33,12 +34,12 @@ def set_weights(model: nn.Module, bias: Tensor) -> None:
 def megatrain_step(config: Config, setting: set[str], device: torch.device, bias: Tensor) -> Step:
     recipe = next(word for word in setting if word in ("fp32", "bf16", "fp8"))
     keys = [f"precision.recipe={recipe}", f"train.compile={'compile' in setting}", "train.bias_update_speed=0"]
-    trainer = Trainer(with_overrides(config, *keys, f"optimizer.lr={LR}"), World(0, 1, device), eos_id=-1)
+    trainer = Trainer(with_overrides(config, *keys, f"optimizer.lr={LR}"), World(0, 1, device))
     if "WARNING" in (description := trainer.model.precision.describe()):  # the time would be that of a fallback
         raise RuntimeError(description)
     set_weights(trainer.model, bias)
     trainer.schedule(100)
-    return lambda samples: trainer.step(samples).losses[0]
+    return lambda samples: trainer.step(build_batch(trainer.config, samples, eos_id=-1)).losses[0]
 
 
 def transformers_model(config: Config, experts: str) -> nn.Module:

@@ -14,6 +14,7 @@ from step import SHAPES
 
 from megatrain.config import load_config
 from megatrain.parallel.world import join
+from megatrain.train.batches import build_batch
 from megatrain.train.trainer import Trainer
 
 RECIPES = ("bf16", "fp8", "fp4_qat")
@@ -21,7 +22,7 @@ RECIPES = ("bf16", "fp8", "fp4_qat")
 
 def step_seconds(words: list[str], steps: int) -> list[float]:
     with join() as world:
-        trainers = [Trainer(load_config([*words, f"precision.recipe={recipe}"]), world, 0) for recipe in RECIPES]
+        trainers = [Trainer(load_config([*words, f"precision.recipe={recipe}"]), world) for recipe in RECIPES]
         config, times = trainers[0].config, [list[float]() for _ in RECIPES]
         for trainer in trainers:
             trainer.initialise()
@@ -31,7 +32,7 @@ def step_seconds(words: list[str], steps: int) -> list[float]:
             samples = torch.randint(config.model.vocab, shape, device=world.device)
             for trainer, own in zip(trainers, times, strict=True):
                 start = time.perf_counter()
-                trainer.step(samples)
+                trainer.step(build_batch(config, samples, eos_id=0))
                 torch.get_device_module(world.device).synchronize()
                 own.append(time.perf_counter() - start)
     return [statistics.median(own[1:]) for own in times]

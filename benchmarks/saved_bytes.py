@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from megatrain.config import Config, load_config, with_overrides
 from megatrain.model import Model
+from megatrain.model.batch import Batch
 from megatrain.precision import Precision
 
 TOKENS = 4096
@@ -70,8 +71,8 @@ def saved_per_token(block: Callable[[Tensor], Tensor], shape: tuple[int, ...]) -
 def ours(config: Config, recipe: str, recompute: str) -> float:
     config = with_overrides(config, f"precision.recipe={recipe}", "precision.backend=triton")
     model = Model(config.model, Precision(config.precision, torch.device("meta")))
-    context = model.context(torch.empty(1, TOKENS, dtype=torch.long), recompute=recompute)
-    return saved_per_token(lambda x: model.layers["0"](x, context, None)[0], (TOKENS, config.model.hidden_size))
+    context = model.context(Batch.from_samples(torch.empty(1, TOKENS + 1, dtype=torch.long), 0), recompute)
+    return saved_per_token(lambda x: model.layers["0"](x, context).hidden, (TOKENS, config.model.hidden_size))
 
 
 def transformers(config: Config) -> float:

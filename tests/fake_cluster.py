@@ -24,7 +24,7 @@ from megatrain.parallel.world import World
 from megatrain.plan.job import ranks_visited
 from megatrain.train.trainer import Trainer
 from tests.ranks import CONTEXT, run_ranks
-from tests.small import new_trainer, share
+from tests.small import as_batch, new_trainer, share
 
 
 class DryRun(NamedTuple):
@@ -114,7 +114,7 @@ def fake_rank(config, ranks, rank):
             patch("megatrain.parallel.expert.exchange_counts", even_counts),
         ):
             stack.enter_context(change)
-        trainer = Trainer(config, World(rank, ranks, torch.device("cpu")), eos_id=1)
+        trainer = Trainer(config, World(rank, ranks, torch.device("cpu")))
         yield trainer, memory
 
 
@@ -122,7 +122,7 @@ def _dry_run(config, ranks, rank):
     with fake_rank(config, ranks, rank) as (trainer, memory):
         trainer.schedule(1)
         count = len(trainer.share(config.train.samples(1)))
-        trainer.step(torch.zeros(count, config.data.seq_len + 1, dtype=torch.long))
+        trainer.step(as_batch(config, torch.zeros(count, config.data.seq_len + 1, dtype=torch.long)))
         return DryRun(memory.peak, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 

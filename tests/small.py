@@ -1,10 +1,12 @@
 """A very small model, and ways to train it and look at whole tensors on any layout."""
 
 import math
+from dataclasses import replace
 
 import torch
 
 from megatrain.config import load_config, with_overrides
+from megatrain.model.batch import Batch
 from megatrain.parallel.world import join
 from megatrain.train.batches import build_batch
 from megatrain.train.trainer import Trainer
@@ -45,6 +47,12 @@ def as_batch(config, samples):
 
 def batch(config, step=1):
     return as_batch(config, samples_of(config, step))
+
+
+def context_of(model, ids, documents=None):
+    """For ids [B, S] as they are, with documents [B, S] that need no separators."""
+    whole = Batch.from_samples(torch.nn.functional.pad(ids, (0, 1)), model.config.num_nextn_predict_layers)
+    return model.context(replace(whole, documents=documents))
 
 
 def new_trainer(config):

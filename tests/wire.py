@@ -12,7 +12,7 @@ from megatrain.config import load_config, with_overrides
 from megatrain.config.account import units
 from megatrain.config.layout import resolve_layout
 from tests.ranks import run_ranks
-from tests.small import new_trainer
+from tests.small import as_batch, new_trainer
 
 KINDS = ("dispatch", "combine", "tensor", "pipeline", "data")
 # Wide enough that a token outweighs its routing, as in a real model, and otherwise as small as FP8's blocks allow.
@@ -77,7 +77,9 @@ def _count_step(config):
     ep, each = trainer.mesh.ep, config.model.n_routed_experts // config.parallel.ep
 
     def note(router, args, out):
-        crossings.append(sum(len({expert // each for expert in chosen} - {ep.rank}) for chosen in out[1].ids.tolist()))
+        crossings.append(
+            sum(len({expert // each for expert in chosen} - {ep.rank}) for chosen in out[1].expert_ids.tolist())
+        )
 
     for _, router in trainer.model.routers():
         router.register_forward_hook(note)
@@ -86,7 +88,7 @@ def _count_step(config):
     shape = size, config.data.seq_len + 1
     samples = torch.randint(config.model.vocab, shape, generator=generator.manual_seed(trainer.mesh.dp.rank))
     with Wire() as wire:
-        trainer.step(samples)
+        trainer.step(as_batch(config, samples))
     return wire.sent, wire.rows, crossings
 
 

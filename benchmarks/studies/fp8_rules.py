@@ -29,6 +29,7 @@ import megatrain
 from megatrain.config import load_config
 from megatrain.data import open_corpus
 from megatrain.model import Model
+from megatrain.model.batch import Batch
 from megatrain.precision import Linear, Precision, RMSNorm
 from megatrain.precision.fused import FusedLayers
 from megatrain.quant.blocks import Quantized
@@ -192,12 +193,11 @@ def open_run(run: Path) -> tuple[Model, list[Tensor]]:
 
 def step(model: Model, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The log-probabilities, the chosen experts, and the whole gradient."""
-    ids = samples[:, :-1]
     model.zero_grad()
-    out = model.run(ids, model.context(ids), range(model.config.num_hidden_layers + 2))
+    out = model.run(model.context(Batch.from_samples(samples, 0)), range(model.config.num_hidden_layers + 2))
     log_p = model.head(out.hidden).log_softmax(1)
     F.nll_loss(log_p, samples[:, 1:].flatten()).backward()
-    chosen = torch.cat([routing.ids.sort().values for routing in out.routings.values()])
+    chosen = torch.cat([routing.expert_ids.sort().values for routing in out.routings.values()])
     return log_p.detach(), chosen, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 

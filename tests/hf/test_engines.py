@@ -99,7 +99,7 @@ def test_yarn_has_our_temperatures_by_the_engines_formula(keys, export):
         1 + 0.1 * stated.get(key, default) * math.log(stated["factor"])
         for key, default in (("mscale", 1), ("mscale_all_dim", 0))
     )
-    assert rotation(model.config, torch.zeros(1, 1)).cos.max().item() == pytest.approx(rotary / whole, rel=1e-6)
+    assert rotation(model.config, torch.zeros(1)).cos.max().item() == pytest.approx(rotary / whole, rel=1e-6)
     assert softmax_scale(model.config) == pytest.approx(model.config.qk_head_dim**-0.5 * whole**2)
 
 

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from tests.model.reference import random_model, reference_logits, reference_model, their_names
-from tests.small import batch, new_trainer, relative_error, small_config, worst_error
+from tests.small import as_batch, new_trainer, relative_error, samples_of, small_config, worst_error
 
 YARN = "model.rope_parameters={rope_type: yarn, factor: 40, original_max_position_embeddings: 64, rope_theta: 100"
 VARIANTS = {
@@ -40,7 +40,7 @@ def test_logits_and_every_gradient_match(variant):
     config = small_config(
         *VARIANTS[variant], "data.mask_documents=false", "train.balance_weight=0", "train.micro_batch_size=2"
     )
-    trainer, samples = new_trainer(config), batch(config)
+    trainer, samples = new_trainer(config), samples_of(config)
     model = trainer.model
     model.load_state_dict(random_model(config).state_dict())
     if config.model.scoring_func == "softmax":  # V2 has no bias
@@ -57,7 +57,7 @@ def test_logits_and_every_gradient_match(variant):
 
     losses = torch.stack([cross_entropy(x.transpose(1, 2), samples[:, k + 1 :]) for k, x in enumerate(wanted)])
     (losses[0] + 0.3 * losses[1:].sum() / max(len(losses) - 1, 1)).backward()
-    outcome = trainer.forward_backward(samples)
+    outcome = trainer.forward_backward(as_batch(config, samples))
     assert relative_error(outcome.losses, losses) < 1e-5
     grads = their_names(config.model, {name: p.grad for name, p in model.named_parameters()})
     theirs = {name: p.grad for name, p in reference.named_parameters()}
@@ -69,7 +69,7 @@ def test_logits_and_every_gradient_match(variant):
 
 def test_a_users_own_loss_on_the_logits_gets_the_same_gradients():
     config = small_config()
-    model, ids = random_model(config), batch(config)
+    model, ids = random_model(config), samples_of(config)
     reference, out = reference_model(model), model(ids)
     sum(x.square().mean() for x in [out.logits, *out.mtp_logits]).backward()
     sum(x.square().mean() for x in reference_logits(reference, ids)).backward()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from megatrain.model.router import Router, balance_loss, count_choices
+from megatrain.model.router import balance_loss, count_choices
 from tests.small import batch, new_trainer, relative_error, small_config
 
 
@@ -18,8 +18,8 @@ def test_router_gradients_follow_the_formula_however_the_batch_is_cut():
         return torch.stack([router.weight.grad for _, router in trainer.model.routers()])
 
     config = small_config()
-    model, ids, total = new_trainer(config).model, batch(config)[:, :-1], 0
-    for block, routing in model.run(ids, model.context(ids)).routings.items():
+    model, total = new_trainer(config).model, 0
+    for block, routing in model.run(model.context(batch(small_config("data.mask_documents=false")))).routings.items():
         length = 12 - max(0, block - 2)
         for scores in routing.scores.view(8, 12, 8)[:, :length]:
             f = torch.bincount(scores.topk(3).indices.flatten(), minlength=8) * 8 / (3 * length)
@@ -47,7 +47,7 @@ def test_each_training_token_is_counted_once(recompute):
 
 
 def test_the_bias_keeps_small_updates():
-    router = Router(small_config().model)
+    router = next(new_trainer(small_config()).model.routers())[1]
     router.e_score_correction_bias.fill_(0.5)
     for _ in range(100):
         router.rebalance(torch.tensor([0.0, 8, 4, 4, 4, 4, 4, 4]), 0.001)

@@ -9,7 +9,7 @@ from megatrain.kernels.delta_rule import FORGET, chunked, recurrent
 from tests.model.reference import random_model
 from tests.parallel.fp64 import in_fp64
 from tests.ranks import run_ranks
-from tests.small import LINEAR, new_trainer, relative_error, small_config
+from tests.small import LINEAR, context_of, new_trainer, relative_error, small_config
 
 
 def inputs(length, rate, size=5):
@@ -56,7 +56,8 @@ def _compare_with_transformers():
 
     theirs.load_state_dict(renamed(lambda p: p.detach()))
     x = torch.randn(2, 300, 24)  # more than one segment
-    got, want = ours(x.flatten(0, 1), block.input_layernorm, model.context(x[..., 0])), theirs(block.input_layernorm(x))
+    got = ours(x.flatten(0, 1), block.input_layernorm, context_of(model, torch.zeros(2, 300).long())).update
+    want = theirs(block.input_layernorm(x))
     assert relative_error(got.view_as(want), want) < 1e-10
     (got.sin().sum() + want.sin().sum()).backward()
     grads = renamed(lambda p: p.grad)

@@ -5,8 +5,20 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain.config import ModelConfig
+from megatrain.spec.layers.engram import EngramSpec
 from tests.model.reference import random_model
-from tests.small import ENGRAM, EOS, FRONTIER, batch, dense_grad, new_trainer, relative_error, small_config
+from tests.small import (
+    ENGRAM,
+    EOS,
+    FRONTIER,
+    batch,
+    context_of,
+    dense_grad,
+    new_trainer,
+    relative_error,
+    samples_of,
+    small_config,
+)
 
 
 def plain_loop(layer, table, x, ids):
@@ -38,9 +50,9 @@ def test_output_and_gradients_match_a_plain_loop():
     layer = (model := random_model(config)).layers["2"].engram
     layer.merged_ids.copy_(torch.arange(67) // 2)
     layer.table.trainable = True
-    ids, table = batch(config)[:3], layer.table.weight.clone().requires_grad_()
+    ids, table = samples_of(config)[:3], layer.table.weight.clone().requires_grad_()
     x = torch.randn(*ids.shape, 24, requires_grad=True)
-    got = layer(x.flatten(0, 1), ids, model.context(ids)).view_as(x)
+    got = layer(x.flatten(0, 1), context_of(model, ids)).update.view_as(x)
     want = torch.stack([plain_loop(layer, table, *sequence) for sequence in zip(x, ids, strict=True)])
     assert relative_error(got, want) < 1e-5
     leaves = [x, *layer.parameters()]
@@ -54,7 +66,7 @@ def test_output_and_gradients_match_a_plain_loop():
 
 def test_primes_ascend_and_never_repeat():
     config = ModelConfig(engram_layers=(3, 1), engram_heads=2, engram_table_size=20)
-    assert (config.engram_primes(1), config.engram_primes(3)) == ((23, 29, 31, 37), (41, 43, 47, 53))
+    assert (EngramSpec(config, 1).primes, EngramSpec(config, 3).primes) == ((23, 29, 31, 37), (41, 43, 47, 53))
 
 
 @pytest.mark.parametrize("moments", ["fp32", "bf16"])
@@ -103,7 +115,7 @@ def frontier_model():
 @pytest.mark.parametrize("changed", [1, 6, 12])
 def test_a_model_with_every_part_is_causal(changed):
     trainer = frontier_model()
-    ids = batch(trainer.config)
+    ids = samples_of(trainer.config)
     other = ids.index_fill(1, torch.tensor(changed), 0)
     with torch.no_grad():
         a, b = trainer.model(ids), trainer.model(other)
@@ -116,10 +128,10 @@ def test_every_part_keeps_masked_documents_apart():
     trainer, second = frontier_model(), [20, 21, 22, 23, 24, 25, 26, EOS]
     with torch.no_grad():
         ids = torch.tensor([[9, 8, 7, 6, EOS, *second]])
-        context = trainer.model.context(ids, (torch.arange(13) > 4).long()[None])
+        context = context_of(trainer.model, ids, (torch.arange(13) > 4).long()[None])
         packed, alone = (
-            trainer.model.run(ids, context).states,
-            trainer.model.run(ids[:, 5:], trainer.model.context(ids[:, 5:])).states,
+            trainer.model.run(context).head_inputs,
+            trainer.model.run(context_of(trainer.model, ids[:, 5:])).head_inputs,
         )
     for depth, state in alone.items():
         assert relative_error(packed[depth][5 : 13 - depth], state[: 8 - depth]) < 1e-5

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from megatrain.config import load_config
-from megatrain.model.objective import IGNORE, document_ids, make_targets
 from tests.model.reference import random_model
-from tests.small import EOS, batch, new_trainer, small_config
+from tests.small import EOS, as_batch, batch, new_trainer, samples_of, small_config
 
 
 @pytest.mark.parametrize("tied", ["true", "false"])
@@ -15,17 +14,17 @@ def test_shapes_and_initial_losses(recipe, tied):
     keys = "model.vocab_size=1000 model.num_nextn_predict_layers=3 data.seq_len=20 train.global_batch_size=2"
     keys += " model.initializer_range=0.02"
     config = load_config([*keys.split(), f"precision.recipe={recipe}", f"model.tie_word_embeddings={tied}"])
-    trainer, samples = new_trainer(config), batch(config)
+    trainer, samples = new_trainer(config), samples_of(config)
     out = trainer.model(samples[:, :-1])
     assert [tuple(x.shape) for x in [out.logits, *out.mtp_logits]] == [(2, n, 1000) for n in (20, 19, 18, 17)]
-    assert trainer.forward_backward(samples).losses.tolist() == pytest.approx([6.91] * 4, abs=0.15)
+    assert trainer.forward_backward(as_batch(config, samples)).losses.tolist() == pytest.approx([6.91] * 4, abs=0.15)
 
 
 @pytest.mark.parametrize("changed", [0, 2, 7, 12])
 @pytest.mark.parametrize("style", ["chain", "parallel"])
 def test_a_token_reaches_depth_k_of_the_chain_k_positions_earlier_and_no_parallel_head_early(changed, style):
     config = small_config("model.num_nextn_predict_layers=3", f"model.mtp_style={style}")
-    model, ids = random_model(config), batch(config)[:2]
+    model, ids = random_model(config), samples_of(config)[:2]
     other = ids.clone()
     other[:, changed] = (ids[:, changed] + 1) % config.model.vocab
     with torch.no_grad():
@@ -42,14 +41,6 @@ def test_a_sequence_shorter_than_the_chain_has_empty_deep_logits():
     assert [x.shape[1] for x in out.mtp_logits] == [1, 0, 0]
 
 
-def test_targets_stay_inside_their_document():
-    samples = torch.tensor([[1, 2, 3, 4, 5, 6, 7, 8]])
-    documents = torch.tensor([[0, 0, 0, 0, 1, 1, 1, 2]])
-    x = IGNORE
-    assert make_targets(samples, 1, documents)[:, 0].tolist() == [[2, 3, 4, x, 6, 7, x], [3, 4, x, x, 7, x, x]]
-    assert document_ids(torch.tensor([[5, 0, 5, 5, 0, 0, 5]]), eos_id=0).tolist() == [[0, 0, 1, 1, 1, 2, 3]]
-
-
 def test_masked_documents_score_as_they_do_alone():
     trainer = new_trainer(small_config("train.global_batch_size=1"))
     documents = [[9, 8, 7, 6, EOS], [20, 21, 22, 23, 24, 25, 26, EOS]]
@@ -59,7 +50,7 @@ def test_masked_documents_score_as_they_do_alone():
             out = trainer.model(ids[None, :-1])
             for depth, logits in enumerate([out.logits, *out.mtp_logits]):
                 expected[depth] += torch.nn.functional.cross_entropy(logits[0], ids[depth + 1 :], reduction="sum")
-        outcome = trainer.forward_backward(torch.tensor([documents[0] + documents[1]]))
+        outcome = trainer.forward_backward(as_batch(trainer.config, torch.tensor([documents[0] + documents[1]])))
     assert outcome.targets.tolist() == [11, 9, 7]
     torch.testing.assert_close(outcome.tally.loss.float(), expected, rtol=1e-5, atol=0)
 

@@ -3,13 +3,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain.config import ModelConfig
-from megatrain.model.pieces import Piece, initialise
+from megatrain.model.initialisation import fill
+from megatrain.model.pieces import Piece
+from megatrain.spec.parameters import Normal
 
 
 def drawn(rows, columns, name="w", seed=0, shape=None, row=0, column=0):
     piece = Piece(name, shape or (rows, columns), row, column, torch.full((rows, columns), torch.nan))
-    initialise(piece, ModelConfig(initializer_range=1.0), seed)
+    fill(piece, Normal(1.0), seed)
     assert piece.data.isfinite().all()
     return piece.data
 

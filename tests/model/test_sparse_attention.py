@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatrain.kernels import sparse_attention
 from megatrain.model.layers.sparse_attention import hadamard
 from tests.model.reference import random_model
-from tests.small import SPARSE, assemble, batch, new_trainer, relative_error, small_config, snapshot
+from tests.small import SPARSE, assemble, batch, context_of, new_trainer, relative_error, small_config, snapshot
 
 
 def oracle(layer, x, norm, documents, warms_up):
@@ -59,7 +59,7 @@ def test_output_loss_and_gradients_match_masked_dense_attention(monkeypatch, war
         (torch.arange(length) > torch.tensor([[99], [8]])).long(),
     )
     got, want = (
-        layer(x.flatten(0, 1), norm, model.context(x[..., 0], documents)),
+        layer(x.flatten(0, 1), norm, context_of(model, torch.zeros_like(documents), documents)),
         oracle(layer, x, norm, documents, warms_up),
     )
     assert relative_error(got[0].view_as(x), want[0]) < 1e-5
@@ -79,7 +79,9 @@ def test_the_warm_up_changes_only_the_indexers_and_lowers_their_loss():
     for name, tensor in assemble(snapshot(trainer)).items():
         assert torch.equal(tensor, before[name]) != (".indexer." in name), name
     assert torch.equal(outcomes[-1].losses, outcomes[0].losses)
-    assert outcomes[-1].tally.auxiliary_losses["indexer_loss"] < 0.8 * outcomes[0].tally.divergence
+    assert (
+        outcomes[-1].tally.auxiliary_losses["indexer_loss"] < 0.8 * outcomes[0].tally.auxiliary_losses["indexer_loss"]
+    )
 
 
 def test_work_falls_with_k():
@@ -120,7 +122,7 @@ def test_fp4_rotates_and_rounds_the_indexer_and_passes_its_gradient():
     def index(rounds):
         keys = f"model.index_head_dim=32 precision.fp4_indexer={rounds}"
         indexer = (model := random_model(small_config(*SPARSE.split(), *keys.split()))).layers["0"].self_attn.indexer
-        q = indexer(torch.randn(6, 24), torch.randn(6, 14), model.context(torch.empty(1, 6)))[0]
+        q = indexer(torch.randn(6, 24), torch.randn(6, 14), context_of(model, torch.zeros(1, 6).long()))[0]
         return q, indexer.wq_b.weight
 
     (rounded, weight), (plain, other) = index(True), index(False)

@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 from megatrain.errors import UserError
-from megatrain.model.objective import MicroBatch, Tally, make_targets
+from megatrain.model.batch import Batch
+from megatrain.model.objective import MicroBatch, Tally
 from tests.parallel.equivalence import assert_matches_one_process, worst_errors
 from tests.ranks import run_ranks
-from tests.small import assemble, batch, new_trainer, relative_error, share, small_config, snapshot
+from tests.small import assemble, new_trainer, relative_error, samples_of, share, small_config, snapshot
 
 RAMP = "train.global_batch_size=6 train.batch_ramp.start=2 train.batch_ramp.increment=2 train.batch_ramp.every=1"
 OTHER_MODEL = "model.q_lora_rank=null model.n_shared_experts=0 model.tie_word_embeddings=true"
@@ -47,10 +48,10 @@ def test_low_precision_matches_one_process_with_the_same_micro_batches(recipe, s
 def _weighted_micro_batches(*overrides):
     """For two steps, the gradients of one micro-batch at weight 1 and of four at 1/4, 2/4, 4/4 and 8/4."""
     config = small_config(*overrides)
-    trainer, samples, found = new_trainer(config), batch(config)[:2], []
-    targets, tally = make_targets(samples, 2, None), Tally(config.model, samples.device)
+    trainer, samples, found = new_trainer(config), samples_of(config)[:2], []
+    unmasked, tally = Batch.from_samples(samples, 2), Tally(config.model, samples.device)
     for factors in [[1.0], [0.25, 0.5, 1.0, 2.0]] * 2:
-        trainer.engine.run([MicroBatch(samples[:, :-1], targets, None, torch.full([3], f), 0, tally) for f in factors])
+        trainer.engine.run([MicroBatch(unmasked, torch.full([3], f), 0, tally) for f in factors])
         found.append(snapshot(trainer, grads=True))
         trainer.engine.weights_changed()
     return found

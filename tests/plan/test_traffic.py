@@ -7,9 +7,11 @@ import torch
 
 from megatrain.config import load_config
 from megatrain.config.layout import resolve_layout
+from megatrain.model.builder import Builder
 from megatrain.model.router import Router
 from megatrain.plan.job import Job, ranks_visited
 from megatrain.plan.traffic import bytes_per_token
+from megatrain.spec.layers.moe import MoESpec
 from tests.wire import KINDS, count_step, minimum, wide_config
 
 FP8, BF16 = "ep=2", "ep=2 precision.recipe=bf16"
@@ -64,9 +66,11 @@ def test_a_token_crosses_to_a_rank_once():
 def test_assumed_routing_is_the_routers_on_independent_scores(preset, ep):
     model = load_config([preset]).model
     model = model.model_copy(update={"hidden_size": model.n_routed_experts})
-    router = Router(model).requires_grad_(False)
+    router = Router(
+        model, Builder({each.name: each for each in MoESpec(model, 0).parameters()}, None, 0).under("gate")
+    ).requires_grad_(False)
     router.weight.copy_(torch.eye(model.hidden_size))
     router.e_score_correction_bias.zero_()
     x = torch.randn(4000, model.hidden_size, generator=torch.Generator().manual_seed(0))
-    owners = router(x)[1].ids // (model.n_routed_experts // ep)
+    owners = router(x)[1].expert_ids // (model.n_routed_experts // ep)
     assert ranks_visited(model, ep) == pytest.approx(sum(len(set(row)) for row in owners.tolist()) / len(x), rel=0.01)

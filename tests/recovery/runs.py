@@ -22,7 +22,7 @@ from benchmarks.chaos import DATA, MODEL, Job, result
 from megatrain.checkpoint.folder import list_checkpoints, step_of
 from megatrain.cli import main
 from megatrain.config import load_config
-from megatrain.train.batches import Batches
+from megatrain.train.batches import BatchLoader
 from megatrain.train.stops import SIGNALS
 from megatrain.train.trainer import Trainer
 
@@ -137,15 +137,15 @@ def _spoil(samples, layer, forward, factor, rank, patch):
     def spoil(_, __, output):
         if reading[-1] and torch.is_grad_enabled():
             if forward:
-                return output * factor
-            output.register_hook(lambda grad: grad * factor)
+                return output._replace(update=output.update * factor)
+            output.update.register_hook(lambda grad: grad * factor)
 
     def add_hook(trainer, _):
         if not reading and trainer.world.rank == rank:
             trainer.model.layers[str(layer)].self_attn.register_forward_hook(spoil)
 
     before(Trainer, "schedule", add_hook)(patch)
-    before(Batches, "take", lambda _, share, __: reading.append(share.start in samples))(patch)
+    before(BatchLoader, "take", lambda _, share, __: reading.append(share.start in samples))(patch)
 
 
 def bad_samples(samples, layer=1, forward=True, factor=torch.nan, rank=0):

@@ -16,7 +16,7 @@ from megatrain.train.trainer import Trainer
 from megatrain.train.watchdog import Fault
 from tests.launch.jobs import free_port
 from tests.ranks import run_ranks
-from tests.small import EOS, small_config
+from tests.small import small_config
 
 LIMIT = timedelta(hours=2)
 UNTIL_EXIT = ExitStack()  # `run_ranks` ends with a barrier, which needs the process group
@@ -30,7 +30,7 @@ def _join_as_a_launcher_would(port):
 
     with mock.patch("megatrain.precision.choice.kernel_checks", lambda *_: iter(())):
         config = small_config("parallel.engine=deepspeed", "parallel.zero_stage=3", "data.mask_documents=false")
-        trainer = Trainer(config, world, EOS)
+        trainer = Trainer(config, world)
     for group in dist.distributed_c10d._world.pg_map:
         carries_tensors = group is not world.hosts.group
         assert dist.get_backend_config(group) == ("cuda:nccl" if carries_tensors else "cpu:gloo,cuda:gloo")

@@ -14,7 +14,7 @@ from megatrain.train.trainer import Trainer
 from tests.precision.layers import new_precision
 from tests.simulated.runs import skip_kernel_checks
 from tests.simulated.test_other_gpus import each
-from tests.small import assemble, new_trainer, share, small_config, snapshot, worst_error
+from tests.small import as_batch, assemble, new_trainer, share, small_config, snapshot, worst_error
 
 HEADS = 5  # so that few other tensors have the size of all heads together
 # One block of `small`, with all of its sizes but the counts of experts and heads.
@@ -75,17 +75,17 @@ def test_recomputing_projections_runs_attention_once_and_keeps_none_of_its_input
     samples, kept = torch.randint(2, 512, (1, 2049), device="cuda"), {}
     for recompute in ("none", "projections"):
         config = load_config([*BLOCK, f"train.recompute={recompute}", f"train.compile={compiled}"])
-        trainer = Trainer(config, World(0, 1, samples.device), eos_id=1)
+        trainer = Trainer(config, World(0, 1, samples.device))
         trainer.initialise()
         with without_values():
-            trainer.forward_backward(samples)  # which compiles
+            trainer.forward_backward(as_batch(config, samples))  # which compiles
             with torch.no_grad():
-                trainer.forward_backward(samples)  # a validation
+                trainer.forward_backward(as_batch(config, samples))  # a validation
             gc.collect()
             launches.clear()
             trainer.model.layers["0"].register_forward_pre_hook(partial(count_heads, counts := []))
             trainer.model.layers["0"].register_forward_hook(partial(count_heads, counts))
-            trainer.forward_backward(samples)
+            trainer.forward_backward(as_batch(config, samples))
         assert forward_launches() == 1
         kept[recompute] = [after - before for before, after in zip(*counts, strict=True)]
     assert kept == {"none": [2, 2], "projections": [0, 1]}  # of all four, only the output

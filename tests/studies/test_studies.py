@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.chaos import MODEL
 from tests.model.reference import random_model
-from tests.small import batch, relative_error, small_config
+from tests.small import relative_error, samples_of, small_config
 
 STUDIES = Path(__file__).parents[2] / "benchmarks" / "studies"
 
@@ -51,7 +51,7 @@ def test_a_delayed_scale_clips_what_has_grown(rules):
 
 def test_the_studys_plain_layers_give_the_models_own_gradient(rules):
     config = small_config()
-    model, samples = random_model(config), batch(config)
+    model, samples = random_model(config), samples_of(config)
     expected = rules.step(model, samples)[2]
     model.precision.layers = rules.PlainLayers(lambda x, weight, _: x @ weight.T)
     assert relative_error(rules.step(model, samples)[2], expected) < 1e-5

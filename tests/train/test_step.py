@@ -1,19 +1,32 @@
 import pytest
 import torch
 
-from megatrain.optim.adamw import AdamW, sum_of_squares
+from megatrain.optim.adamw import AdamW
+from megatrain.optim.gradient_norm import sum_of_squares
 from megatrain.parallel.shards import Placement, Shard
 from megatrain.parallel.world import World
+from megatrain.spec.parameters import MATRICES, Constant, ParameterSpec
 from megatrain.train.trainer import Trainer
 from tests.gpu.needs import skip_unless_native
-from tests.small import EOS, FRONTIER, assemble, batch, new_trainer, relative_error, small_config, snapshot
+from tests.small import (
+    EOS,
+    FRONTIER,
+    as_batch,
+    assemble,
+    batch,
+    new_trainer,
+    relative_error,
+    samples_of,
+    small_config,
+    snapshot,
+)
 
 RECIPES = ["fp32", "bf16", "fp8"]
 
 
 def gradients(config, samples=None):
     trainer = new_trainer(config)
-    trainer.forward_backward(batch(config) if samples is None else samples)
+    trainer.forward_backward(batch(config) if samples is None else as_batch(config, samples))
     return assemble(snapshot(trainer, grads=True))
 
 
@@ -56,7 +69,8 @@ def test_bf16_moments_follow_fp32_moments_to_their_own_precision():
     def moved(moments):
         value, generator = torch.zeros(1000), torch.Generator().manual_seed(0)
         shard = Shard("w", Placement.whole((10, 100)), 0, value, torch.empty(1000), True, True)
-        optimizer = AdamW(small_config(f"optimizer.moments={moments}").optimizer, [shard], value.device)
+        specs = {"w": ParameterSpec("w", (10, 100), Constant(0), MATRICES)}
+        optimizer = AdamW(small_config(f"optimizer.moments={moments}").optimizer, specs, [shard], value.device)
         for _ in range(30):
             shard.grad.normal_(0.3, 1, generator=generator)
             optimizer.step([shard], torch.tensor(1e-3), shard.grad.norm(), torch.tensor(False))
@@ -80,7 +94,7 @@ def test_micro_batches_are_weighted_by_their_targets():
         "train.balance_weight=0",
         "model.num_nextn_predict_layers=0",
     )
-    samples = batch(config)
+    samples = samples_of(config)
     samples[0, 2:], samples[1] = EOS, EOS  # a sequence with two targets, and one with none
     counts = (samples[:, :-1] != EOS).sum(1)
     assert counts[1] == 0 and len(set(counts.tolist())) > 2
@@ -132,10 +146,10 @@ def test_a_step_on_the_triton_path_never_reads_a_value(recipe, monkeypatch):
     """Tensors on the meta device have no values, so any host sync raises."""
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *_, **__: None)  # one launch, which the meta device lacks
     config = small_config(f"precision.recipe={recipe}", "precision.backend=triton", "data.mask_documents=false")
-    trainer = Trainer(config, World(0, 1, torch.device("meta")), EOS)
+    trainer = Trainer(config, World(0, 1, torch.device("meta")))
     for step in (1, 2):
         trainer.schedule(step)
-        outcome = trainer.step(batch(config).to("meta"))
+        outcome = trainer.step(as_batch(config, samples_of(config).to("meta")))
     with pytest.raises(RuntimeError, match="meta"):
         outcome.grad_norm.item()
 
@@ -159,14 +173,14 @@ def test_a_captured_step_equals_an_eager_one(recipe):
     skip_unless_native(recipe)
     config = small_config(f"precision.recipe={recipe}", "data.mask_documents=false", "train.steps=6")
     eager, captured, graph = new_trainer(config), new_trainer(config), torch.cuda.CUDAGraph()
-    samples = batch(config).cuda()
+    samples = samples_of(config).cuda()
     for step in range(1, 7):
-        samples.copy_(batch(config, step))
+        samples.copy_(samples_of(config, step))
         eager.schedule(step)
         captured.schedule(step)
-        eager.step(samples)
+        eager.step(as_batch(config, samples))
         if step == 3:
             with torch.cuda.graph(graph):
-                captured.step(samples)
-        graph.replay() if step >= 3 else captured.step(samples)
+                captured.step(as_batch(config, samples))
+        graph.replay() if step >= 3 else captured.step(as_batch(config, samples))
     torch.testing.assert_close(captured.model.state_dict(), eager.model.state_dict())
