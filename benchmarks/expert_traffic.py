@@ -1,4 +1,4 @@
-"""Memory traffic of the FP8 expert layer outside its products, forward and backward, counted from the launches.
+"""Memory traffic of the FP8 expert layer outside its GEMMs, forward and backward, counted from the launches.
 
 The layer runs on the meta device, so nothing is timed and any shape fits. Each launch is charged for all of every
 tensor that it reads or writes, scales, indices and worst-case padding included. A gather is charged for a row of its
@@ -6,12 +6,12 @@ source for each row that it fills, as if no cache existed. Within one launch, a 
 that sort the slots and finish the routing weights' gradient are charged in the same way. Quantising the weights is
 left out: it happens once a step, and not once a micro-batch.
 
-The minimum, for T tokens, A = T * K slots, model width d and expert width I: a product takes FP8 operands from memory
+The minimum, for T tokens, A = T * K slots, model width d and expert width I: a GEMM takes FP8 operands from memory
 and leaves a BF16 result there, so each operand must be written once and each result read once.
 
     the layer's own x, y and their gradients, in BF16         4 * 2 T d
     x and y's gradient, sorted, in both tilings               4 A d
-    the second product's result and x's gradient, read back   2 * 2 A d
+    the second GEMM's result and x's gradient, read back   2 * 2 A d
     [gate, up] read, kept in FP8 and read again               (4 + 2 + 2) A I
     SwiGLU's output in both tilings, and its gradient read    (2 + 2) A I
     the gradient of [gate, up] in both tilings                4 A I
@@ -67,7 +67,7 @@ def traffic(tokens: int, d: int, inner: int, experts: int, top_k: int) -> Counte
         torch.autograd.grad(routed_experts(x, ids, weights, *layers), (x, weights), torch.empty_like(x))
     moved = Counter({"torch": others.moved})
     for launch in launches:
-        if launch.name not in ("product", "weight_gradient"):
+        if launch.name not in ("gemm", "weight_gradient"):
             moved[launch.name] += round(moved_by(launch))
     return moved
 

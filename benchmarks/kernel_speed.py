@@ -27,15 +27,16 @@ from megatrain.kernels.cases import cases
 from megatrain.precision import Linear, Precision, routed_experts
 from megatrain.precision.backends import triton_obstacle
 from megatrain.precision.choice import turn_off_tf32
+from megatrain.recipes import RECIPES
 from megatrain.schema.precision import PrecisionConfig
 
 Row = dict[str, Any]
 Timer = Callable[[Callable[[], Any]], float]
 Shape = tuple[int, int, int, int, int]  # tokens, model width, expert width, experts, choices for each token
 
-PRODUCT_TARGETS = {
-    "product (experts)": 1100,
-    "product, transposed (experts)": 1100,
+GEMM_TARGETS = {
+    "gemm (experts)": 1100,
+    "gemm, transposed (experts)": 1100,
     "weight_gradient (experts)": 900,
     "weight_gradient, accumulated (experts)": 900,
 }
@@ -62,13 +63,13 @@ def time_kernels(precision: Precision, shape: Shape, seconds: Timer) -> Iterator
         error = case.error()
         verdict = {"error": min(error, 1e9), "right": error <= case.tolerance}  # JSON has no infinity
         if not case.flops:
-            quantises = "cast" in case.name or "swiglu" in case.name or case.name in ("norm", "norm_columns")
-            target = BANDWIDTH_TARGET if quantises and precision.fp8 else None
+            quantises = case.name.startswith(("cast", "permute", "swiglu")) or case.name in ("norm", "norm_columns")
+            target = BANDWIDTH_TARGET if quantises and precision.recipe.quantized else None
             yield row(case.name, case.bytes / seconds(case.run) / 1e12, "TB/s", target, **verdict)
             continue
-        target = PRODUCT_TARGETS.get(case.name) if precision.fp8 else None
+        target = GEMM_TARGETS.get(case.name) if precision.recipe.quantized else None
         yield row(case.name, case.flops / seconds(case.run) / 1e12, target=target, **verdict)
-        if case.name in PRODUCT_TARGETS and kernels.capability == 90:
+        if case.name in GEMM_TARGETS and kernels.capability == 90:
             other = replace(case, kernels=replace(kernels, wide=False))
             yield row(f"{case.name}, in single tiles", case.flops / seconds(other.run) / 1e12)
 
@@ -93,7 +94,7 @@ def time_layer(recipe: str, device: torch.device, shape: Shape, seconds: Timer) 
 
 
 def time_cublaslt(device: torch.device, shape: Shape, seconds: Timer) -> float:
-    """TFLOP/s of the library's blockwise product on the dense case's shape, to compare with `product`."""
+    """TFLOP/s of the library's blockwise GEMM on the dense case's shape, to compare with `gemm`."""
     m, k, n = shape[0], shape[1], 2 * shape[2]
     with device:
         a, b = (torch.randn(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
@@ -104,16 +105,16 @@ def time_cublaslt(device: torch.device, shape: Shape, seconds: Timer) -> float:
 
 def measure(shape: Shape, seconds: Timer) -> Iterator[Row]:
     device = torch.device("cuda", 0)
-    recipes = ["bf16"] if triton_obstacle(device, fp8=True) else ["fp8", "bf16"]
+    recipes = ["bf16"] if triton_obstacle(device, RECIPES["fp8"]) else ["fp8", "bf16"]
     settings = PrecisionConfig.model_validate({"recipe": recipes[0], "backend": "triton"})
     yield from time_kernels(Precision(settings, device), shape, seconds)
     for recipe in recipes:
         target = LAYER_TARGET if recipe == "fp8" else None
         yield row(f"whole expert layer, {recipe}", time_layer(recipe, device, shape, seconds), target=target)
     try:
-        yield row("cuBLASLt's dense product", time_cublaslt(device, shape, seconds))
+        yield row("cuBLASLt's dense GEMM", time_cublaslt(device, shape, seconds))
     except (RuntimeError, ValueError) as error:  # it needs Hopper and CUDA 12.9
-        print(f"\ncuBLASLt's blockwise product cannot run here: {str(error).splitlines()[0]}")
+        print(f"\ncuBLASLt's blockwise GEMM cannot run here: {str(error).splitlines()[0]}")
 
 
 def main() -> None:

@@ -28,6 +28,7 @@ from peers import STEPS
 
 from megatrain.config import Config, load_config
 from megatrain.precision.backends import triton_obstacle
+from megatrain.recipes import RECIPES
 from megatrain.spec.model import count_parameters, training_flops
 from megatrain.train.hardware import peak_flops_of
 
@@ -114,7 +115,7 @@ def main() -> None:
     args = parser.parse_args()
     kind, without = args.device, set(args.without)
     peak = peak_flops_of(torch.device(kind))
-    if kind == "cuda" and triton_obstacle(torch.device(kind), fp8=True):
+    if kind == "cuda" and triton_obstacle(torch.device(kind), RECIPES["fp8"]):
         without |= {"fp8", "float8"}
     missing = [name for name in PEERS[kind] if name not in without and not find_spec(name)]
     runs = [

@@ -41,7 +41,7 @@ def _as_text(report: dict[str, Any]) -> str:
             line = f"  {row['name']:<40}{error:>10}{row['rate']:>10.4g} {row['unit']:<8}"
             lines.append((line + f"{row['slowest_rank']:>13}" * several).rstrip())
     rates = ", ".join(f"{recipe} {rate:.4g}" for recipe, rate in report["matmul_tflops"].items())
-    lines += ["", f"products, TFLOP/s: {rates}", f"memory copy: {report['memory_gb_per_s']:.4g} GB/s"]
+    lines += ["", f"GEMMs, TFLOP/s: {rates}", f"memory copy: {report['memory_gb_per_s']:.4g} GB/s"]
     for span, found in report["collectives_gb_per_s"].items():
         lines.append(f"{span}, GB/s: " + ", ".join(f"{name} {rate:.4g}" for name, rate in found.items()))
     lines += [] if several else ["To measure the collectives: torchrun --nproc-per-node N -m megatrain doctor"]

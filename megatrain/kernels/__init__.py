@@ -1,4 +1,8 @@
-"""A few operations, each with a definition in plain torch and a fast back end."""
+"""The operations that the layers are made of, each with a definition in plain torch and, for most, a Triton kernel.
+
+`definitions.py` lists the operations of the linear layers, `operands.py` and `groups.py` what they pass to each other,
+and `triton/` has their fast back end. Attention has files of its own.
+"""
 
 from megatrain.kernels.attention import attention, document_mask
 from megatrain.kernels.matmul import matmul

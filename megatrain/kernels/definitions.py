@@ -1,179 +1,281 @@
-"""Each operation, defined in plain torch. This is the `torch` back end, and the oracle for the others."""
+"""The operations of the linear layers, the MLPs and the head, each defined once in plain torch.
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+`TorchKernels` is the `torch` back end, which runs anywhere and emulates FP8. It is also the oracle that the other back
+ends are checked against: they subclass it and override its methods. `precision/fused.py` composes these operations
+into forward and backward passes.
+
+Decoding on a CPU runs these same definitions, and is bound by the number of torch calls rather than by arithmetic. So
+the forward operations skip a conversion that would change nothing, and take `HostGroups`. No such shortcut changes a
+result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatrain.errors import UserError
 from megatrain.kernels.emulation import encode_rows, round_to_fp4, round_to_fp8, to_codes, values_of
+from megatrain.kernels.groups import Groups, HostGroups, rows_by_expert, sort_by_expert, sort_on_host, spans
 from megatrain.kernels.matmul import compute_dtype, matmul_into
-from megatrain.kernels.operands import COLUMNS, FP8, ROWS, TILE, WEIGHTS, Groups, Operand, QuantizedTensor, tiles_in
+from megatrain.kernels.operands import Operand, QuantizedTensor, block_of, tiles_in, torch_dtype
+from megatrain.kernels.support import torch_lacks
 from megatrain.kernels.torch_private import is_traced
-from megatrain.spec.sizes import ELEMENTS_AT_ONCE
+from megatrain.recipes import MXFP4, Format, Recipe
+from megatrain.spec.sizes import ELEMENTS_AT_ONCE, TILE
+
+MOST_TOKENS_SORTED_ON_HOST = 512
 
 
 @dataclass(frozen=True)
 class TorchKernels:
-    """Activations have `dtype`. With `fp8`, every operand of a product is also rounded to scaled E4M3."""
+    """The operations, in the formats of one recipe. A recipe with a format that they lack is refused."""
 
-    dtype: torch.dtype
-    fp8: bool = False
+    recipe: Recipe
     power_of_two: bool = True
+    """Whether FP32 scales are rounded up to a power of two."""
+    dtype: torch.dtype = field(init=False)
+    """Of unquantised activations."""
+    quantized: bool = field(init=False)
+    """Whether the GEMMs' operands have scales."""
+
+    def __post_init__(self) -> None:
+        if lacking := self.lacks():
+            raise UserError(f"precision.recipe={self.recipe.name} cannot run: the kernels have no {lacking}")
+        object.__setattr__(self, "dtype", torch_dtype(self.recipe.dtype.element))
+        object.__setattr__(self, "quantized", self.recipe.quantized)
+
+    def lacks(self) -> str | None:
+        """The part of the recipe that this back end does not implement, if any."""
+        return torch_lacks(self.recipe)
 
     def describe(self, device: torch.device) -> str:
-        return "torch back end, FP8 emulated" if self.fp8 else "torch back end"
+        """The back end's name, for the log."""
+        return "torch back end, FP8 emulated" if self.quantized else "torch back end"
 
     def compilations(self) -> int:
         """How many kernels this process has had to compile or load. A timing during which it grew says nothing."""
         return 0
 
-    def alignment(self, backward: bool) -> int:
-        """What each expert's rows are padded to, so that no column tile spans two experts."""
-        return TILE if self.fp8 and backward else 1
+    # Quantising
 
-    def cast(
-        self, x: QuantizedTensor, rows: bool = True, columns: bool = False, groups: Groups | None = None
-    ) -> Operand:
-        """Quantises x [M, K]; or, with `groups`, sorts its row tiles by expert."""
-        values = self._values(x)
-        if groups is None and self.fp8:
-            return Operand(*_in_chunks(lambda at: self._round_both(values[at], rows, columns), values))
-        if groups is not None:
-            values = _take(values, groups.slot_of_row // groups.row_of_slot.shape[1])
-        by_columns = (
-            self.cast(QuantizedTensor(values), False, True).columns if columns and self.fp8 else QuantizedTensor(values)
-        )
-        return Operand(QuantizedTensor(values) if rows else None, by_columns if columns else None)
+    def cast(self, x: Tensor, format: Format, rows: bool = True, columns: bool = False) -> Operand:
+        """Quantises x [M, K] into row tiles, column tiles or both. An unquantised format leaves x as it is."""
+        if format.block is None:
+            plain = QuantizedTensor(x, None, format)
+            return Operand(plain if rows else None, plain if columns else None)
+        return Operand(*_in_chunks(lambda part: self._round_both(part, format, rows, columns), x))
 
-    def cast_weight(self, weight: Tensor, backward: bool, fp4: bool = False) -> Operand:
-        """The working copy of FP32 weights [E, N, K]: `rows` for the forward product, `columns` for the backward.
+    def cast_weight(self, weight: Tensor, backward: bool, routed: bool = False) -> Operand:
+        """The working copy of FP32 weights [E, N, K]: `rows` for the forward GEMM, and `columns` for dgrad.
 
-        With `fp4` the weights are rounded to MXFP4 first, and FP8 holds those values exactly.
+        Under QAT, `routed` experts are rounded to MXFP4 first, and FP8 holds those values exactly. Without `backward`,
+        `columns` may be None.
         """
-        if self.fp8:
-            parts = weight.split(_rows_at_once(weight, weight.shape[1] * weight.shape[2]))
-            tiles = _concatenate([self._narrow(round_to_fp4(w)) if fp4 else self._round(w, WEIGHTS) for w in parts])
+        format = self.recipe.weights
+        if not self.quantized:
+            rows = QuantizedTensor(weight.to(self.dtype), None, format)
         else:
-            tiles = QuantizedTensor(weight.to(self.dtype))
+            parts = weight.split(_rows_at_once(weight, weight.shape[1] * weight.shape[2]))
+            if routed and self.recipe.qat:
+                rows = _concatenate([self._narrow(round_to_fp4(part)) for part in parts])
+            else:
+                rows = _concatenate([self._round(part, format) for part in parts])
         if not backward:  # decoding multiplies by one token at a time, and cannot afford to widen the weight for each
-            tiles = QuantizedTensor(tiles.data.to(compute_dtype(tiles.data)), tiles.scale)
-        return Operand(tiles, tiles)
+            rows = _with_data(rows, rows.data.to(compute_dtype(rows.data)))
+        if not self.quantized or block_of(format) == block_of(format, by_columns=True):
+            return Operand(rows, rows)  # square blocks serve a sum in either direction
+        return Operand(rows, self._round(weight, format, by_columns=True) if backward else None)
+
+    def for_decoding(self, weight: QuantizedTensor) -> QuantizedTensor:
+        """A working copy that will never change, with its `matrices` if `gemm` can multiply by them as they are."""
+        if weight.scale is None and weight.data.dtype == self.dtype:
+            return weight._replace(matrices=weight.data.mT.unbind())
+        return weight
 
     def keep(self, x: QuantizedTensor) -> QuantizedTensor:
-        """x in the form that is saved for backward or sent to another rank."""
+        """x in the form that is saved for backward or sent to another rank: as codes, if it is quantised."""
         return to_codes(x)
 
+    def dequantize(self, x: QuantizedTensor) -> Tensor:
+        """The values of row tiles [M, K], in the dtype of unquantised activations."""
+        return values_of(x).to(self.dtype)
+
+    # RMSNorm
+
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> tuple[QuantizedTensor, Tensor]:
-        """Row tiles of RMSNorm(x), and each row's 1 / RMS."""
-        wide = x.to(torch.float32, copy=True)
-        rstd = torch.linalg.vector_norm(wide, dim=1).square_().div_(x.shape[1]).add_(eps).rsqrt_()
-        return self._round(wide.mul_(rstd[:, None]).mul_(gain).to(self.dtype), ROWS), rstd
+        """Row tiles of RMSNorm(x) for x [M, K], computed in FP32 and rounded to x's dtype; and 1 / RMS, [M, 1]."""
+        is_fp32 = x.dtype == torch.float32
+        wide = x if is_fp32 else x.float()
+        rstd = torch.linalg.vector_norm(wide, 2, 1, True).square_().div_(x.shape[1]).add_(eps).rsqrt_()
+        y = x.mul(rstd).mul_(gain) if is_fp32 else wide.mul_(rstd).mul_(gain).to(x.dtype)
+        format = self.recipe.activations
+        return self._round(y, format) if self.quantized else QuantizedTensor(y, None, format), rstd
 
     def norm_columns(self, x: Tensor, gain: Tensor, rstd: Tensor) -> QuantizedTensor:
-        """Column tiles of RMSNorm(x), recomputed for the weight gradient."""
-        return self._round(x.to(torch.float32, copy=True).mul_(rstd[:, None]).mul_(gain).to(self.dtype), COLUMNS)
+        """Column tiles of RMSNorm(x), recomputed for wgrad."""
+        y = x.to(torch.float32, copy=True).mul_(rstd).mul_(gain).to(self.dtype)
+        return self._round(y, self.recipe.activations, by_columns=True)
 
     def norm_backward(self, grad: Tensor, x: Tensor, gain: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
-        """Gradients of x and of the gain."""
-        grad, unit = grad.to(torch.float32, copy=True), x.to(torch.float32, copy=True).mul_(rstd[:, None])
-        both = grad * unit
-        along = (both @ gain.float()).div_(-x.shape[1])
-        return grad.mul_(gain).addcmul_(unit, along[:, None]).mul_(rstd[:, None]).to(x.dtype), both.sum(0)
+        """The gradients of x and of the gain, from that of RMSNorm(x)."""
+        grad = grad.to(torch.float32, copy=True)
+        normalised = x.to(torch.float32, copy=True).mul_(rstd)
+        gain_grad_by_row = grad * normalised
+        through_rms = (gain_grad_by_row @ gain.float()).div_(-x.shape[1])
+        x_grad = grad.mul_(gain).addcmul_(normalised, through_rms[:, None]).mul_(rstd).to(x.dtype)
+        return x_grad, gain_grad_by_row.sum(0)
+
+    # SwiGLU
 
     def swiglu(
-        self, h: Tensor, weights: Tensor | None, groups: Groups | None, backward: bool
+        self, h: Tensor, routing_weights: Tensor | None, groups: Groups | HostGroups | None, backward: bool
     ) -> tuple[QuantizedTensor, QuantizedTensor | None]:
-        """Row tiles of silu(gate) * up * routing weight, for h = [gate, up]; and h as it is saved for backward."""
-        weight_of_row = _weight_of_row(weights, groups)
+        """Row tiles of silu(gate) * up * routing weight, for h = [gate, up]; with `backward`, also h as it is saved."""
+        format, keeps_codes = self.recipe.activations, backward and self.quantized
 
-        def part(at: slice) -> tuple[QuantizedTensor, QuantizedTensor | None]:
-            wide = h[at].float()
-            gate, up = wide.chunk(2, dim=1)
+        def compute(h: Tensor, weight_of_row: Tensor | None) -> tuple[QuantizedTensor, QuantizedTensor | None]:
+            wide = h if h.dtype == torch.float32 else h.float()
+            gate, up = wide.chunk(2, 1)
             hidden = F.silu(gate).mul_(up)
             if weight_of_row is not None:
-                hidden.mul_(weight_of_row[at])
-            return self._round(hidden, ROWS), encode_rows(wide, self.power_of_two) if backward and self.fp8 else None
+                hidden.mul_(weight_of_row)
+            return self._round(hidden, format), encode_rows(wide, format, self.power_of_two) if keeps_codes else None
 
-        hidden, kept = _in_chunks(part, h)
-        return hidden, QuantizedTensor(h) if backward and not self.fp8 else kept
+        hidden, kept = _in_chunks(compute, h, _weight_of_row(routing_weights, groups))
+        if backward and not self.quantized:
+            kept = QuantizedTensor(h, None, format)
+        return hidden, kept
 
     def swiglu_backward(
-        self, grad: Tensor, h: QuantizedTensor, weights: Tensor | None, groups: Groups | None
+        self, grad: Tensor, h: QuantizedTensor, routing_weights: Tensor | None, groups: Groups | None
     ) -> tuple[Operand, QuantizedTensor, Tensor | None]:
-        """The gradient of h; column tiles of the recomputed output; the gradient of the routing weights [T, K]."""
-        weight_of_row = _weight_of_row(weights, groups)
+        """The gradient of h; column tiles of the recomputed output, for wgrad; the routing weights' gradient [T, K]."""
 
-        def part(at: slice) -> tuple[QuantizedTensor | None, ...]:
-            gate, up = (
-                values_of(QuantizedTensor(h.data[at], None if h.scale is None else h.scale[at])).float().chunk(2, dim=1)
-            )
-            g, silu = grad[at].to(torch.float32, copy=True), F.silu(gate)
-            hidden, by_row = silu * up, None
+        def compute(data: Tensor, scale: Tensor | None, grad: Tensor, weight_of_row: Tensor | None) -> tuple[Any, ...]:
+            gate, up = values_of(QuantizedTensor(data, scale, h.format, decoded=h.decoded)).float().chunk(2, dim=1)
+            grad = grad.to(torch.float32, copy=True)
+            silu = F.silu(gate)
+            hidden = silu * up
+            weight_grad = None
             if weight_of_row is not None:
-                by_row = QuantizedTensor((g * hidden).sum(1, keepdim=True))
-                g.mul_(weight_of_row[at])
-                hidden.mul_(weight_of_row[at])
-            up_grad = silu.mul_(g)
-            both = torch.cat([torch.ops.aten.silu_backward(g.mul_(up), gate), up_grad], dim=1)
-            return *self._round_both(both, True, self.fp8), self._round(hidden, COLUMNS), by_row
+                weight_grad = (grad * hidden).sum(1, keepdim=True)
+                grad.mul_(weight_of_row)
+                hidden.mul_(weight_of_row)
+            up_grad = silu.mul_(grad)
+            h_grad = torch.cat([torch.ops.aten.silu_backward(grad.mul_(up), gate), up_grad], dim=1)
+            rows, columns = self._round_both(h_grad, self.recipe.gradients, True, self.quantized)
+            return rows, columns, self._round(hidden, self.recipe.activations, by_columns=True), weight_grad
 
-        rows, columns, hidden, by_row = _in_chunks(part, h.data)
-        weights_grad = None
-        if weights is not None and groups is not None:
-            weights_grad = _take(by_row.data, groups.row_of_slot.flatten()).view(weights.shape)
-        return Operand(rows, columns if self.fp8 else rows), hidden, weights_grad
+        weight_of_row = _weight_of_row(routing_weights, groups)
+        rows, columns, hidden, grad_by_row = _in_chunks(compute, h.data, h.scale, grad, weight_of_row)
+        routing_grad = None
+        if routing_weights is not None and groups is not None:
+            routing_grad = _take(grad_by_row, groups.row_of_slot.flatten()).view(routing_weights.shape)
+        return Operand(rows, columns if self.quantized else rows), hidden, routing_grad
 
-    def product(
-        self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | None, transposed: bool = False
+    # GEMMs
+
+    def gemm(
+        self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | HostGroups | None, transposed: bool = False
     ) -> Tensor:
-        """Each row of x times its expert's W.T; or times W itself if `transposed`, which gives the input gradient."""
-        if weight.data.dtype == torch.int8:
-            return self.packed_product(x, weight, groups)
-        a, b = self._values(x), self._values(weight)
-        b = b if transposed else b.mT
+        """Each row of x times its expert's W.T, which is the forward GEMM; or if `transposed` times W, which is dgrad.
+
+        x is row tiles, and `weight` is [E, N, K]. Without `groups`, E is 1.
+        """
+        if weight.matrices and not transposed:
+            if groups is None:
+                return torch.mm(x.data, weight.matrices[0])
+            if isinstance(groups, HostGroups):
+                parts = zip(groups.experts, x.data.split_with_sizes(groups.counts), strict=True)
+                return torch.cat([torch.mm(rows, weight.matrices[expert]) for expert, rows in parts])
+        if weight.format.element == "e2m1":
+            return self.packed_gemm(x, weight, groups)
+        a = self._values(x)
+        b = self._values(weight) if transposed else self._values(weight).mT
         out = a.new_empty((a.shape[0], b.shape[2]), dtype=self.dtype)
         if groups is None:
-            return matmul_into(out, a, b[0])
-        (_grouped_product_op if is_traced(a) else _grouped_product)(out, a, b, groups.starts, groups.counts)
+            matmul_into(out, a, b[0])
+        elif isinstance(groups, HostGroups):
+            for expert, rows in rows_by_expert(groups):
+                matmul_into(out[rows], a[rows], b[expert])
+        else:
+            run = _grouped_gemm_op if is_traced(a) else _grouped_gemm
+            run(out, a, b, groups.starts, groups.counts)
         return out
 
-    def packed_product(self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | None) -> Tensor:
-        """`product` for weights packed as MXFP4. Only one expert at a time is ever unpacked."""
+    def packed_gemm(self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | HostGroups | None) -> Tensor:
+        """The forward GEMM for weights that are packed as MXFP4. Only one expert at a time is ever unpacked."""
         assert weight.scale is not None
         a = self._values(x)
         out = a.new_zeros((a.shape[0], weight.data.shape[1]), dtype=self.dtype)
-        for expert, rows in [(0, slice(0, len(a)))] if groups is None else _spans(groups.starts, groups.counts):
-            if rows.stop > rows.start:
-                b = values_of(QuantizedTensor(weight.data[expert], weight.scale[expert]))[:, : a.shape[1]]
-                matmul_into(out[rows], a[rows], b.to(compute_dtype(a)).T)
+        for expert, rows in [(0, slice(None))] if groups is None else rows_by_expert(groups):
+            b = values_of(QuantizedTensor(weight.data[expert], weight.scale[expert], MXFP4))[:, : a.shape[1]]
+            matmul_into(out[rows], a[rows], b.to(compute_dtype(a)).T)
         return out
 
     def weight_gradient(
         self, out: Tensor, grad: QuantizedTensor, x: QuantizedTensor, groups: Groups | None, accumulate: bool
     ) -> None:
-        """Writes or adds grad.T @ x to FP32 `out` [E, N, K], over each expert's rows. Both are column tiles."""
+        """wgrad: writes or adds grad.T @ x to FP32 `out` [E, N, K], over each expert's rows. Both are column tiles."""
         a, b = self._values(grad), self._values(x)
         if groups is None:
             matmul_into(out[0], a.T, b, accumulate)
         else:
-            run = _grouped_gradient_op if is_traced(a) else _grouped_gradient
+            run = _grouped_wgrad_op if is_traced(a) else _grouped_wgrad
             run(out, a, b, groups.starts, groups.counts, accumulate)
 
-    def combine(self, y: Tensor, groups: Groups) -> Tensor:
-        """[T, d]: the FP32 sum of each token's rows, in the order of its choices."""
-        total = y.new_zeros((groups.row_of_slot.shape[0], y.shape[1]), dtype=torch.float32)
-        for rows in groups.row_of_slot.unbind(1):
-            total += _take(y, rows).float()
-        return total.to(y.dtype)
+    # From tokens to rows sorted by expert, and back
+
+    def group(self, expert_ids: Tensor, experts: int, assignments: int, backward: bool) -> Groups | HostGroups:
+        """Sorts the slots of `expert_ids` [T, K] by expert. At most `assignments` of them are not -1."""
+        if not backward and not is_traced(expert_ids) and 0 < expert_ids.shape[0] <= MOST_TOKENS_SORTED_ON_HOST:
+            groups = sort_on_host(expert_ids)
+            if groups is not None:
+                return groups
+        # Padding keeps each of wgrad's column tiles within one expert.
+        return sort_by_expert(expert_ids, experts, assignments, TILE if self.quantized and backward else 1)
+
+    def permute(
+        self, x: QuantizedTensor, groups: Groups | HostGroups, rows: bool = True, columns: bool = False
+    ) -> Operand:
+        """Copies each token of the row tiles x [T, K] to its rows. Column tiles are made from those rounded values."""
+        values = self._values(x)
+        if isinstance(groups, Groups):
+            values = _take(values, groups.slot_of_row // groups.row_of_slot.shape[1])
+        elif groups.slot_of_row is None:
+            values = torch.cat([values] * groups.top_k)
+        else:
+            values = values.index_select(0, groups.slot_of_row.floor_divide(groups.top_k))
+        return Operand(
+            QuantizedTensor(values, None, x.format, decoded=True) if rows else None,
+            self.cast(values, x.format, False, True).columns if columns else None,
+        )
+
+    def combine(self, y: Tensor, groups: Groups | HostGroups) -> Tensor:
+        """[T, d]: the FP32 sum of each token's rows of y, in the order of its choices."""
+        if isinstance(groups, Groups):
+            total = y.new_zeros((groups.row_of_slot.shape[0], y.shape[1]), dtype=torch.float32)
+            for rows in groups.row_of_slot.unbind(1):
+                total += _take(y, rows).float()
+            return total.to(y.dtype)
+        by_slot = y if groups.slot_of_row is None else torch.empty_like(y).index_copy_(0, groups.slot_of_row, y)
+        is_fp32 = y.dtype == torch.float32
+        total, *others = (by_slot if is_fp32 else by_slot.float()).view(-1, groups.top_k, y.shape[1]).unbind(1)
+        for choice in others:
+            total = total + choice
+        return total if is_fp32 else total.to(y.dtype)
+
+    # Cross-entropy
 
     def softmax_stats(self, logits: Tensor, targets: Tensor) -> Tensor:
         """[n, 3]: the target's logit, the best other logit, and the sum of exp(logit - the larger of these two).
 
-        A target that is not among the columns is -1, and its logit is -inf. FP32 `logits` is scratch space from here
-        on, to be passed to `softmax_gradient`.
+        A target that is not among the columns is -1, and its logit is -inf. FP32 `logits` [n, V] is scratch space from
+        here on, to be passed to `softmax_gradient`.
         """
         index, absent = targets.clamp_min(0)[:, None], targets[:, None] < 0
         found = logits.gather(1, index)
@@ -182,53 +284,74 @@ class TorchKernels:
         return torch.cat([torch.where(absent, -torch.inf, found), rival, total], dim=1)
 
     def softmax_gradient(self, logits: Tensor, stats: Tensor, targets: Tensor, lse: Tensor, weights: Tensor) -> Tensor:
-        """weights * (softmax - one-hot), given the log-sum-exp over the whole vocabulary."""
+        """The logits' gradient: each token's weight * (softmax - one-hot). `lse` is over the whole vocabulary."""
         logits.mul_((weights * (stats[:, :2].amax(1) - lse).exp())[:, None])
         logits.scatter_add_(1, targets.clamp_min(0)[:, None], torch.where(targets < 0, 0.0, -weights)[:, None])
         grad = logits.to(self.dtype)
         return grad if compute_dtype(grad) == self.dtype else logits.copy_(grad)
 
     def _values(self, x: QuantizedTensor) -> Tensor:
-        return values_of(x).to(self.dtype) if self.power_of_two and x.data.dtype == FP8 else values_of(x)
+        """What emulation multiplies. Under power-of-two scales, BF16 holds an FP8 code's value exactly."""
+        if x.scale is None or x.decoded:
+            return x.data
+        return values_of(x).to(self.dtype) if self.power_of_two else values_of(x)
 
-    def _round(self, x: Tensor, block: tuple[int, int]) -> QuantizedTensor:
-        return (
-            self._narrow(round_to_fp8(x, block, self.power_of_two)) if self.fp8 else QuantizedTensor(x.to(self.dtype))
-        )
+    def _round(self, x: Tensor, format: Format, by_columns: bool = False) -> QuantizedTensor:
+        if format.block is None:
+            return QuantizedTensor(x if x.dtype == self.dtype else x.to(self.dtype), None, format)
+        return self._narrow(round_to_fp8(x, format, by_columns, self.power_of_two))
 
     def _narrow(self, x: QuantizedTensor) -> QuantizedTensor:
-        return QuantizedTensor(x.data.to(self.dtype), x.scale) if self.power_of_two else x  # only then exact in BF16
+        return _with_data(x, x.data.to(self.dtype)) if self.power_of_two else x  # only then exact in BF16
 
     def _round_both(
-        self, x: Tensor, rows: bool, columns: bool
+        self, x: Tensor, format: Format, rows: bool, columns: bool
     ) -> tuple[QuantizedTensor | None, QuantizedTensor | None]:
         x = x.float()
-        return self._round(x, ROWS) if rows else None, self._round(x, COLUMNS) if columns else None
+        return self._round(x, format) if rows else None, self._round(x, format, by_columns=True) if columns else None
+
+
+def _with_data(x: QuantizedTensor, data: Tensor) -> QuantizedTensor:
+    return QuantizedTensor(data, x.scale, x.format, x.by_columns, x.decoded)
 
 
 def _rows_at_once(x: Tensor, row_size: int) -> int:
-    """Enough for a CPU's cache. Passes over a chunk are then cheap, and no large FP32 temporary ever exists."""
+    """On a CPU, as many as fit in its cache. Passes over a chunk are then cheap, and no large FP32 temporary exists."""
     return max(1, ELEMENTS_AT_ONCE // row_size if x.is_cpu and not is_traced(x) else x.shape[0])
 
 
-def _concatenate(parts: Sequence[QuantizedTensor]) -> QuantizedTensor:
-    if len(parts) == 1:
-        return parts[0]
-    scales = [part.scale for part in parts if part.scale is not None]
-    return QuantizedTensor(torch.cat([part.data for part in parts]), torch.cat(scales) if scales else None)
+def _in_chunks(function: Callable[..., Sequence[Any]], x: Tensor, *others: Tensor | None) -> Sequence[Any]:
+    """`function(x, *others)`, computed on runs of rows that cut no column tile. Each of its results is joined again."""
+    rows = x.shape[0]
+    if rows <= TILE or rows <= (step := tiles_in(_rows_at_once(x, x.shape[1])) * TILE):
+        return function(x, *others)
+    results = [
+        function(*(None if tensor is None else tensor[start : start + step] for tensor in (x, *others)))
+        for start in range(0, rows, step)
+    ]
+    return [_concatenate(parts) for parts in zip(*results, strict=True)]
 
 
-def _in_chunks(function: Callable[[slice], Sequence[QuantizedTensor | None]], x: Tensor) -> Sequence[Any]:
-    """Applies `function` to runs of x's rows that cut no column tile, and joins each of its results."""
-    step = tiles_in(_rows_at_once(x, x.shape[1])) * TILE
-    if x.shape[0] <= step:
-        return function(slice(None))
-    results: list[Any] = [function(slice(start, start + step)) for start in range(0, x.shape[0], step)]
-    return [None if parts[0] is None else _concatenate(parts) for parts in zip(*results, strict=True)]
+def _concatenate(parts: Sequence[Any]) -> Any:
+    """Joins `QuantizedTensor`s, or tensors, along their first dimension. Nones give None."""
+    first = parts[0]
+    if len(parts) == 1 or first is None:
+        return first
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts))
+    data = torch.cat([part.data for part in parts])
+    scale = None if first.scale is None else torch.cat([part.scale for part in parts])
+    return QuantizedTensor(data, scale, first.format, first.by_columns, first.decoded)
 
 
-def _weight_of_row(weights: Tensor | None, groups: Groups | None) -> Tensor | None:
-    return None if weights is None or groups is None else _take(weights.reshape(-1, 1), groups.slot_of_row)
+def _weight_of_row(routing_weights: Tensor | None, groups: Groups | HostGroups | None) -> Tensor | None:
+    """[rows, 1]: the routing weight of each sorted row, and 0 for padding."""
+    if routing_weights is None or groups is None:
+        return None
+    by_slot = routing_weights.reshape(-1, 1)
+    if isinstance(groups, Groups):
+        return _take(by_slot, groups.slot_of_row)
+    return by_slot if groups.slot_of_row is None else by_slot.index_select(0, groups.slot_of_row)
 
 
 def _take(x: Tensor, rows: Tensor) -> Tensor:
@@ -241,14 +364,9 @@ def _take(x: Tensor, rows: Tensor) -> Tensor:
     return taken.masked_fill_(rows[:, None] < 0, 0)
 
 
-def _spans(starts: Tensor, counts: Tensor) -> Iterator[tuple[int, slice]]:
-    for expert, (start, count) in enumerate(zip(starts.tolist(), counts.tolist(), strict=False)):
-        yield expert, slice(start, start + count)
-
-
-def _grouped_product(out: Tensor, a: Tensor, b: Tensor, starts: Tensor, counts: Tensor) -> None:
+def _grouped_gemm(out: Tensor, a: Tensor, b: Tensor, starts: Tensor, counts: Tensor) -> None:
     done = 0
-    for expert, rows in _spans(starts, counts):
+    for expert, rows in spans(starts, counts):
         if rows.start > done:
             out[done : rows.start] = 0
         if rows.stop > rows.start:
@@ -257,14 +375,14 @@ def _grouped_product(out: Tensor, a: Tensor, b: Tensor, starts: Tensor, counts: 
     out[done:] = 0
 
 
-def _grouped_gradient(out: Tensor, a: Tensor, b: Tensor, starts: Tensor, counts: Tensor, accumulate: bool) -> None:
-    for expert, rows in _spans(starts, counts):
+def _grouped_wgrad(out: Tensor, a: Tensor, b: Tensor, starts: Tensor, counts: Tensor, accumulate: bool) -> None:
+    for expert, rows in spans(starts, counts):
         if rows.stop > rows.start:
             matmul_into(out[expert], a[rows].T, b[rows], accumulate)
         elif not accumulate:
             out[expert] = 0
 
 
-# These two read the group sizes on the host, so a tracer must see each as one opaque operation.
-_grouped_product_op = torch.library.custom_op("megatrain::grouped_product", _grouped_product, mutates_args=["out"])
-_grouped_gradient_op = torch.library.custom_op("megatrain::grouped_gradient", _grouped_gradient, mutates_args=["out"])
+# These two read the groups' sizes on the host, so a tracer must see each as one opaque operation.
+_grouped_gemm_op = torch.library.custom_op("megatrain::grouped_gemm", _grouped_gemm, mutates_args=["out"])
+_grouped_wgrad_op = torch.library.custom_op("megatrain::grouped_wgrad", _grouped_wgrad, mutates_args=["out"])

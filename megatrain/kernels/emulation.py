@@ -1,4 +1,8 @@
-"""FP8 and FP4 without the hardware. These give the results of `quant` in fewer and cheaper passes over the data."""
+"""FP8 and FP4 without the hardware: rounds values to those that the narrow format holds, and keeps them in FP32.
+
+The results equal those of `quant`, but take fewer and cheaper passes over the data, because no codes are made unless
+a tensor is saved for backward or sent to another rank.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,90 +10,98 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain.kernels.operands import FP8, ROWS, TILE, QuantizedTensor
+from megatrain.kernels.operands import FP8, QuantizedTensor, block_of
 from megatrain.quant import mxfp4
 from megatrain.quant.blocks import join, quantize, split
 from megatrain.quant.formats import EXPONENT_BITS, SMALLEST_SCALE, scale_for
+from megatrain.recipes import FP8_BLOCKS, Format
 
 
-def _scale(sizes: Tensor, power_of_two: bool) -> Tensor:
-    """[..., blocks down, 1, blocks across, 1] from absolute values split into blocks."""
-    for dim in (-3, -1):
-        sizes = sizes if sizes.shape[dim] == 1 else sizes.amax(dim, keepdim=True)
-    return scale_for(sizes, "e4m3", power_of_two)
+def round_to_fp8(x: Tensor, format: Format, by_columns: bool, power_of_two: bool) -> QuantizedTensor:
+    """x rounded to an E4M3 `format`: the FP32 values that its codes would stand for, and their scales."""
+    run = _round_op if torch.compiler.is_compiling() else _round
+    values, scale = run(x, *block_of(format, by_columns), power_of_two)
+    return QuantizedTensor(values, scale, format, by_columns, decoded=True)
 
 
-def round_to_fp8(x: Tensor, block: tuple[int, int], power_of_two: bool) -> QuantizedTensor:
-    """The FP32 values that x's codes stand for, without making the codes."""
-    return QuantizedTensor(*(_round_op if torch.compiler.is_compiling() else _round)(x, *block, power_of_two))
+def round_to_fp4(weight: Tensor) -> QuantizedTensor:
+    """The values that `pack_mxfp4` gives, with the scales of the 128 × 128 FP8 blocks that hold them exactly."""
+    run = _round_to_fp4_op if torch.compiler.is_compiling() else _round_to_fp4
+    values, scale = run(weight)
+    return QuantizedTensor(values, scale, FP8_BLOCKS, decoded=True)
 
 
-def round_to_fp4(x: Tensor) -> QuantizedTensor:
-    """The values of `pack_mxfp4`, with the scales of the FP8 blocks that hold them exactly."""
-    return QuantizedTensor(*(_round_to_fp4_op if torch.compiler.is_compiling() else _round_to_fp4)(x))
+def to_codes(x: QuantizedTensor) -> QuantizedTensor:
+    """x with one byte for each value, if it is decoded FP8. Anything else is returned as it is."""
+    if x.scale is None or not x.decoded:
+        return x
+    run = _encode_op if torch.compiler.is_compiling() else _encode
+    return QuantizedTensor(run(x.data, x.scale, *block_of(x.format, x.by_columns)), x.scale, x.format, x.by_columns)
 
 
-def to_codes(tiles: QuantizedTensor) -> QuantizedTensor:
-    """Rounded values as one byte each."""
-    if tiles.scale is None or tiles.data.dtype == FP8:
-        return tiles
-    return QuantizedTensor(
-        (_encode_op if torch.compiler.is_compiling() else _encode)(tiles.data, tiles.scale), tiles.scale
-    )
-
-
-def encode_rows(x: Tensor, power_of_two: bool) -> QuantizedTensor:
+def encode_rows(x: Tensor, format: Format, power_of_two: bool) -> QuantizedTensor:
     """The codes and scales of FP32 x's row tiles."""
-    return to_codes(QuantizedTensor(x, _scale(split(x, ROWS).abs(), power_of_two)[..., 0, :, 0]))
+    scale = _block_scales(split(x, block_of(format)).abs(), power_of_two)[..., 0, :, 0]
+    return to_codes(QuantizedTensor(x, scale, format, decoded=True))
 
 
-def values_of(tiles: QuantizedTensor) -> Tensor:
-    if tiles.scale is not None and tiles.data.dtype == torch.int8:
-        return mxfp4.unpack_mxfp4(tiles.data, tiles.scale)
-    if tiles.scale is None or tiles.data.dtype != FP8:
-        return tiles.data
-    return (_decode_op if torch.compiler.is_compiling() else _decode)(tiles.data, tiles.scale)
+def values_of(x: QuantizedTensor) -> Tensor:
+    """The values that x stands for: in FP32 if it holds codes, and otherwise its own data."""
+    if x.scale is None or x.decoded:
+        return x.data
+    if x.format.element == "e2m1":
+        return mxfp4.unpack_mxfp4(x.data, x.scale)
+    run = _decode_op if torch.compiler.is_compiling() else _decode
+    return run(x.data, x.scale, *block_of(x.format, x.by_columns))
+
+
+def _block_scales(magnitudes: Tensor, power_of_two: bool) -> Tensor:
+    """Scales [..., blocks down, 1, blocks across, 1], from absolute values that are `split` into blocks."""
+    amax = magnitudes
+    for dim in (-3, -1):
+        if amax.shape[dim] != 1:
+            amax = amax.amax(dim, keepdim=True)
+    return scale_for(amax, "e4m3", power_of_two)
 
 
 def _round(x: Tensor, rows: int, columns: int, power_of_two: bool) -> tuple[Tensor, Tensor]:
     if not power_of_two:
         exact = quantize(x.contiguous(), "e4m3", (rows, columns), power_of_two)
         return exact.dequantize(), exact.scale
+    # Dividing by a power of two changes no mantissa, so the values can be rounded where they are.
     blocks = split(x.float().contiguous(), (rows, columns))
-    sizes = blocks.abs()
-    scale = _scale(sizes, power_of_two)
-    rounded = _keep_bits(blocks, sizes, 3, (scale * 2.0**-6).clamp_min_(SMALLEST_SCALE))
-    return join(rounded, x.shape), scale[..., 0, :, 0]
+    magnitudes = blocks.abs()
+    scale = _block_scales(magnitudes, power_of_two)
+    smallest_normal = (scale * 2.0**-6).clamp_min_(SMALLEST_SCALE)
+    return join(_round_mantissa(blocks, magnitudes, 3, smallest_normal), x.shape), scale[..., 0, :, 0]
 
 
 def _round_to_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
     blocks = split(x.float().contiguous(), mxfp4.BLOCK)
-    sizes = blocks.abs()
-    scale, fp8_scale = mxfp4.scales_for(sizes.amax(-1)[..., 0, :])
-    return join(_keep_bits(blocks, sizes, 1, scale[..., None, :, None]), x.shape), fp8_scale
+    magnitudes = blocks.abs()
+    scale, fp8_scale = mxfp4.scales_for(magnitudes.amax(-1)[..., 0, :])
+    return join(_round_mantissa(blocks, magnitudes, 1, scale[..., None, :, None]), x.shape), fp8_scale
 
 
-def _keep_bits(x: Tensor, sizes: Tensor, bits: int, smallest_normal: Tensor) -> Tensor:
-    """Rounds to so many bits of mantissa, by adding a number that leaves FP32 room for no more. Overwrites |x|."""
-    sizes.view(torch.int32).bitwise_and_(EXPONENT_BITS)
-    sizes.clamp_min_(smallest_normal)
+def _round_mantissa(x: Tensor, magnitudes: Tensor, bits: int, smallest_normal: Tensor) -> Tensor:
+    """Rounds x to so many bits of mantissa, by adding and subtracting a number that leaves FP32 room for no more.
+
+    `magnitudes` is |x|, and is overwritten. Below `smallest_normal` the spacing stays fixed, as among subnormals.
+    """
+    magnitudes.view(torch.int32).bitwise_and_(EXPONENT_BITS)
+    magnitudes.clamp_min_(smallest_normal)
     large = 1.5 * 2.0 ** (23 - bits)
-    return torch.add(x, sizes, alpha=large).sub_(sizes, alpha=large)
+    return torch.add(x, magnitudes, alpha=large).sub_(magnitudes, alpha=large)
 
 
-def _blocks_under(x: Tensor, scale: Tensor) -> Tensor:
-    (m, k), (down, across) = x.shape[-2:], scale.shape[-2:]
-    return split(x, (1 if down == m else TILE, 1 if across == k else TILE))
+def _encode(x: Tensor, scale: Tensor, rows: int, columns: int) -> Tensor:
+    return join(split(x, (rows, columns)) / scale[..., None, :, None], x.shape).to(FP8)
 
 
-def _encode(x: Tensor, scale: Tensor) -> Tensor:
-    return join(_blocks_under(x, scale) / scale[..., None, :, None], x.shape).to(FP8)
-
-
-def _decode(codes: Tensor, scale: Tensor) -> Tensor:
+def _decode(codes: Tensor, scale: Tensor, rows: int, columns: int) -> Tensor:
     # Moved into an FP16, a code reads as its value / 256. A NaN code always comes with a NaN scale.
     bits = codes.view(torch.int8).to(torch.int16).mul_(128).bitwise_and_(~0x4000)
-    blocks = _blocks_under(bits.view(torch.float16).float(), scale)
+    blocks = split(bits.view(torch.float16).float(), (rows, columns))
     return join(blocks.mul_(scale[..., None, :, None] * 256), codes.shape)
 
 
@@ -100,5 +112,7 @@ def _opaque(function: Callable[..., Any]) -> Any:
     return op
 
 
-_round_op, _round_to_fp4_op = _opaque(_round), _opaque(_round_to_fp4)
-_encode_op, _decode_op = _opaque(_encode), _opaque(_decode)
+_round_op = _opaque(_round)
+_round_to_fp4_op = _opaque(_round_to_fp4)
+_encode_op = _opaque(_encode)
+_decode_op = _opaque(_decode)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from megatrain.model.builder import Builder
 from megatrain.precision import routed_experts
-from megatrain.precision.fused import Wire
+from megatrain.precision.transfer import Handover
 
 
 class Experts(nn.Module):
@@ -24,14 +24,13 @@ class Experts(nn.Module):
 
     def forward(
         self,
-        x: Tensor,
+        x: Tensor | Handover,
         expert_ids: Tensor,
         routing_weights: Tensor,
         assignments: int | None = None,
-        wire: Wire | None = None,
     ) -> Tensor:
         """For each token of x [T, d], the weighted sum of its experts [T, K]. See `routed_experts`."""
-        return routed_experts(x, expert_ids, routing_weights, self.gate_up_proj, self.down_proj, assignments, wire)
+        return routed_experts(x, expert_ids, routing_weights, self.gate_up_proj, self.down_proj, assignments)
 
 
 class ExpertExchange(Protocol):

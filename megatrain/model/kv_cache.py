@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import FP8, QuantizedTensor
 from megatrain.quant import pack_mxfp4, quantize, unpack_mxfp4
+from megatrain.recipes import FP8_TILES
 
 
 @dataclass
@@ -100,7 +101,7 @@ class TokenCache:
             pool[window.write] = part
             found.append(pool[read] if isinstance(read, slice) else pool.index_select(0, read))
         if self.format == "fp8":
-            return values_of(QuantizedTensor(found[0].view(FP8), found[1])).type_as(new)
+            return values_of(QuantizedTensor(found[0].view(FP8), found[1], FP8_TILES)).type_as(new)
         return (unpack_mxfp4(*found)[:, : self.width] if self.format == "fp4" else found[0]).type_as(new)
 
 

@@ -17,11 +17,13 @@ import torch.distributed as dist
 from megatrain.config import Config
 from megatrain.parallel.world import World, host_memory
 from megatrain.precision import Precision
-from megatrain.precision.backends import triton_obstacle
+from megatrain.precision.backends import gains_from_triton, triton_obstacle
 from megatrain.precision.choice import turn_off_tf32
 from megatrain.precision.selfcheck import Shapes, first_problem, kernel_checks, layer_checks, torch_checks
+from megatrain.recipes import RECIPES
 from megatrain.schema.precision import PrecisionConfig
 
+DIAGNOSED = tuple(name for name, recipe in RECIPES.items() if not recipe.qat)  # QAT runs another recipe's GEMMs
 PACKAGES = ("megatrain", "torch", "triton", "deepspeed", "transformer_engine")
 ON_GPU = Shapes(4096, 7168, 2048, 8, 8, ((7168, 2048),), (2048,), (1024, 192, 128))  # DeepSeek-V3's
 ON_CPU = Shapes(256, 256, 128, 4, 2, ((256, 128),), (128,), (128, 48, 32))
@@ -36,7 +38,7 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
     backends, left_out, kernels = {}, {}, {}
     if gpu:
         turn_off_tf32()
-    for recipe in ("fp32", "bf16", "fp8"):
+    for recipe in DIAGNOSED:
         for name, checks in _backends(recipe, shapes, device, config.precision if config else PrecisionConfig()):
             if obstacle := next(filter(None, world.gather(checks if isinstance(checks, str) else None)), None):
                 left_out[f"{name}, {recipe}"] = obstacle
@@ -57,7 +59,7 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
         "backends": backends,
         "left_out": left_out,
         "kernels": kernels,
-        "matmul_tflops": {recipe: _product_rate(rows) for recipe, rows in kernels.items()},
+        "matmul_tflops": {recipe: _gemm_rate(rows) for recipe, rows in kernels.items()},
         "memory_gb_per_s": 2 * copied.nbytes / seconds / 1e9,
         "collectives_gb_per_s": _collectives(world),
     }
@@ -66,13 +68,14 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
 def _backends(recipe: str, shapes: Shapes, device: torch.device, asked: PrecisionConfig) -> Iterator[tuple[str, Any]]:
     """Those that `auto` would consider, and the one that the config names: its checks, or why it cannot run here."""
     plain, triton = (asked.replace(recipe=recipe, backend=name) for name in ("torch", "triton"))
-    named = asked.backend if recipe == asked.recipe else None
-    considered = device.type == "cuda" and recipe != "fp32"
+    formats = plain.formats
+    named = asked.backend if formats == asked.formats else None
+    considered = device.type == "cuda" and gains_from_triton(formats)
     yield "torch", lambda: torch_checks(Precision(plain, device), shapes)
     if considered or named == "triton":
-        obstacle = None if named == "triton" else triton_obstacle(device, recipe == "fp8")
+        obstacle = None if named == "triton" else triton_obstacle(device, formats)
         yield "triton", obstacle or (lambda: kernel_checks(Precision(triton, device), shapes))
-    if named == "transformer_engine" or (considered and recipe == "fp8" and find_spec("transformer_engine")):
+    if named == "transformer_engine" or (considered and formats.transformer_engine and find_spec("transformer_engine")):
         from megatrain.precision import transformer_engine
 
         obstacle = None if named == "transformer_engine" else transformer_engine.obstacle(device)
@@ -99,8 +102,8 @@ def _slowest(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return rows[rank] | {"error": error, "slowest_rank": rank}
 
 
-def _product_rate(rows: list[dict[str, Any]]) -> float:
-    """Over the products of a step, dense and routed, forward and backward, in equal parts."""
+def _gemm_rate(rows: list[dict[str, Any]]) -> float:
+    """Over the GEMMs of a step, dense and routed, forward and backward, in equal parts."""
     rates = [row["rate"] for row in rows if row["unit"] == "TFLOP/s" and "accumulated" not in row["name"]]
     return len(rates) / sum(1 / rate for rate in rates)
 

@@ -17,9 +17,9 @@ import torch
 from megatrain.config import Config, ModelConfig
 from megatrain.errors import UserError
 from megatrain.precision import selfcheck
-from megatrain.precision.backends import TRY_AUTO, cannot_run, triton_obstacle
-from megatrain.precision.recipe import Precision
+from megatrain.precision.backends import TRY_AUTO, cannot_run, gains_from_triton, triton_obstacle
 from megatrain.precision.selfcheck import Check, Shapes, first_problem, kernel_checks, layer_checks, torch_checks
+from megatrain.precision.state import Precision
 from megatrain.schema.precision import PrecisionConfig
 
 Gather = Callable[[Any], list[Any]]
@@ -86,9 +86,10 @@ class _Choice:
         plain, triton = self.asked.replace(backend="torch"), self.asked.replace(backend="triton")
         definition = Precision(plain, device)
         self._passes("torch", lambda: torch_checks(definition, shapes), needed=True)
-        if named != "triton" and (named == "torch" or not accelerates(device) or self.asked.recipe == "fp32"):
+        considered = named != "torch" and accelerates(device) and gains_from_triton(definition.recipe)
+        if not (named == "triton" or considered):
             return plain
-        if obstacle := self._on_any_rank(triton_obstacle(device, definition.fp8)):
+        if obstacle := self._on_any_rank(triton_obstacle(device, definition.recipe)):
             if named == "triton":
                 raise cannot_run("triton", obstacle)
             self.notes.append(f"WARNING: running {self.asked.recipe} slowly, in plain torch, because {obstacle}")
@@ -100,7 +101,7 @@ class _Choice:
         """Its layers on top of these kernels, if it is wanted and works. Under `auto` it gets no experts."""
         named, shapes = self.asked.backend == "transformer_engine", self.shapes
         # Under torch.compile each of its layers would break the graph, so there it runs only when named.
-        wanted = self.asked.backend == "auto" and self.asked.recipe == "fp8" and not config.train.compile
+        wanted = self.asked.backend == "auto" and self.asked.formats.transformer_engine and not config.train.compile
         if not (named or (wanted and any(self.gather(find_spec("transformer_engine") is not None)))):
             return None
         from megatrain.precision import transformer_engine  # it imports the compiler, which takes a second

@@ -1,174 +1,222 @@
-"""Forward and backward of a linear layer and of a SwiGLU MLP, dense or routed, written in the kernels' operations.
+"""The forward and backward passes of a linear layer and of a SwiGLU MLP, dense or routed.
 
-No weight is saved for backward: sharding may have freed it, so backward asks the layer again.
+A linear layer with input x [T, K] and weight W [N, K] costs three GEMMs. The block sizes are those of the `fp8` recipe:
+
+    GEMM      Computes                    Sums over   Left operand               Right operand
+    forward   y  [T, N] = x    @ W.T      K           x in row tiles, 1 × 128    W in blocks, 128 × 128
+    dgrad     dx [T, K] = dy   @ W        N           dy in row tiles            W in the same blocks
+    wgrad     dW [N, K] = dy.T @ x        T           dy in column tiles         x in column tiles, 128 × 1
+
+Tensor cores multiply bare codes, so a scale can only be applied to a finished partial sum. The values that share a
+scale must therefore lie along the dimension that is summed over. Forward and dgrad sum along a token's row, and wgrad
+sums down the columns, over tokens. So x and dy are each quantised twice, while a weight's square blocks serve both of
+its GEMMs. y and dx come out in BF16, and dW in FP32. An unquantised recipe takes the same path, without scales.
+
+An MLP is two such layers with SwiGLU between them. Routed experts are the same MLP on rows that are sorted by expert:
+`permute` copies each token to its experts' rows, each GEMM is grouped, SwiGLU also applies the routing weight, and
+`combine` sums each token's rows.
+
+Backward keeps as little as gives x's column tiles: those tiles themselves; or, after a fused RMSNorm, the norm's input,
+which its own gradient needs anyway; or, for experts, each token's row tiles, once. An MLP also keeps [gate, up],
+quantised, and recomputes SwiGLU. No weight is saved: sharding may have freed it, so backward asks the layer again.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.operands import Groups, Operand, QuantizedTensor, sort_by_expert
+from megatrain.kernels.groups import Groups, HostGroups
+from megatrain.kernels.operands import Operand, QuantizedTensor
+from megatrain.precision.interfaces import LinearLayer, NormLayer
+from megatrain.precision.transfer import Handover
+from megatrain.recipes import Format
 
-if TYPE_CHECKING:
-    from megatrain.precision.layers import Linear, RMSNorm
-
-Saved = tuple[Tensor | None, Tensor | None]
-
-
-class Wire:
-    """FP8 rows from another rank, tokens in forward and then their gradients, that go to the experts as they came.
-
-    Autograd carries only a stand-in of their shape, so no BF16 copy is written to be quantised again.
-    """
-
-    def __init__(self) -> None:
-        self.rows: list[QuantizedTensor] = []
+SavedInput = tuple[Any, Any]
+"""What backward keeps of a layer's input: (x, 1 / RMS) after a fused norm, and otherwise (codes, scales)."""
 
 
 class FusedLayers:
-    """The seam for a back end that runs whole layers: override any of these and set `Precision.layers`."""
+    """Runs whole layers on our kernels. Another back end overrides any of these, and is set as `Precision.layers`."""
 
     takes_experts = False
-    """Set by a back end that runs the experts itself, and so reads no `Wire`."""
+    """Set by a back end that runs the experts itself, and so needs tokens from other ranks as plain tensors."""
 
-    def linear(self, x: Tensor, layer: Linear, norm: RMSNorm | None) -> Tensor:
+    def linear(self, x: Tensor, layer: LinearLayer, norm: NormLayer | None) -> Tensor:
+        """norm(x) @ weight.T, for x [T, K]."""
         gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
         if torch.is_grad_enabled():
             return _Linear.apply(x, gain, layer.weight, layer, eps)
-        return _product(layer, _read_input(layer, x, gain, eps, None, False)[0], None, False)
+        rows, _ = _quantize_input(layer, x, gain, eps, None, False)
+        return _forward_gemm(layer, rows, None, False)
 
-    def mlp(self, x: Tensor, gate_up: Linear, down: Linear, norm: RMSNorm | None) -> Tensor:
+    def mlp(self, x: Tensor, gate_up: LinearLayer, down: LinearLayer, norm: NormLayer | None) -> Tensor:
+        """The SwiGLU MLP of norm(x), for x [T, d]."""
         gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
         if torch.is_grad_enabled():
-            return _Mlp.apply(x, gain, None, gate_up.weight, down.weight, gate_up, down, eps, None, None)
-        return _mlp(x, gain, None, gate_up, down, eps, None, False)[0]
+            return _Mlp.apply(x, gain, None, gate_up.weight, down.weight, gate_up, down, eps, None)
+        return _mlp_forward(x, gain, None, gate_up, down, eps, None, False)[0]
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Linear, down: Linear, assignments: int
+        self,
+        x: Tensor | Handover,
+        expert_ids: Tensor,
+        routing_weights: Tensor,
+        gate_up: LinearLayer,
+        down: LinearLayer,
+        assignments: int,
     ) -> Tensor:
-        return fused_experts(x, ids, weights, gate_up, down, assignments, None)
-
-
-def fused_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Linear, down: Linear, assignments: int, wire: Wire | None
-) -> Tensor:
-    backward = torch.is_grad_enabled()
-    groups = sort_by_expert(ids, gate_up.experts, assignments, gate_up.kernels.alignment(backward))
-    if backward:
-        return _Mlp.apply(x, None, weights, gate_up.weight, down.weight, gate_up, down, 0.0, groups, wire)
-    return _mlp(x, None, weights, gate_up, down, 0.0, groups, False, wire)[0]
+        """See `routed_experts`."""
+        backward = torch.is_grad_enabled()
+        groups = gate_up.kernels.group(expert_ids, gate_up.experts, assignments, backward)
+        if backward:
+            return _Mlp.apply(x, None, routing_weights, gate_up.weight, down.weight, gate_up, down, 0.0, groups)
+        return _mlp_forward(x, None, routing_weights, gate_up, down, 0.0, groups, False)[0]
 
 
 def rms_norm(kernels: TorchKernels, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return _Norm.apply(x, gain, eps, kernels) if torch.is_grad_enabled() else kernels.norm(x, gain, eps)[0].data
+    """RMSNorm of x [T, d] by itself, on unquantised `kernels`."""
+    if torch.is_grad_enabled():
+        return _Norm.apply(x, gain, eps, kernels)
+    return kernels.norm(x, gain, eps)[0].data
 
 
-def _present(tiles: QuantizedTensor | None) -> QuantizedTensor:
-    assert tiles is not None
-    return tiles
+# The three GEMMs
 
 
-def _cast(layer: Linear, x: Tensor, rows: bool, columns: bool, wire: Wire | None = None) -> Operand:
-    if wire is not None:
-        return Operand(wire.rows.pop(), None)
+def _forward_gemm(layer: LinearLayer, x: QuantizedTensor, groups: Groups | HostGroups | None, backward: bool) -> Tensor:
+    weight = layer.precision.working_copy(layer, backward).rows
+    assert weight is not None
+    return layer.kernels.gemm(x, weight, groups)
+
+
+def _dgrad(layer: LinearLayer, grad: Operand, groups: Groups | None) -> Tensor:
+    weight = layer.precision.working_copy(layer, backward=True).columns
+    assert weight is not None and grad.rows is not None
+    return layer.kernels.gemm(grad.rows, weight, groups, transposed=True)
+
+
+def _wgrad(
+    layer: LinearLayer, weight: Tensor, grad: Operand, x: QuantizedTensor, groups: Groups | None
+) -> Tensor | None:
+    """Gives what autograd gets. The GEMM may add straight into `weight.grad`, or be queued to run later."""
+    grad_columns = grad.columns  # a queued GEMM must not keep the row tiles alive
+    assert grad_columns is not None
+
+    def wgrad(out: Tensor, accumulate: bool) -> None:
+        layer.kernels.weight_gradient(layer.by_expert(out), grad_columns, x, groups, accumulate)
+
+    return layer.precision.deliver_gradient(weight, wgrad)
+
+
+# Their operands
+
+
+def _quantize(layer: LinearLayer, x: Tensor | Handover, format: Format, rows: bool, columns: bool) -> Operand:
+    """An input or a gradient in the tilings asked for. What comes from another rank is row tiles already."""
+    if isinstance(x, Handover):
+        return Operand(x.take(), None)
     watched = layer.precision.watches(layer)
-    operand = layer.kernels.cast(QuantizedTensor(x), rows or watched, columns)
+    operand = layer.kernels.cast(x, format, rows or watched, columns)
     if watched:
-        layer.precision.count_underflow(layer, x, _present(operand.rows))
+        assert operand.rows is not None
+        layer.precision.count_underflow(layer, x, operand.rows)
     return operand
 
 
-def _read_input(
-    layer: Linear,
-    x: Tensor,
+def _quantize_input(
+    layer: LinearLayer,
+    x: Tensor | Handover,
     gain: Tensor | None,
     eps: float,
-    groups: Groups | None,
+    groups: Groups | HostGroups | None,
     backward: bool,
-    wire: Wire | None = None,
-) -> tuple[QuantizedTensor, Saved]:
-    """Row tiles for the first product, and the least from which `_input_columns` can give column tiles."""
+) -> tuple[QuantizedTensor, SavedInput]:
+    """Row tiles of norm(x) for the forward GEMM, and the least from which `_input_columns` can give column tiles."""
     kernels = layer.kernels
     if gain is not None:  # the norm's own gradient needs x, so nothing else is kept
-        rows, rstd = kernels.norm(x, gain, eps)
+        assert isinstance(x, Tensor)
+        normed, rstd = kernels.norm(x, gain, eps)
         if layer.precision.watches(layer):
-            layer.precision.count_underflow(layer, layer.precision.plain_kernels.norm(x, gain, eps)[0].data, rows)
-        return rows, (x, rstd)
-    operand = _cast(layer, x, True, backward and groups is None, wire)
-    rows, kept = _present(operand.rows), operand.columns
+            layer.precision.count_underflow(layer, layer.precision.plain_kernels.norm(x, gain, eps)[0].data, normed)
+        return normed, (x, rstd)
+    rows, kept = _quantize(layer, x, kernels.recipe.activations, True, backward and groups is None)
     if groups is not None:  # each token is quantised and kept once, however many experts it visits
-        rows, kept = _present(kernels.cast(rows, groups=groups).rows), rows
+        assert rows is not None
+        kept = rows
+        rows = kernels.permute(kept, groups).rows
+    assert rows is not None
     if not backward:
         return rows, (None, None)
-    data, scale = kernels.keep(_present(kept))
-    return rows, (data, scale)
+    assert kept is not None
+    kept = kernels.keep(kept)
+    return rows, (kept.data, kept.scale)
 
 
-def _input_columns(layer: Linear, saved: Any, gain: Tensor | None, groups: Groups | None) -> QuantizedTensor:
+def _input_columns(
+    layer: LinearLayer, saved: SavedInput, gain: Tensor | None, groups: Groups | None
+) -> QuantizedTensor:
+    """Column tiles of the layer's input, for wgrad."""
+    kernels = layer.kernels
     if gain is not None:
-        return layer.kernels.norm_columns(saved[0], gain, saved[1])
+        x, rstd = saved
+        return kernels.norm_columns(x, gain, rstd)
+    codes, scale = saved
+    if groups is None:
+        return QuantizedTensor(codes, scale, kernels.recipe.activations, by_columns=True)
+    columns = kernels.permute(QuantizedTensor(codes, scale, kernels.recipe.activations), groups, False, True).columns
+    assert columns is not None
+    return columns
+
+
+def _input_gradients(
+    layer: LinearLayer, grad: Operand, saved: SavedInput, gain: Tensor | None, groups: Groups | None
+) -> tuple[Tensor, Tensor | None]:
+    """dgrad, then back through `_quantize_input`: the gradients of x and of the norm's gain."""
+    x_grad = _dgrad(layer, grad, groups)
+    if gain is not None:
+        x, rstd = saved
+        return layer.kernels.norm_backward(x_grad, x, gain, rstd)
     if groups is not None:
-        return _present(layer.kernels.cast(QuantizedTensor(*saved), False, True, groups).columns)
-    return QuantizedTensor(*saved)
+        x_grad = layer.kernels.combine(x_grad, groups)
+    return x_grad, None
 
 
-def _product(layer: Linear, x: QuantizedTensor, groups: Groups | None, backward: bool) -> Tensor:
-    return layer.kernels.product(x, _present(layer.precision.working_copy(layer, backward).rows), groups)
+# The passes
 
 
-def _input_gradient(layer: Linear, grad: Operand, groups: Groups | None) -> Tensor:
-    weight = _present(layer.precision.working_copy(layer, backward=True).columns)
-    return layer.kernels.product(_present(grad.rows), weight, groups, transposed=True)
-
-
-def _weight_gradient(
-    layer: Linear, weight: Tensor, grad: Operand, x: QuantizedTensor, groups: Groups | None
-) -> Tensor | None:
-    columns = _present(grad.columns)
-
-    def product(out: Tensor, accumulate: bool) -> None:
-        layer.kernels.weight_gradient(layer.by_expert(out), columns, x, groups, accumulate)
-
-    return layer.precision.deliver_gradient(weight, product)
-
-
-def _leave(layer: Linear, grad: Operand, saved: Any, gain: Tensor | None, groups: Groups | None) -> Saved:
-    """Back through the first product and `_read_input`: the gradients of x and of the norm's gain."""
-    x_grad = _input_gradient(layer, grad, groups)
-    if gain is not None:
-        return layer.kernels.norm_backward(x_grad, saved[0], gain, saved[1])
-    return x_grad if groups is None else layer.kernels.combine(x_grad, groups), None
-
-
-def _live(groups: Groups | None) -> Tensor | None:
-    return None if groups is None else groups.slot_of_row >= 0
-
-
-def _mlp(
-    x: Tensor,
+def _mlp_forward(
+    x: Tensor | Handover,
     gain: Tensor | None,
-    weights: Tensor | None,
-    gate_up: Linear,
-    down: Linear,
+    routing_weights: Tensor | None,
+    gate_up: LinearLayer,
+    down: LinearLayer,
     eps: float,
-    groups: Groups | None,
+    groups: Groups | HostGroups | None,
     backward: bool,
-    wire: Wire | None = None,
-) -> tuple[Tensor, Saved, QuantizedTensor | None]:
+) -> tuple[Tensor, SavedInput, QuantizedTensor | None]:
+    """The MLP's output, and what backward keeps of x and of h = [gate, up]."""
     precision, kernels = down.precision, down.kernels
-    rows, saved = _read_input(gate_up, x, gain, eps, groups, backward, wire)
-    h = _product(gate_up, rows, groups, backward)
-    rows, kept = kernels.swiglu(h, weights, groups, backward)
+    rows, saved = _quantize_input(gate_up, x, gain, eps, groups, backward)
+    h = _forward_gemm(gate_up, rows, groups, backward)
+    rows, kept = kernels.swiglu(h, routing_weights, groups, backward)
     if precision.watches(down):
-        exact = precision.plain_kernels.swiglu(h, weights, groups, False)[0]
-        precision.count_underflow(down, exact.data, rows, _live(groups))
+        exact = precision.plain_kernels.swiglu(h, routing_weights, groups, False)[0]
+        precision.count_underflow(down, exact.data, rows, _live_rows(groups))
     del h
-    y = _product(down, rows, groups, backward)
-    return y if groups is None else kernels.combine(y, groups), saved, kept
+    y = _forward_gemm(down, rows, groups, backward)
+    if groups is not None:
+        y = kernels.combine(y, groups)
+    if isinstance(x, Handover):
+        x.put(y)
+        y = y.new_empty(0)
+    return y, saved, kept
+
+
+def _live_rows(groups: Groups | HostGroups | None) -> Tensor | None:
+    """Which sorted rows are not padding, if there is any."""
+    return groups.slot_of_row >= 0 if isinstance(groups, Groups) else None
 
 
 def _output(y: Tensor) -> Tensor:
@@ -190,72 +238,85 @@ class _Norm(torch.autograd.Function):
 
 
 class _Linear(torch.autograd.Function):
+    """`weight` is an argument only so that autograd knows of it. The GEMMs read the layer's working copy."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor | None, weight: Tensor, layer: Linear, eps: float) -> Tensor:
-        rows, saved = _read_input(layer, x, gain, eps, None, weight.requires_grad)
+    def forward(ctx: Any, x: Tensor, gain: Tensor | None, weight: Tensor, layer: LinearLayer, eps: float) -> Tensor:
+        rows, saved = _quantize_input(layer, x, gain, eps, None, weight.requires_grad)
         ctx.save_for_backward(gain, *saved)
         ctx.layer, ctx.weight = layer, weight
-        return _output(_product(layer, rows, None, True))
+        return _output(_forward_gemm(layer, rows, None, True))
 
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
-        layer, (gain, *saved) = ctx.layer, ctx.saved_tensors
-        to_input, to_weight = ctx.needs_input_grad[0] or ctx.needs_input_grad[1], ctx.needs_input_grad[2]
-        grad = _cast(layer, y_grad, to_input, to_weight)
-        x_grad, gain_grad = _leave(layer, grad, saved, gain, None) if to_input else (None, None)
-        weight_grad = None
-        if to_weight:
-            weight_grad = _weight_gradient(layer, ctx.weight, grad, _input_columns(layer, saved, gain, None), None)
+        layer = ctx.layer
+        gain, *saved = ctx.saved_tensors
+        needs_dgrad = ctx.needs_input_grad[0] or ctx.needs_input_grad[1]
+        needs_wgrad = ctx.needs_input_grad[2]
+        grad = _quantize(layer, y_grad, layer.kernels.recipe.gradients, needs_dgrad, needs_wgrad)
+        x_grad = gain_grad = weight_grad = None
+        if needs_dgrad:
+            x_grad, gain_grad = _input_gradients(layer, grad, saved, gain, None)
+        if needs_wgrad:
+            weight_grad = _wgrad(layer, ctx.weight, grad, _input_columns(layer, saved, gain, None), None)
         return x_grad, gain_grad, weight_grad, None, None
 
 
 class _Mlp(torch.autograd.Function):
+    """A dense MLP, which may have a norm's `gain`; or routed experts, which have `routing_weights` and `groups`."""
+
     @staticmethod
     def forward(
         ctx: Any,
-        x: Tensor,
+        x: Tensor | Handover,
         gain: Tensor | None,
-        weights: Tensor | None,
+        routing_weights: Tensor | None,
         gate_up_weight: Tensor,
         down_weight: Tensor,
-        gate_up: Linear,
-        down: Linear,
+        gate_up: LinearLayer,
+        down: LinearLayer,
         eps: float,
         groups: Groups | None,
-        wire: Wire | None,
     ) -> Tensor:
-        y, saved, h = _mlp(x, gain, weights, gate_up, down, eps, groups, True, wire)
-        ctx.wire = wire
-        ctx.save_for_backward(gain, weights, *saved, *_present(h), *(groups or ()))
-        ctx.gate_up, ctx.down, ctx.gate_up_weight, ctx.down_weight = gate_up, down, gate_up_weight, down_weight
+        y, saved, h = _mlp_forward(x, gain, routing_weights, gate_up, down, eps, groups, True)
+        assert h is not None
+        ctx.save_for_backward(gain, routing_weights, h.data, h.scale, *saved, *(groups or ()))
+        ctx.gate_up, ctx.gate_up_weight = gate_up, gate_up_weight
+        ctx.down, ctx.down_weight = down, down_weight
+        ctx.handover = x if isinstance(x, Handover) else None
         return _output(y)
 
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate_up, down, needs = ctx.gate_up, ctx.down, ctx.needs_input_grad
+        gate_up, down, handover = ctx.gate_up, ctx.down, ctx.handover
         precision, kernels = down.precision, down.kernels
-        gain, weights, x, x_scale, h, h_scale, *layout = ctx.saved_tensors
+        gain, routing_weights, h_data, h_scale, x_data, x_scale, *layout = ctx.saved_tensors
+        h, saved = QuantizedTensor(h_data, h_scale, kernels.recipe.activations), (x_data, x_scale)
         groups = Groups(*layout) if layout else None
+        needs_dgrad = ctx.needs_input_grad[0] or ctx.needs_input_grad[1] or handover is not None
+        gate_up_trains, down_trains = ctx.needs_input_grad[3], ctx.needs_input_grad[4]
+        x_grad = gain_grad = gate_up_grad = down_grad = None
 
-        grad = _cast(down, y_grad, True, needs[4] and groups is None, ctx.wire)
+        source = y_grad if handover is None else handover
+        grad = _quantize(down, source, kernels.recipe.gradients, True, down_trains and groups is None)
         if groups is not None:
-            grad = kernels.cast(_present(grad.rows), True, needs[4], groups)
-        hidden_grad = _input_gradient(down, grad, groups)
-        h_grad, hidden, weights_grad = kernels.swiglu_backward(
-            hidden_grad, QuantizedTensor(h, h_scale), weights, groups
-        )
+            grad = kernels.permute(grad.rows, groups, True, down_trains)
+        hidden_grad = _dgrad(down, grad, groups)
+        h_grad, hidden, routing_grad = kernels.swiglu_backward(hidden_grad, h, routing_weights, groups)
         if precision.watches(gate_up):
-            exact = precision.plain_kernels.swiglu_backward(hidden_grad, QuantizedTensor(h, h_scale), weights, groups)[
-                0
-            ]
-            precision.count_underflow(gate_up, exact.rows.data, h_grad.rows, _live(groups))
-        down_grad = _weight_gradient(down, ctx.down_weight, grad, hidden, groups) if needs[4] else None
+            exact = precision.plain_kernels.swiglu_backward(hidden_grad, h, routing_weights, groups)[0]
+            precision.count_underflow(gate_up, exact.rows.data, h_grad.rows, _live_rows(groups))
+        if down_trains:
+            down_grad = _wgrad(down, ctx.down_weight, grad, hidden, groups)
         del grad, hidden_grad, hidden
 
-        gate_up_grad = None
-        if needs[3]:
-            columns = _input_columns(gate_up, (x, x_scale), gain, groups)
-            gate_up_grad = _weight_gradient(gate_up, ctx.gate_up_weight, h_grad, columns, groups)
+        if gate_up_trains:
+            columns = _input_columns(gate_up, saved, gain, groups)
+            gate_up_grad = _wgrad(gate_up, ctx.gate_up_weight, h_grad, columns, groups)
             del columns
-        x_grad, gain_grad = _leave(gate_up, h_grad, (x, x_scale), gain, groups) if any(needs[:2]) else (None, None)
-        return x_grad, gain_grad, weights_grad, gate_up_grad, down_grad, None, None, None, None, None
+        if needs_dgrad:
+            x_grad, gain_grad = _input_gradients(gate_up, h_grad, saved, gain, groups)
+        if handover is not None:
+            handover.put(x_grad)
+            x_grad = None
+        return x_grad, gain_grad, routing_grad, gate_up_grad, down_grad, None, None, None, None

@@ -1,4 +1,8 @@
-"""The layers that the model is built from. They hold FP32 weights; the recipe's back end runs them."""
+"""The layers that a model is built from: RMSNorm, linear layers, the SwiGLU MLP and routed experts.
+
+They hold FP32 master weights, and leave the arithmetic to their `Precision`, so every recipe and back end comes with
+them. A norm that is passed to the layer after it is fused with that layer's quantisation.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -6,12 +10,19 @@ from torch import Tensor, nn
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import Operand
-from megatrain.precision.fused import Wire, fused_experts, rms_norm
-from megatrain.precision.recipe import Precision
+from megatrain.precision.fused import rms_norm
+from megatrain.precision.state import Precision
+from megatrain.precision.transfer import Handover
+from megatrain.recipes import RECIPES
+
+_PLAIN_TORCH = TorchKernels(RECIPES["fp32"])  # its norm keeps the input's dtype, whatever that is
 
 
 class RMSNorm(nn.Module):
-    """Computes in FP32, and saves only its input and one number a row. With `precision` it uses that back end."""
+    """Normalises the last dimension in FP32, and saves only its input and one number a row for backward.
+
+    It runs on the back end of `precision`, if one is given and x has its dtype, and otherwise in plain torch.
+    """
 
     def __init__(self, size: int, eps: float, precision: Precision | None = None) -> None:
         super().__init__()
@@ -21,15 +32,16 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
             return self.forward(x.reshape(-1, x.shape[-1])).view(x.shape)
-        ours = self.precision is not None and x.dtype == self.precision.dtype
-        kernels = self.precision.plain_kernels if self.precision and ours else TorchKernels(x.dtype)
-        return rms_norm(kernels, x, self.weight, self.eps)
+        if self.precision is not None and x.dtype == self.precision.dtype:
+            return rms_norm(self.precision.plain_kernels, x, self.weight, self.eps)
+        return rms_norm(_PLAIN_TORCH, x, self.weight, self.eps)
 
 
 class Linear(nn.Module):
-    """A linear layer without bias, or one for each expert, stacked by rows. A `protected` layer is never FP8.
+    """A linear layer without bias. With `experts`, one for each routed expert, stacked by rows: [E * out, in].
 
-    Sharding replaces `weight` and `experts`, so every size is read from those two at each call.
+    A `protected` layer is never quantised. Sharding replaces `weight` and `experts`, so every size is read from those
+    two at each call.
     """
 
     def __init__(
@@ -41,13 +53,19 @@ class Linear(nn.Module):
         protected: bool = False,
     ) -> None:
         super().__init__()
-        self.precision, self.experts, self.protected, self.routed = precision, experts or 1, protected, bool(experts)
+        self.precision = precision
+        self.experts = experts or 1
+        self.routed = bool(experts)
+        self.protected = protected
         self.weight = nn.Parameter(torch.empty(self.experts * out_features, in_features, dtype=torch.float32))
         self.name = "linear"
+        """The model sets it to the layer's path, under which underflow is reported."""
         self.pinned: Operand | None = None
+        """The working copy that compiled code, or a frozen model, reads."""
 
     @property
     def kernels(self) -> TorchKernels:
+        """The operations in this layer's formats."""
         return self.precision.plain_kernels if self.protected else self.precision.kernels
 
     def by_expert(self, matrix: Tensor) -> Tensor:
@@ -55,18 +73,18 @@ class Linear(nn.Module):
         return matrix.view(self.experts, matrix.shape[0] // self.experts, matrix.shape[1])
 
     def cast_weight(self, backward: bool) -> Operand:
-        return self.kernels.cast_weight(
-            self.by_expert(self.weight.detach()), backward, self.routed and self.precision.fp4
-        )
+        """A new working copy of the weight. `Precision.working_copy` calls this, and keeps the result."""
+        return self.kernels.cast_weight(self.by_expert(self.weight.detach()), backward, self.routed)
 
     def forward(self, x: Tensor, norm: RMSNorm | None = None) -> Tensor:
-        """norm(x) @ weight.T"""
+        """norm(x) @ weight.T, from [..., in] to [..., out]."""
         if x.ndim != 2:
             return self.forward(x.reshape(-1, x.shape[-1]), norm).view(*x.shape[:-1], self.weight.shape[0])
-        return self.precision.layers.linear(x.to(self.precision.dtype), self, norm)
+        precision = self.precision
+        return precision.layers.linear(x if x.dtype == precision.dtype else x.to(precision.dtype), self, norm)
 
     def dequantized(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The weight as the forward product sees it; by default in whichever dtype needs no conversion."""
+        """The weight's values as the forward GEMM sees them; by default in whichever dtype needs no conversion."""
         rows = self.precision.working_copy(self, backward=False).rows
         assert rows is not None
         values = values_of(rows).flatten(0, 1)
@@ -77,26 +95,27 @@ class Linear(nn.Module):
 
 
 def swiglu_mlp(x: Tensor, gate_up: Linear, down: Linear, norm: RMSNorm | None = None) -> Tensor:
-    """down(silu(gate) * up) for x [T, d]. The rows of `gate_up` are [gate; up]."""
+    """down(silu(gate) * up), where [gate, up] = gate_up(norm(x)), for x [T, d]."""
     precision = gate_up.precision
-    return precision.layers.mlp(x.to(precision.dtype), gate_up, down, norm)
+    return precision.layers.mlp(x if x.dtype == precision.dtype else x.to(precision.dtype), gate_up, down, norm)
 
 
 def routed_experts(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
+    x: Tensor | Handover,
+    expert_ids: Tensor,
+    routing_weights: Tensor,
     gate_up: Linear,
     down: Linear,
     assignments: int | None = None,
-    wire: Wire | None = None,
 ) -> Tensor:
-    """The sum over k of weights[t, k] * expert[ids[t, k]](x[t]), dropping no token.
+    """[T, d]: the sum over k of routing_weights[t, k] * expert[expert_ids[t, k]](x[t]). No token is dropped.
 
-    An id of -1 marks a slot whose expert is elsewhere. `assignments` bounds the other slots, and sizes the buffers.
+    An id of -1 marks a slot whose expert is on another rank. `assignments` bounds the number of other slots, and sizes
+    the buffers. If x is a `Handover`, the tokens come from it and the sums go to it, and the result is empty.
     """
     precision = gate_up.precision
-    bound = ids.numel() if assignments is None else assignments
-    if wire is not None:
-        return fused_experts(x, ids, weights.float(), gate_up, down, bound, wire)
-    return precision.layers.experts(x.to(precision.dtype), ids, weights.float(), gate_up, down, bound)
+    if isinstance(x, Tensor) and x.dtype != precision.dtype:
+        x = x.to(precision.dtype)
+    if assignments is None:
+        assignments = expert_ids.numel()
+    return precision.layers.experts(x, expert_ids, routing_weights.float(), gate_up, down, assignments)

@@ -15,7 +15,7 @@ from megatrain.kernels.cases import Case, cases
 from megatrain.kernels.torch_private import is_traced
 from megatrain.precision.head import head_loss
 from megatrain.precision.layers import Linear, RMSNorm, routed_experts, swiglu_mlp
-from megatrain.precision.recipe import Precision
+from megatrain.precision.state import Precision
 
 MOST_EXPERTS, MOST_TOKENS, MOST_TOKENS_INTERPRETED, LONGEST_SEQUENCE = 8, 4096, 150, 1024
 
@@ -105,7 +105,7 @@ def kernel_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
 def layer_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
     """Whole layers. In an FP8 MLP each rounding that tips moves the next; a misplaced scale gives errors near 1."""
     d, tight = shapes.hidden, 1e-4 if precision.dtype == torch.float32 else 2e-2
-    loose = 8e-2 if precision.fp8 else tight
+    loose = 8e-2 if precision.recipe.quantized else tight
     definition = Precision(precision.config.replace(backend="torch"), precision.device)
 
     def check(name: str, tolerance: float, sizes: list[tuple[int, int]], experts: int = 0) -> Check:

@@ -1,7 +1,7 @@
 """FP8 layers on Transformer Engine's `Linear` and `GroupedLinear`. This is the one module that calls it.
 
 Its modules own no weight and no gradient here. They are lent our FP32 masters for the length of a call, and the
-buffer of the FP32 gradient for the length of its product, so sharding and checkpoints never see them.
+buffer of the FP32 gradient for the length of its GEMM, so sharding and checkpoints never see them.
 """
 
 from collections import deque
@@ -16,11 +16,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.operands import TILE, Groups, QuantizedTensor, sort_by_expert
+from megatrain.kernels.groups import Groups, sort_by_expert
+from megatrain.kernels.operands import QuantizedTensor
 from megatrain.precision.fused import FusedLayers
-from megatrain.precision.layers import Linear, RMSNorm
-from megatrain.precision.recipe import Precision
+from megatrain.precision.interfaces import LinearLayer, NormLayer
+from megatrain.precision.state import Precision
+from megatrain.precision.transfer import Handover
 from megatrain.schema.precision import PrecisionConfig
+from megatrain.spec.sizes import TILE
 
 
 def fits(*sizes: int) -> bool:
@@ -40,7 +43,7 @@ def obstacle(device: torch.device) -> str | None:
 
 
 class TransformerEnginePrecision(Precision):
-    """Dense layers, and with `experts` those too. Unless it `keeps_weights`, no FP8 weight outlives its product."""
+    """Dense layers, and with `experts` those too. Unless it `keeps_weights`, no FP8 weight outlives its GEMM."""
 
     def __init__(self, config: PrecisionConfig, device: torch.device, experts: bool, keeps_weights: bool) -> None:
         super().__init__(config, device)
@@ -48,9 +51,9 @@ class TransformerEnginePrecision(Precision):
             raise ImportError("it is not installed: pip install --no-build-isolation 'megatrain[transformer-engine]'")
         self.te = import_module("transformer_engine.pytorch")
         recipes = import_module("transformer_engine.common.recipe")
-        self.recipe = recipes.Float8BlockScaling(use_f32_scales=not config.power_of_two_scales)
+        self.te_recipe = recipes.Float8BlockScaling(use_f32_scales=not config.power_of_two_scales)
         self.layers, self.keeps_weights = _Layers(experts), keeps_weights
-        self.twins: dict[Linear, _Twin] = {}
+        self.twins: dict[LinearLayer, _Twin] = {}
         self.notes.append(f"Transformer Engine runs the dense layers{' and the experts' * experts}")
 
     def invalidate(self) -> None:
@@ -62,7 +65,7 @@ class TransformerEnginePrecision(Precision):
 class _Twin:
     """The module that runs one of our layers."""
 
-    def __init__(self, layer: Linear, precision: TransformerEnginePrecision, grouped: bool) -> None:
+    def __init__(self, layer: LinearLayer, precision: TransformerEnginePrecision, grouped: bool) -> None:
         self.layer, self.precision, self.stale = layer, precision, True
         _, rows, columns = layer.by_expert(layer.weight).shape
         kind = precision.te.GroupedLinear if grouped else precision.te.Linear
@@ -84,7 +87,7 @@ class _Twin:
         self.lent = self.nothing = layer.weight.new_full((), torch.nan).expand(layer.experts, rows, columns)
         for weight in self.weights:
             weight.main_grad = weight.new_empty(0)
-        self.overwrites: deque[bool] = deque()  # for each product that waits in the module's queue
+        self.overwrites: deque[bool] = deque()  # for each wgrad that waits in the module's queue
 
     def lend(self, weights: Tensor) -> None:
         self.lent = weights
@@ -111,7 +114,7 @@ class _Twin:
         before = self.lent  # something, if this is a recomputation in the middle of our own backward
         self.lend(self.layer.by_expert(self.layer.weight.detach()))
         # Outside torch's autocast it refuses FP32 weights beside BF16 inputs.
-        with torch.autocast(x.device.type, x.dtype), self.precision.te.autocast(recipe=self.precision.recipe):
+        with torch.autocast(x.device.type, x.dtype), self.precision.te.autocast(recipe=self.precision.te_recipe):
             y = self.module(x, *([splits] if splits else []), is_first_microbatch=first)
         self.lend(before)
         return y
@@ -122,12 +125,12 @@ class _Twin:
 
     def count_underflow(self, x: Tensor) -> None:
         if self.precision.watches(self.layer):
-            rows: Any = self.layer.kernels.cast(QuantizedTensor(x.detach().contiguous())).rows
+            rows: Any = self.layer.kernels.cast(x.detach().contiguous(), self.precision.recipe.activations).rows
             self.precision.count_underflow(self.layer, x.detach(), rows)
-            self.precision.release(self.layer)
+            self.precision.release(self.layer)  # type: ignore[arg-type]
 
     def weight_gradient(self, out: Tensor, accumulate: bool) -> None:
-        """Runs the oldest product in the module's queue."""
+        """Runs the oldest wgrad in the module's queue."""
         overwrites = self.overwrites.popleft()
         target = torch.zeros_like(out) if overwrites and accumulate else out if accumulate else out.zero_()
         for weight, grad in zip(self.weights, self.layer.by_expert(target), strict=True):
@@ -159,42 +162,46 @@ class _HandOver(torch.autograd.Function):
 
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, h: Tensor, weights: Tensor | None, groups: Groups | None, kernels: TorchKernels) -> Tensor:
-        ctx.save_for_backward(h, weights)
+    def forward(
+        ctx: Any, h: Tensor, routing_weights: Tensor | None, groups: Groups | None, kernels: TorchKernels
+    ) -> Tensor:
+        ctx.save_for_backward(h, routing_weights)
         ctx.groups, ctx.kernels = groups, kernels
-        return kernels.swiglu(h, weights, groups, False)[0].data
+        return kernels.swiglu(h, routing_weights, groups, False)[0].data
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        h, weights = ctx.saved_tensors
-        h_grad, _, weights_grad = ctx.kernels.swiglu_backward(
-            grad.contiguous(), QuantizedTensor(h), weights, ctx.groups
+        h, routing_weights = ctx.saved_tensors
+        h_grad, _, routing_grad = ctx.kernels.swiglu_backward(
+            grad.contiguous(), QuantizedTensor(h, None, ctx.kernels.recipe.activations), routing_weights, ctx.groups
         )
-        return h_grad.rows.data, weights_grad, None, None
+        return h_grad.rows.data, routing_grad, None, None
 
 
-class _Sort(torch.autograd.Function):
+class _Permute(torch.autograd.Function):
     """Copies tokens into rows sorted by expert, or adds such rows up by token. Each is the other's backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, groups: Groups, kernels: Any, outward: bool) -> Tensor:
-        ctx.reverse, x = (groups, kernels, not outward), x.contiguous()
-        return kernels.cast(QuantizedTensor(x), groups=groups).rows.data if outward else kernels.combine(x, groups)
+        ctx.reverse = groups, kernels, not outward
+        if outward:
+            return kernels.permute(QuantizedTensor(x.contiguous(), None, kernels.recipe.activations), groups).rows.data
+        return kernels.combine(x.contiguous(), groups)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Sort.apply(grad, *ctx.reverse), None, None, None
+        return _Permute.apply(grad, *ctx.reverse), None, None, None
 
 
 @torch.compiler.disable
-def _product(x: Tensor, layer: Any, splits: list[int] | None = None) -> Tensor:
+def _gemm(x: Tensor, layer: Any, splits: list[int] | None = None) -> Tensor:
     twins = layer.precision.twins
     if layer not in twins:
         twins[layer] = _Twin(layer, layer.precision, grouped=splits is not None)
     return twins[layer](x, splits)
 
 
-def _takes(*layers: Linear) -> bool:
+def _takes(*layers: LinearLayer) -> bool:
     return all(not layer.protected and fits(*layer.by_expert(layer.weight).shape[1:]) for layer in layers)
 
 
@@ -204,28 +211,34 @@ class _Layers(FusedLayers):
     def __init__(self, experts: bool) -> None:
         self.takes_experts = experts
 
-    def linear(self, x: Tensor, layer: Linear, norm: RMSNorm | None) -> Tensor:
+    def linear(self, x: Tensor, layer: LinearLayer, norm: NormLayer | None) -> Tensor:
         if not _takes(layer):
             return super().linear(x, layer, norm)
-        return _product(x if norm is None else norm(x), layer)
+        return _gemm(x if norm is None else norm(x), layer)
 
-    def mlp(self, x: Tensor, gate_up: Linear, down: Linear, norm: RMSNorm | None) -> Tensor:
+    def mlp(self, x: Tensor, gate_up: LinearLayer, down: LinearLayer, norm: NormLayer | None) -> Tensor:
         if not _takes(gate_up, down):
             return super().mlp(x, gate_up, down, norm)
-        return _product(_SwiGlu.apply(self.linear(x, gate_up, norm), None, None, down.precision.plain_kernels), down)
+        return _gemm(_SwiGlu.apply(self.linear(x, gate_up, norm), None, None, down.precision.plain_kernels), down)
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Linear, down: Linear, assignments: int
+        self,
+        x: Tensor | Handover,
+        expert_ids: Tensor,
+        routing_weights: Tensor,
+        gate_up: LinearLayer,
+        down: LinearLayer,
+        assignments: int,
     ) -> Tensor:
         if not (self.takes_experts and _takes(gate_up, down)):
-            return super().experts(x, ids, weights, gate_up, down, assignments)
+            return super().experts(x, expert_ids, routing_weights, gate_up, down, assignments)
         # GroupedLinear can be silently wrong unless each expert's rows are a multiple of 128.
-        groups, kernels = sort_by_expert(ids, gate_up.experts, assignments, TILE), down.precision.plain_kernels
+        groups, kernels = sort_by_expert(expert_ids, gate_up.experts, assignments, TILE), down.precision.plain_kernels
         splits = groups.starts.diff().tolist()  # it needs these on the host
         rows = sum(splits)
         groups = groups._replace(
             slot_of_row=groups.slot_of_row[:rows], expert_of_tile=groups.expert_of_tile[: rows // TILE]
         )
-        h = _product(_Sort.apply(x, groups, kernels, True), gate_up, splits)
-        y = _product(_SwiGlu.apply(h, weights, groups, kernels), down, splits)
-        return _Sort.apply(y, groups, kernels, False)
+        h = _gemm(_Permute.apply(x, groups, kernels, True), gate_up, splits)
+        y = _gemm(_SwiGlu.apply(h, routing_weights, groups, kernels), down, splits)
+        return _Permute.apply(y, groups, kernels, False)

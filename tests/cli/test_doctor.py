@@ -32,9 +32,9 @@ def test_json_is_one_object_that_plan_can_read(tmp_path):
 
 
 def test_a_named_back_end_that_fails_exits_1_with_the_cause(monkeypatch):
-    monkeypatch.setattr(diagnosis, "kernel_checks", lambda *_: iter([Check("product", 0.5, 0.004)]))
+    monkeypatch.setattr(diagnosis, "kernel_checks", lambda *_: iter([Check("gemm", 0.5, 0.004)]))
     code, out = _doctor("tiny", "precision.backend=triton", "data.seq_len=8")
-    assert code == 1 and "FAILED: product is off by 0.5" in out and "fp8 on torch" in out
+    assert code == 1 and "FAILED: gemm is off by 0.5" in out and "fp8 on torch" in out
 
 
 def test_a_bad_config_exits_2():

@@ -111,7 +111,7 @@ def test_fp8_loads_in_transformers_with_the_weights_that_training_saw(more, expo
     for name, layer in model.named_modules():
         if name.endswith("_proj"):
             assert torch.equal(again.get_submodule(name).dequantized(), layer.dequantized()), name
-    assert again.precision.fp8
+    assert again.precision.recipe.quantized
     exact = Model(model.config, Precision(small_config().precision, "cpu"))
     exact.load_state_dict(again.state_dict())
     assert worst_error(stock(IDS).logits, exact(IDS).logits) < 1e-5
@@ -205,7 +205,7 @@ def test_a_qat_run_exports_the_weights_that_it_trained_with(format, more, tmp_pa
         if name.endswith("_proj") and not layer.protected:
             assert torch.equal(again.get_submodule(name).weight, layer.dequantized().float()), name
             assert torch.equal(again.get_submodule(name).dequantized(), layer.dequantized()), name
-    assert again.precision.fp4 == (format == "mxfp4")
+    assert again.precision.recipe.qat == (format == "mxfp4")
     assert (written["architecture"] == "MegatrainForCausalLM") == (model.config.moe_intermediate_size == 75)
     if model.config.moe_intermediate_size == 64:
         exact = Model(model.config, Precision(small_config().precision, "cpu"))

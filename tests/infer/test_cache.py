@@ -66,12 +66,12 @@ def test_fp4_experts_and_indexer_keys_stay_packed(tmp_path):
     model = save_model(tmp_path / "run", *shape, "precision.recipe=fp4_qat", "model.num_nextn_predict_layers=0")
     frozen = load_frozen(open_model(tmp_path / "run"), CPU, None)
     # The same rounded weights and FP4 indexer, in the training pass with FP32 activations.
-    exact = Model(model.config, Precision(small_config().precision, CPU))
+    exact = Model(model.config, Precision(small_config("precision.fp4_indexer=true").precision, CPU))
     rounded = {f"{name}.weight": m.dequantized() for name, m in model.named_modules() if isinstance(m, Linear)}
     exact.load_state_dict(model.state_dict() | rounded)
-    exact.precision.fp4 = True
     stage, got = stepwise_logits(frozen, "fp32")
     assert worst_error(got, exact(IDS).logits) < 1e-5
-    assert 8 * sum(part.nbytes for part in frozen.layers["1"].mlp.experts.down_proj.pinned.rows) == 4.25 * 8 * 64 * 32
+    packed = frozen.layers["1"].mlp.experts.down_proj.pinned.rows
+    assert 8 * (packed.data.nbytes + packed.scale.nbytes) == 4.25 * 8 * 64 * 32
     keys = stage.states[frozen.layers["1"].self_attn].index_keys
     assert 8 * sum(pool[0].nbytes for pool in keys.pools) == 4.25 * 32

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from megatrain.kernels import definitions
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
-from megatrain.kernels.operands import FP8, QuantizedTensor, sort_by_expert
+from megatrain.kernels.groups import sort_by_expert
+from megatrain.kernels.operands import FP8
+from megatrain.recipes import FP8_TILES, RECIPES
 from tests.quant.oracle import rounded
 from tests.quant.test_quantize import every_boundary
 
@@ -23,7 +25,7 @@ def make(request):
 
 
 def check_all_tilings(kernels, x):
-    operand, weight = kernels.cast(QuantizedTensor(x), True, True), kernels.cast_weight(x[None], True)
+    operand, weight = kernels.cast(x, FP8_TILES, True, True), kernels.cast_weight(x[None], True)
     for tiles, block in zip([*operand, *weight], [(1, 128), (128, 1), (128, 128), (128, 128)], strict=True):
         expected = rounded(x, block, kernels.power_of_two)
         assert torch.equal(values_of(tiles).flatten(0, -2)[: len(x)].double(), expected)
@@ -39,7 +41,7 @@ def test_every_rounding_boundary(make, exponent):
     x = torch.zeros(12, 128)
     x[1:, 1:].copy_(torch.nn.functional.pad(values, (0, 11 * 127 - len(values))).view(11, 127))
     x[0], x[:, 0] = 448, 448
-    check_all_tilings(make(torch.bfloat16, True), x * 2.0**exponent)
+    check_all_tilings(make(RECIPES["fp8"]), x * 2.0**exponent)
 
 
 @given(st.integers(1, 300), st.integers(1, 300), st.booleans())
@@ -47,16 +49,16 @@ def test_any_shape_in_any_number_of_chunks(m, k, power_of_two):
     normal = torch.randn(2, m, k, generator=torch.Generator().manual_seed(0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(definitions, "ELEMENTS_AT_ONCE", 5000)
-        check_all_tilings(TorchKernels(torch.bfloat16, True, power_of_two), normal[0] * (4 * normal[1]).exp())
+        check_all_tilings(TorchKernels(RECIPES["fp8"], power_of_two), normal[0] * (4 * normal[1]).exp())
 
 
 @pytest.mark.parametrize("power_of_two", [True, False])
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_nan_and_infinity_survive_and_zero_stays_zero(make, power_of_two, bad):
-    kernels, x = make(torch.bfloat16, True, power_of_two), torch.zeros(3, 130)
+    kernels, x = make(RECIPES["fp8"], power_of_two), torch.zeros(3, 130)
     x[1, 2] = bad
     for tiles in [
-        *map(kernels.keep, kernels.cast(QuantizedTensor(x), True, True)),
+        *map(kernels.keep, kernels.cast(x, FP8_TILES, True, True)),
         *kernels.cast_weight(x[None], True),
     ]:
         values = values_of(tiles).flatten(0, -2)

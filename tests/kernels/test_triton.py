@@ -13,8 +13,9 @@ from megatrain.kernels.cases import cases  # noqa: E402
 from megatrain.kernels.triton.backend import TritonKernels  # noqa: E402
 from megatrain.kernels.triton.launch import KERNELS, record_launches  # noqa: E402
 from megatrain.kernels.triton.triton_private import compile_for  # noqa: E402
+from megatrain.recipes import RECIPES  # noqa: E402
 
-BF16 = torch.bfloat16
+FP32, BF16, FP8 = (RECIPES[name] for name in ("fp32", "bf16", "fp8"))
 DEEPSEEK_V3 = (4096, 7168, 2048, 8, 8)
 
 
@@ -22,18 +23,18 @@ DEEPSEEK_V3 = (4096, 7168, 2048, 8, 8)
 @pytest.mark.parametrize(
     ("kernels", "shape"),
     [
-        pytest.param(TritonKernels(BF16, True, multiprocessors=2), (140, 272, 256, 3, 2), id="fp8, TMA, wide"),
-        pytest.param(TritonKernels(BF16, True, False, multiprocessors=2), (70, 150, 73, 3, 3), id="fp8, odd sizes"),
+        pytest.param(TritonKernels(FP8, multiprocessors=2), (140, 272, 256, 3, 2), id="fp8, TMA, wide"),
+        pytest.param(TritonKernels(FP8, False, multiprocessors=2), (70, 150, 73, 3, 3), id="fp8, odd sizes"),
         pytest.param(TritonKernels(BF16, multiprocessors=2), (70, 272, 136, 3, 3), id="bf16, TMA, wide"),
-        pytest.param(TritonKernels(torch.float32), (9, 37, 130, 3, 2), id="fp32"),
-        pytest.param(TritonKernels(BF16, True), (1, 128, 128, 2, 1), id="one token"),
+        pytest.param(TritonKernels(FP32), (9, 37, 130, 3, 2), id="fp32"),
+        pytest.param(TritonKernels(FP8), (1, 128, 128, 2, 1), id="one token"),
     ],
 )
 def test_each_kernel_matches_its_definition(kernels, shape, unwritten_memory_is_nan):
     with record_launches() as launches:
         errors = {case.name: (case.error(), case.tolerance) for case in cases(kernels, torch.device("cpu"), *shape)}
     assert {name: error for name, (error, tolerance) in errors.items() if not error <= tolerance} == {}
-    if kernels.fp8:
+    if kernels.quantized:
         assert {launch.name for launch in launches} == set(KERNELS)
 
 
@@ -48,19 +49,19 @@ def unwritten_memory_is_nan():
 
 def test_a_case_notices_a_wrong_scale():
     class Wrong(TritonKernels):
-        def product(self, x, weight, groups, transposed=False):
-            return super().product(x._replace(scale=x.scale.roll(1, 0)), weight, groups, transposed)
+        def gemm(self, x, weight, groups, transposed=False):
+            return super().gemm(x._replace(scale=x.scale.roll(1, 0)), weight, groups, transposed)
 
-    case = next(case for case in cases(Wrong(BF16, True), torch.device("cpu"), 8, 16, 16, 2, 1) if case.flops)
+    case = next(case for case in cases(Wrong(FP8), torch.device("cpu"), 8, 16, 16, 2, 1) if case.flops)
     assert case.error() > 10 * case.tolerance
 
 
 def test_long_rows_and_tall_results():
-    """More than one step of the softmax's loop, and more than one band of tiles in a product."""
-    kernels, cpu = TritonKernels(torch.float32), torch.device("cpu")
+    """More than one step of the softmax's loop, and more than one band of tiles in a GEMM."""
+    kernels, cpu = TritonKernels(FP32), torch.device("cpu")
     case = next(case for case in cases(kernels, cpu, 3, 9000, 1, 2, 1) if "softmax" in case.name)
     assert case.error() <= case.tolerance
-    kernels = TritonKernels(BF16, True, multiprocessors=3)
+    kernels = TritonKernels(FP8, multiprocessors=3)
     case = next(case for case in cases(kernels, cpu, 1200, 16, 80, 2, 1) if case.flops)
     assert case.error() <= case.tolerance
 
@@ -92,7 +93,7 @@ def compiled(kernels, shape, folder, wanted=KERNELS):
 @pytest.mark.parametrize("fp8", [True, False])
 def test_compiles_for_hopper_without_spills_and_on_tensor_cores(fp8, tmp_path):
     names = set()
-    for case, launch, stack, listing in compiled(TritonKernels(BF16, fp8), DEEPSEEK_V3, tmp_path):
+    for case, launch, stack, listing in compiled(TritonKernels(FP8 if fp8 else BF16), DEEPSEEK_V3, tmp_path):
         names.add(launch.name)
         assert stack == 0, case
         if "STAGES" in launch.numbers:
@@ -102,9 +103,9 @@ def test_compiles_for_hopper_without_spills_and_on_tensor_cores(fp8, tmp_path):
 
 
 @pytest.mark.parametrize(("capability", "shared_memory", "fp8"), [(80, 166_912, False), (89, 101_376, True)])
-def test_products_compile_for_older_gpus(capability, shared_memory, fp8, tmp_path):
-    kernels = TritonKernels(BF16, fp8, shared_memory=shared_memory, capability=capability)
-    results = list(compiled(kernels, DEEPSEEK_V3, tmp_path, ["product", "weight_gradient"]))
+def test_gemms_compile_for_older_gpus(capability, shared_memory, fp8, tmp_path):
+    kernels = TritonKernels(FP8 if fp8 else BF16, shared_memory=shared_memory, capability=capability)
+    results = list(compiled(kernels, DEEPSEEK_V3, tmp_path, ["gemm", "weight_gradient"]))
     assert results
     for case, _, stack, listing in results:
         assert stack == 0 and "MMA.168" in listing and "LDGSTS" in listing, case

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 
 from megatrain.kernels import definitions, sparse_attention
-from megatrain.precision import Precision
+from megatrain.parallel import expert
 from tests.small import record_training
 
 FP32, fused_adamw = torch.float32, torch._fused_adamw_
@@ -27,7 +27,7 @@ def in_fp64():
         _kept_in_fp32(sparse_attention, "best_keys"),
         _kept_in_fp32(definitions, "round_to_fp8"),
         _kept_in_fp32(definitions, "encode_rows"),
-        _kept_in_fp32(Precision, "from_wire"),
+        _kept_in_fp32(expert, "unpack_rows"),
     ):
         yield
 

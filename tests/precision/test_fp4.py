@@ -12,6 +12,7 @@ from megatrain.errors import UserError
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import FP8, QuantizedTensor
 from megatrain.quant import pack_mxfp4, unpack_mxfp4
+from megatrain.recipes import MXFP4
 from tests.precision.layers import Network, new_linear, new_precision
 from tests.quant.oracle import block_quantize
 from tests.small import relative_error
@@ -54,7 +55,7 @@ def test_fp8_holds_the_packed_values_exactly_for_any_weights(backend, examples):
         w = torch.randn(2, rows, columns) * size.repeat_interleave(32, 2)[..., :columns]
         w[1, :128, :128] *= seed % 2  # a whole block of zeros
         expected = unpack_mxfp4(*pack_mxfp4(w))[..., :columns]
-        for tiles in map(kernels.keep, kernels.cast_weight(w, True, fp4=True)):
+        for tiles in map(kernels.keep, kernels.cast_weight(w, True, routed=True)):
             assert tiles.data.dtype == FP8
             assert torch.equal(values_of(tiles), expected)
 
@@ -95,14 +96,14 @@ def test_fp4_starts_at_the_given_step():
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("recipe", ["fp32", "bf16", "fp8"])
-def test_a_product_unpacks_the_weights_itself(backend, recipe):
+def test_a_gemm_unpacks_the_weights_itself(backend, recipe):
     kernels = new_precision(recipe, backend).kernels
     x, packed = (
-        kernels.cast(QuantizedTensor(weights(5, 161, 1).to(kernels.dtype))).rows,
+        kernels.cast(weights(5, 161, 1).to(kernels.dtype), kernels.recipe.activations).rows,
         pack_mxfp4(weights(70, 161)[None]),
     )
     expected = values_of(x).double() @ unpack_mxfp4(*packed)[0, :, :161].double().T
-    assert relative_error(kernels.product(x, QuantizedTensor(*packed), None), expected) < (
+    assert relative_error(kernels.gemm(x, QuantizedTensor(*packed, MXFP4), None), expected) < (
         1e-6 if recipe == "fp32" else 2**-8
     )
 

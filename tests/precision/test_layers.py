@@ -127,7 +127,7 @@ def test_nan_and_infinity_reach_the_output_and_the_gradients(bad):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_backward_keeps_one_byte_for_each_input_of_a_product(backend):
+def test_backward_keeps_one_byte_for_each_input_of_a_gemm(backend):
     network = Network(new_precision("fp8", backend), d=128, inner=128, experts=2)
     x, ids, weights = network.inputs(128)
 

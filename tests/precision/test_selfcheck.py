@@ -10,7 +10,7 @@ from megatrain.config import load_config, with_overrides
 from megatrain.errors import UserError
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.model import Model
-from megatrain.precision import Linear, Precision, choice, recipe, selfcheck
+from megatrain.precision import Linear, Precision, choice, selfcheck, state
 from megatrain.precision.choice import checked_precision
 from megatrain.precision.selfcheck import Shapes
 from megatrain.precision.transformer_engine import TransformerEnginePrecision
@@ -48,10 +48,10 @@ class Uncompilable(TorchKernels):
 
 
 def in_place_of_triton(monkeypatch, kind):
-    def choose(config, device, dtype, fp8):
-        return (kind if config.backend == "triton" else TorchKernels)(dtype, fp8)
+    def choose(config, device, recipe):
+        return (kind if config.backend == "triton" else TorchKernels)(recipe)
 
-    monkeypatch.setattr(recipe, "choose_kernels", choose)
+    monkeypatch.setattr(state, "choose_kernels", choose)
 
 
 @pytest.fixture

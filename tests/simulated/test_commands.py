@@ -73,7 +73,7 @@ def test_train_resume_eval_generate_export_and_load(recipe, tmp_path, capsys, mo
 
     scores = json.loads(through_triton("norm", "eval", run, "--max-sequences", 1, "--backend", backend, "--json"))
     assert scores["loss"] == pytest.approx(rows(run)[-1]["val_loss"], rel=1e-3)
-    experts = "packed_product" if recipe == "fp4_qat" else "product"
+    experts = "packed_gemm" if recipe == "fp4_qat" else "gemm"
     generate = ["--prompt", "a", "--prompt", "import os", "--max-new-tokens", 3, "--ignore-eos", "--backend", backend]
     texts = [
         json.loads(through_triton(experts, "generate", run, *generate, *more, "--json"))["token_ids"]
@@ -115,7 +115,7 @@ def test_the_back_end_follows_a_loaded_model_between_devices(tmp_path, monkeypat
     model, ids = megatrain.load(tmp_path / "run"), torch.arange(3)[None]
     before = model(ids).logits
     assert model.cuda().precision.describe() == "fp8 on cuda, Triton back end"
-    assert relative_error(model(ids.cuda()).logits.cpu(), before) < 0.15 and launches["product"]
+    assert relative_error(model(ids.cuda()).logits.cpu(), before) < 0.15 and launches["gemm"]
     launches.clear()
     assert model.cpu().precision.describe() == "fp8 on cpu, torch back end, FP8 emulated"
     assert torch.equal(model(ids).logits, before) and not launches

@@ -10,6 +10,7 @@ from tests.ranks import run_ranks
 @pytest.mark.simulated(90, 2)
 def test_it_refuses_mixed_devices_and_syncs_and_shows_unwritten_memory():
     from megatrain.kernels.operands import QuantizedTensor
+    from megatrain.recipes import FP8_TILES
     from tests.precision.layers import new_precision
 
     x = torch.ones(2, 128, device="cuda")
@@ -20,8 +21,8 @@ def test_it_refuses_mixed_devices_and_syncs_and_shows_unwritten_memory():
     with pytest.raises(RuntimeError, match="generator"):
         torch.randn(2, device="cuda", generator=torch.Generator())
     with pytest.raises(ValueError, match="cannot be accessed from Triton"):
-        new_precision("fp8", "triton", "cuda").kernels.cast(
-            QuantizedTensor(x.to(torch.float8_e4m3fn), torch.ones(2, 1))
+        new_precision("fp8", "triton", "cuda").kernels.dequantize(
+            QuantizedTensor(x.to(torch.float8_e4m3fn), torch.ones(2, 1), FP8_TILES)
         )
     torch.cuda.set_sync_debug_mode("error")
     x.to("cpu", non_blocking=True)

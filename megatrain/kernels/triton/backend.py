@@ -1,181 +1,225 @@
-"""Each operation as launches: what to allocate, and on what grid. The definitions say what the operations mean."""
+"""The Triton back end: for each operation of `definitions.py`, what to allocate and which kernel to launch.
 
-from dataclasses import dataclass, replace
+The definitions say what the operations mean. A launch names its tensors as the kernel's parameters do, in capitals,
+and leaves out those of a part that it does not want. `tiles.py` describes how codes and scales are stored.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.operands import FP8, TILE, Groups, Operand, QuantizedTensor, tiles_in
+from megatrain.kernels.groups import Groups, HostGroups, sort_by_expert
+from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, tiles_in
+from megatrain.kernels.support import triton_lacks
 from megatrain.kernels.triton.launch import binaries, launch
 from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
+from megatrain.recipes import FP32, Format
+from megatrain.spec.sizes import TILE
 
 _POWER_OF_TWO, _THROUGH_FP16 = POWER_OF_TWO.value, THROUGH_FP16.value
 
 
 @dataclass(frozen=True)
 class TritonKernels(TorchKernels):
-    """The defaults suit an H100. No choice of them changes a result."""
+    """The operations as Triton kernels. The fields describe the GPU, by default an H100, and change no result."""
 
     multiprocessors: int = 132
     shared_memory: int = 232_448
+    """The bytes that one program may use."""
     capability: int = 90
     wide: bool = True
+    """Whether a GEMM's program may compute two tiles at once."""
+
+    def lacks(self) -> str | None:
+        return triton_lacks(self.recipe)
 
     def describe(self, device: torch.device) -> str:
         if device.type == "cuda":
             return "Triton back end"
-        return "Triton back end under the interpreter" + (", FP8 emulated" if self.fp8 else "")
+        return "Triton back end under the interpreter" + (", FP8 emulated" if self.quantized else "")
 
     def compilations(self) -> int:
         return len(binaries)
 
-    def alignment(self, backward: bool) -> int:
-        return TILE
+    def cast(self, x: Tensor, format: Format, rows: bool = True, columns: bool = False) -> Operand:
+        if format.block is None:
+            return super().cast(x, format, rows, columns)
+        return self._cast({"X": x}, format, rows, columns)
 
-    def cast(
-        self, x: QuantizedTensor, rows: bool = True, columns: bool = False, groups: Groups | None = None
-    ) -> Operand:
-        if not self.fp8 and x.scale is None and groups is None:
-            return super().cast(x, rows, columns)
-        if groups is None:
-            return self._cast(x, rows, columns)
-        (tokens, n), m = x.data.shape, groups.slot_of_row.shape[0]
-        out, writes = self._allocate(x.data, m, n, rows, columns)
-        reads = {"X": x.data, "X_SCALES": _scales(x)}
-        sizes = {"M": m, "T": tokens, "N": n, "TOP_K": groups.row_of_slot.shape[1], "num_warps": 8}
-        if columns and self.fp8:
-            launch("gather", _blocks(m, n), reads | _sorted(groups), writes, **sizes, ROUNDING=self._rounding)
-        elif m > 0:
-            reads |= {"ROW_OF_SLOT": groups.row_of_slot, "STARTS": groups.starts, "COUNTS": groups.counts}
-            launch("scatter", _blocks(tokens + TILE * groups.counts.shape[0], n), reads, writes, **sizes)
-        return out
-
-    def cast_weight(self, weight: Tensor, backward: bool, fp4: bool = False) -> Operand:
-        if not self.fp8:
+    def cast_weight(self, weight: Tensor, backward: bool, routed: bool = False) -> Operand:
+        if not self.quantized:
             return super().cast_weight(weight, backward)
         experts, m, n = weight.shape
         codes = weight.new_empty(weight.shape, dtype=FP8)
         scale = weight.new_empty((experts, tiles_in(m), tiles_in(n)), dtype=torch.float32)
         transposed = codes.new_empty(experts, n, m) if backward else None
         writes = {"CODES": codes, "TRANSPOSED": transposed, "SCALES": scale}
-        grid, sizes = (*_blocks(m, n), experts), {"M": m, "N": n, "FP4": fp4}
+        grid = (*_grid(m, n), experts)
+        sizes = {"M": m, "N": n, "FP4": routed and self.recipe.qat}
         launch("cast_weight", grid, {"W": weight}, writes, **sizes, ROUNDING=self._rounding, num_warps=8)
-        return Operand(
-            QuantizedTensor(codes, scale), None if transposed is None else QuantizedTensor(transposed.mT, scale)
-        )
+        format = self.recipe.weights
+        columns = None if transposed is None else QuantizedTensor(transposed.mT, scale, format, True)
+        return Operand(QuantizedTensor(codes, scale, format), columns)
+
+    def dequantize(self, x: QuantizedTensor) -> Tensor:
+        return self._decode(x, self.recipe.dtype).data
 
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> tuple[QuantizedTensor, Tensor]:
-        (m, n), tiles = x.shape, _power_of_two_above(tiles_in(x.shape[1]))
-        out, writes = self._allocate(x, m, n, True, False)
-        rstd = x.new_empty(m, dtype=torch.float32)
+        m, n = x.shape
+        tiles = _next_power_of_two(tiles_in(n))
+        out, writes = self._allocate(x, m, n, self.recipe.activations, True, False)
+        rstd = x.new_empty(m, 1, dtype=torch.float32)
         sizes = {"M": m, "N": n, "TILES": tiles, "num_warps": min(16, max(1, tiles // 8))}
-        reads = {"X": x, "GAIN": gain}
-        launch("norm", (m,), reads, {**writes, "RSTD": rstd}, eps, **sizes, ROUNDING=self._rounding)
+        launch("norm", (m,), {"X": x, "GAIN": gain}, {**writes, "RSTD": rstd}, eps, **sizes, ROUNDING=self._rounding)
         assert out.rows is not None
         return out.rows, rstd
 
     def norm_columns(self, x: Tensor, gain: Tensor, rstd: Tensor) -> QuantizedTensor:
-        columns = self._cast(QuantizedTensor(x), False, True, gain, rstd).columns
+        columns = self._cast({"X": x, "GAIN": gain, "RSTD": rstd}, self.recipe.activations, False, True).columns
         assert columns is not None
         return columns
 
     def norm_backward(self, grad: Tensor, x: Tensor, gain: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
-        (m, n), height, width = x.shape, 16, _power_of_two_above(x.shape[1])
-        x_grad, gain_grad = x.new_empty(m, n), rstd.new_empty((m + height - 1) // height, n)
-        reads, writes = {"GRAD": grad, "X": x, "GAIN": gain, "RSTD": rstd}, {"X_GRAD": x_grad, "GAIN_GRAD": gain_grad}
+        m, n = x.shape
+        height, width = 16, _next_power_of_two(n)
+        programs = (m + height - 1) // height
+        x_grad, gain_grad_by_program = x.new_empty(m, n), rstd.new_empty(programs, n)
+        reads = {"GRAD": grad, "X": x, "GAIN": gain, "RSTD": rstd}
+        writes = {"X_GRAD": x_grad, "GAIN_GRAD": gain_grad_by_program}
         sizes = {"M": m, "N": n, "WIDTH": width, "HEIGHT": height, "num_warps": min(16, max(1, width // 256))}
-        launch("norm_backward", (gain_grad.shape[0],), reads, writes, **sizes)
-        return x_grad, gain_grad.sum(0)
+        launch("norm_backward", (programs,), reads, writes, **sizes)
+        return x_grad, gain_grad_by_program.sum(0)
 
     def swiglu(
-        self, h: Tensor, weights: Tensor | None, groups: Groups | None, backward: bool
+        self, h: Tensor, routing_weights: Tensor | None, groups: Groups | HostGroups | None, backward: bool
     ) -> tuple[QuantizedTensor, QuantizedTensor | None]:
-        m, n, height = h.shape[0], h.shape[1] // 2, 32
-        out, writes = self._allocate(h, m, n, True, False)
+        m, n = h.shape[0], h.shape[1] // 2
+        height, format = 32, self.recipe.activations
+        out, writes = self._allocate(h, m, n, format, True, False)
         kept = None
-        if backward and self.fp8 and n % TILE == 0:
-            kept = self._allocate(h, m, 2 * n, True, False)[0].rows
+        if backward and self.quantized and n % TILE == 0:
+            kept = self._allocate(h, m, 2 * n, format, True, False)[0].rows
             assert kept is not None
-            writes |= {"KEPT": kept.data, "KEPT_SCALES": _scales(kept)}
-        elif backward:  # a tile would straddle gate and up
-            kept = self.cast(QuantizedTensor(h)).rows
-        reads, grid = {"H": h, "WEIGHTS": weights, **_sorted(groups)}, _blocks(m, n, height)
-        launch("swiglu", grid, reads, writes, M=m, N=n, HEIGHT=height, ROUNDING=self._rounding, num_warps=8)
+            writes |= {"KEPT": kept.data, "KEPT_SCALES": _row_scales(kept)}
+        elif backward:  # h is kept as it is, or a tile would straddle gate and up
+            kept = self.cast(h, format).rows
+        reads = {"H": h, "ROUTING_WEIGHTS": routing_weights, **_slots(groups)}
+        sizes = {"M": m, "N": n, "HEIGHT": height}
+        launch("swiglu", _grid(m, n, height), reads, writes, **sizes, ROUNDING=self._rounding, num_warps=8)
         assert out.rows is not None
         return out.rows, kept
 
     def swiglu_backward(
-        self, grad: Tensor, h: QuantizedTensor, weights: Tensor | None, groups: Groups | None
+        self, grad: Tensor, h: QuantizedTensor, routing_weights: Tensor | None, groups: Groups | None
     ) -> tuple[Operand, QuantizedTensor, Tensor | None]:
         m, n = grad.shape
-        if n % TILE and h.scale is not None:  # a tile would straddle gate and up, so quantise in separate passes
-            h = replace(self, fp8=False, dtype=torch.float32).cast(h).rows or h
-        fused = replace(self, fp8=False, dtype=torch.float32) if self.fp8 and n % TILE else self
-        h_grad, writes = fused._allocate(grad, m, 2 * n, True, True)
-        output, more = fused._allocate(grad, m, n, False, True)
-        writes |= {"HIDDEN": more["COLUMNS" if fused.fp8 else "ROWS"], "HIDDEN_SCALES": more.get("COLUMN_SCALES")}
-        slots = 0 if weights is None else weights.numel()
-        parts = None if weights is None else weights.new_zeros(tiles_in(n), slots)
-        reads = {"GRAD": grad, "H": h.data, "H_SCALES": _scales(h), "WEIGHTS": weights, **_sorted(groups)}
-        height, split = (TILE, 3) if fused.fp8 else (32, 1)
-        sizes = {"M": m, "slot_count": slots, "N": n, "HEIGHT": height, "PARTS": split, "num_warps": 8}
-        grid, writes["WEIGHTS_GRAD"] = (_blocks(m, n, height)[0] * split,), parts
-        launch("swiglu_backward", grid, reads, writes, **sizes, ROUNDING=self._rounding)
-        if self.fp8 and not fused.fp8:
-            h_grad, output = (
-                self.cast(QuantizedTensor(writes["ROWS"]), True, True),
-                self.cast(QuantizedTensor(more["ROWS"]), False, True),
-            )
-        assert output.columns is not None
-        return h_grad, output.columns, None if weights is None or parts is None else parts.sum(0).view(weights.shape)
+        # Unless 128 divides n, a tile straddles gate and up. The kernel then works in FP32, between separate casts.
+        if n % TILE and h.scale is not None:
+            h = self._decode(h, FP32)
+        casts_separately = self.quantized and n % TILE != 0
+        kernel_quantizes = self.quantized and not casts_separately
+        gradients, activations = self.recipe.gradients, self.recipe.activations
+        h_grad, writes = self._allocate(grad, m, 2 * n, FP32 if casts_separately else gradients, True, True)
+        hidden, storage = self._allocate(grad, m, n, FP32 if casts_separately else activations, False, True)
+        writes["HIDDEN"] = storage["COLUMNS" if kernel_quantizes else "ROWS"]
+        writes["HIDDEN_SCALES"] = storage.get("COLUMN_SCALES")
 
-    def product(
-        self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | None, transposed: bool = False
+        slots = 0 if routing_weights is None else routing_weights.numel()
+        routing_grad_by_tile = None if routing_weights is None else routing_weights.new_zeros(tiles_in(n), slots)
+        writes["ROUTING_GRAD"] = routing_grad_by_tile
+        reads = {"GRAD": grad, "H": h.data, "H_SCALES": _row_scales(h), "ROUTING_WEIGHTS": routing_weights}
+        height, parts = (TILE, 3) if kernel_quantizes else (32, 1)
+        sizes = {"M": m, "slot_count": slots, "N": n, "HEIGHT": height, "PARTS": parts, "num_warps": 8}
+        grid = (_grid(m, n, height)[0] * parts,)
+        launch("swiglu_backward", grid, reads | _slots(groups), writes, **sizes, ROUNDING=self._rounding)
+
+        if casts_separately:
+            h_grad = self.cast(writes["ROWS"], gradients, True, True)
+            hidden = self.cast(storage["ROWS"], activations, False, True)
+        assert hidden.columns is not None
+        if routing_weights is None or routing_grad_by_tile is None:
+            return h_grad, hidden.columns, None
+        return h_grad, hidden.columns, routing_grad_by_tile.sum(0).view(routing_weights.shape)
+
+    def gemm(
+        self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | HostGroups | None, transposed: bool = False
     ) -> Tensor:
-        if weight.data.dtype == torch.int8 or (not self.fp8 and groups is None):
-            return super().product(x, weight, groups, transposed)  # `packed_product`, or cuBLAS
-        (m, k), n = x.data.shape, weight.data.shape[2 if transposed else 1]
+        if weight.format.element == "e2m1":
+            return self.packed_gemm(x, weight, groups)
+        if not self.quantized and groups is None:
+            return super().gemm(x, weight, None, transposed)  # cuBLAS
+        m, k = x.data.shape
+        n = weight.data.shape[2 if transposed else 1]
         out = x.data.new_empty((m, n), dtype=self.dtype)
-        b = weight.data.mT if transposed and self.fp8 else weight.data
-        reads = {"A": x.data, "A_SCALES": _scales(x), "B": b, "B_SCALES": weight.scale, **_tiled(groups)}
+        b = weight.data.mT if transposed and self.quantized else weight.data
+        reads = {"A": x.data, "A_SCALES": _row_scales(x), "B": b, "B_SCALES": weight.scale, **_experts(groups)}
         # Two tiles at once only if that still leaves work for every multiprocessor.
         tiling = self._tiling(tiles_in(m) * (n // (2 * TILE)) >= self.multiprocessors, n, k)
         grid = (min(self.multiprocessors, tiles_in(m) * tiles_in(n)),)
-        launch("product", grid, reads, {"OUT": out}, M=m, E=b.shape[0], N=n, K=k, TRANSPOSED=transposed, **tiling)
+        launch("gemm", grid, reads, {"OUT": out}, M=m, E=b.shape[0], N=n, K=k, TRANSPOSED=transposed, **tiling)
         return out
 
-    def packed_product(self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | None) -> Tensor:
+    def packed_gemm(self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | HostGroups | None) -> Tensor:
         assert weight.scale is not None
-        (m, k), (experts, n, _), width = x.data.shape, weight.data.shape, 64
-        out, grid = x.data.new_empty((m, n), dtype=self.dtype), (tiles_in(m), (n + width - 1) // width)
-        reads = {"A": x.data, "A_SCALES": _scales(x), "B": weight.data, "B_SCALES": weight.scale.view(torch.uint8)}
+        m, k = x.data.shape
+        experts, n, _ = weight.data.shape
+        width = 64
+        out = x.data.new_empty((m, n), dtype=self.dtype)
+        grid = (tiles_in(m), (n + width - 1) // width)
+        reads = {"A": x.data, "A_SCALES": _row_scales(x), "B": weight.data, "B_SCALES": weight.scale.view(torch.uint8)}
         sizes = {"M": m, "E": experts, "N": n, "K": k, "WIDTH": width, "num_warps": 8, "num_stages": 2}
-        launch("packed_product", grid, reads | _tiled(groups), {"OUT": out}, **sizes)
+        launch("packed_gemm", grid, reads | _experts(groups), {"OUT": out}, **sizes)
         return out
 
     def weight_gradient(
         self, out: Tensor, grad: QuantizedTensor, x: QuantizedTensor, groups: Groups | None, accumulate: bool
     ) -> None:
-        (experts, m, n), tokens = out.shape, x.data.shape[0]
-        if not self.fp8 and groups is None:
-            return super().weight_gradient(out, grad, x, None, accumulate)
+        if not self.quantized and groups is None:
+            super().weight_gradient(out, grad, x, None, accumulate)  # cuBLAS
+            return
+        experts, m, n = out.shape
+        tokens = x.data.shape[0]
         if tokens == 0:  # TMA cannot describe an empty tensor
             if not accumulate:
                 out.zero_()
-            return None
-        a, b = (t.data.T if self.fp8 else t.data for t in (grad, x))
+            return
+        a, b = (grad.data.T, x.data.T) if self.quantized else (grad.data, x.data)
         reads = {"A": a, "A_SCALES": grad.scale, "B": b, "B_SCALES": x.scale}
         reads["STARTS"] = None if groups is None else groups.starts
         tiling = self._tiling(m > TILE, m, n)
-        grid = (((tiles_in(m) + 1) // 2 if tiling["WIDE"] else tiles_in(m)) * tiles_in(n), experts)
+        programs_down = (tiles_in(m) + 1) // 2 if tiling["WIDE"] else tiles_in(m)
+        grid = (programs_down * tiles_in(n), experts)
         launch("weight_gradient", grid, reads, {"OUT": out}, tokens=tokens, M=m, N=n, ACCUMULATE=accumulate, **tiling)
 
-    def combine(self, y: Tensor, groups: Groups) -> Tensor:
-        (tokens, top_k), n, width = groups.row_of_slot.shape, y.shape[1], 1024
+    def group(self, expert_ids: Tensor, experts: int, assignments: int, backward: bool) -> Groups:
+        return sort_by_expert(expert_ids, experts, assignments, TILE)  # a GEMM's tile of rows has one expert
+
+    def permute(
+        self, x: QuantizedTensor, groups: Groups | HostGroups, rows: bool = True, columns: bool = False
+    ) -> Operand:
+        assert isinstance(groups, Groups)
+        tokens, n = x.data.shape
+        m = groups.slot_of_row.shape[0]
+        out, writes = self._allocate(x.data, m, n, x.format, rows, columns)
+        reads = {"X": x.data, "X_SCALES": _row_scales(x)}
+        sizes = {"M": m, "T": tokens, "N": n, "TOP_K": groups.row_of_slot.shape[1], "num_warps": 8}
+        if columns and self.quantized:
+            launch("gather", _grid(m, n), reads | _slots(groups), writes, **sizes, ROUNDING=self._rounding)
+        elif m > 0:
+            reads |= {"ROW_OF_SLOT": groups.row_of_slot, "STARTS": groups.starts, "COUNTS": groups.counts}
+            launch("scatter", _grid(tokens + TILE * groups.counts.shape[0], n), reads, writes, **sizes)
+        return out
+
+    def combine(self, y: Tensor, groups: Groups | HostGroups) -> Tensor:
+        assert isinstance(groups, Groups)
+        tokens, top_k = groups.row_of_slot.shape
+        n, width = y.shape[1], 1024
         out = y.new_empty(tokens, n)
-        reads, grid = {"Y": y, "ROW_OF_SLOT": groups.row_of_slot}, (tokens, (n + width - 1) // width)
+        grid = (tokens, (n + width - 1) // width)
+        reads = {"Y": y, "ROW_OF_SLOT": groups.row_of_slot}
         launch("combine", grid, reads, {"OUT": out}, N=n, TOP_K=top_k, WIDTH=width)
         return out
 
@@ -187,70 +231,85 @@ class TritonKernels(TorchKernels):
         return stats
 
     def softmax_gradient(self, logits: Tensor, stats: Tensor, targets: Tensor, lse: Tensor, weights: Tensor) -> Tensor:
-        (m, n), width = logits.shape, 4096
+        m, n = logits.shape
+        width = 4096
         grad = logits.new_empty((m, n), dtype=self.dtype)
-        reads, grid = {"LOGITS": logits, "TARGETS": targets, "LSE": lse, "WEIGHTS": weights}, (m, -(-n // width))
+        grid = (m, (n + width - 1) // width)
+        reads = {"LOGITS": logits, "TARGETS": targets, "LSE": lse, "WEIGHTS": weights}
         launch("softmax_gradient", grid, reads, {"GRAD": grad}, N=n, WIDTH=width, num_warps=8)
         return grad
 
     @property
     def _rounding(self) -> int:
-        return _POWER_OF_TWO * self.power_of_two + _THROUGH_FP16 * (self.capability < 90)
+        """The flags of a kernel's ROUNDING."""
+        return (_POWER_OF_TWO if self.power_of_two else 0) | (_THROUGH_FP16 if self.capability < 90 else 0)
 
-    def _cast(
-        self, x: QuantizedTensor, rows: bool, columns: bool, gain: Tensor | None = None, rstd: Tensor | None = None
-    ) -> Operand:
-        m, n = x.data.shape
-        out, writes = self._allocate(x.data, m, n, rows, columns)
-        reads = {"X": x.data, "X_SCALES": _scales(x), "GAIN": gain, "RSTD": rstd}
-        launch("cast", _blocks(m, n), reads, writes, M=m, N=n, ROUNDING=self._rounding, num_warps=8)
+    def _cast(self, reads: dict[str, Any], format: Format, rows: bool, columns: bool) -> Operand:
+        m, n = reads["X"].shape
+        out, writes = self._allocate(reads["X"], m, n, format, rows, columns)
+        launch("cast", _grid(m, n), reads, writes, M=m, N=n, ROUNDING=self._rounding, num_warps=8)
         return out
 
-    def _allocate(self, like: Tensor, m: int, n: int, rows: bool, columns: bool) -> tuple[Operand, dict[str, Any]]:
-        """An empty operand [m, n], and its storage under the kernels' names."""
-        if not self.fp8:
-            values = like.new_empty((m, n), dtype=self.dtype)
-            return Operand(QuantizedTensor(values) if rows else None, QuantizedTensor(values) if columns else None), {
-                "ROWS": values
-            }
-        by_rows, by_columns, storage = None, None, {}
+    def _decode(self, x: QuantizedTensor, plain: Format) -> QuantizedTensor:
+        values = self._cast({"X": x.data, "X_SCALES": _row_scales(x)}, plain, True, False).rows
+        assert values is not None
+        return values
+
+    def _allocate(
+        self, like: Tensor, m: int, n: int, format: Format, rows: bool, columns: bool
+    ) -> tuple[Operand, dict[str, Any]]:
+        """An empty operand [m, n] on the device of `like`, and its storage under the kernels' names."""
+        if format.block is None:  # one tensor serves as rows and as columns
+            values = like.new_empty((m, n), dtype=torch.float32 if format.element == "fp32" else self.dtype)
+            plain = QuantizedTensor(values, None, format)
+            return Operand(plain if rows else None, plain if columns else None), {"ROWS": values}
+        row_tiles = column_tiles = None
+        storage = {}
         if rows:
-            codes, scale = like.new_empty((m, n), dtype=FP8), like.new_empty((tiles_in(n), m), dtype=torch.float32)
-            by_rows, storage = QuantizedTensor(codes, scale.T), {"ROWS": codes, "ROW_SCALES": scale}
+            codes = storage["ROWS"] = like.new_empty((m, n), dtype=FP8)
+            scale = storage["ROW_SCALES"] = like.new_empty((tiles_in(n), m), dtype=torch.float32)
+            row_tiles = QuantizedTensor(codes, scale.T, format)
         if columns:
-            codes = like.new_empty((n, tiles_in(m) * TILE), dtype=FP8)
-            scale = like.new_empty((tiles_in(m), n), dtype=torch.float32)
-            by_columns, storage = QuantizedTensor(codes.T, scale), {**storage, "COLUMNS": codes, "COLUMN_SCALES": scale}
-        return Operand(by_rows, by_columns), storage
+            codes = storage["COLUMNS"] = like.new_empty((n, tiles_in(m) * TILE), dtype=FP8)
+            scale = storage["COLUMN_SCALES"] = like.new_empty((tiles_in(m), n), dtype=torch.float32)
+            column_tiles = QuantizedTensor(codes.T, scale, format, True)
+        return Operand(row_tiles, column_tiles), storage
 
     def _tiling(self, wide: bool, *widths: int) -> dict[str, int]:
-        """Steps of 128 bytes along the sum, as many in flight as shared memory holds beside one tile of output."""
+        """A GEMM's constants: steps of 128 bytes along the sum, with as many in flight as shared memory holds."""
         # TMA needs rows that start on 16 bytes. FP32 serves only as a check, and its weights may lie anywhere.
         tma = self.capability >= 90 and self.dtype != torch.float32 and all(width % 16 == 0 for width in widths)
         wide = wide and self.wide and tma and self.capability == 90
-        blocks = (self.shared_memory - TILE * TILE * self.dtype.itemsize - 3072) // (TILE * 128)
-        stages = max(2, min(5, blocks // (3 if wide else 2)))
-        step = 128 // (1 if self.fp8 else self.dtype.itemsize)
+        output_bytes = TILE * TILE * self.dtype.itemsize
+        operand_blocks = (self.shared_memory - output_bytes - 3072) // (TILE * 128)
+        stages = max(2, min(5, operand_blocks // (3 if wide else 2)))
+        step = 128 if self.quantized else 128 // self.dtype.itemsize
         return {"STEP": step, "WIDE": wide, "STAGES": stages, "TMA": tma, "num_warps": 8}
 
 
-def _scales(rows: QuantizedTensor) -> Tensor | None:
+def _row_scales(rows: QuantizedTensor) -> Tensor | None:
+    """The scales of row tiles as the kernels store them, [N/128, M]."""
     return None if rows.scale is None else rows.scale.T
 
 
-def _sorted(groups: Groups | None) -> dict[str, Tensor]:
+def _slots(groups: Groups | HostGroups | None) -> dict[str, Tensor]:
+    """What a kernel reads to find each row's slot, and the first spare row."""
+    assert not isinstance(groups, HostGroups)
     return {} if groups is None else {"SLOTS": groups.slot_of_row, "END": groups.starts[-1:]}
 
 
-def _tiled(groups: Groups | None) -> dict[str, Tensor]:
+def _experts(groups: Groups | HostGroups | None) -> dict[str, Tensor]:
+    """What a GEMM reads to find each tile's expert, and the first spare row."""
+    assert not isinstance(groups, HostGroups)
     return {} if groups is None else {"EXPERT_OF_TILE": groups.expert_of_tile, "END": groups.starts[-1:]}
 
 
-def _blocks(m: int, n: int, height: int = TILE) -> tuple[int]:
+def _grid(m: int, n: int, height: int = TILE) -> tuple[int]:
+    """One program for each block of `height` × 128 in a matrix [m, n]."""
     return ((m + height - 1) // height * tiles_in(n),)
 
 
-def _power_of_two_above(n: int) -> int:
+def _next_power_of_two(n: int) -> int:
     power = 1
     while power < n:
         power *= 2

@@ -10,14 +10,14 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatrain.kernels.torch_private import is_traced
-from megatrain.kernels.triton import products, rows, tiles
+from megatrain.kernels.triton import gemm, rows, tiles
 
 KERNELS = {
     kernel.__name__: kernel
     for kernel in (
         *(tiles.cast, tiles.gather, tiles.scatter, tiles.cast_weight, tiles.norm, tiles.swiglu, tiles.swiglu_backward),
         *(rows.norm_backward, rows.combine, rows.softmax_stats, rows.softmax_gradient),
-        *(products.product, products.packed_product, products.weight_gradient),
+        *(gemm.gemm, gemm.packed_gemm, gemm.weight_gradient),
     )
 }
 binaries: set[object] = set()
@@ -38,7 +38,7 @@ class KernelLaunch:
         if self.numbers.get("TMA"):
             step = int(self.numbers["STEP"])
             blocks = {"A": [step, 128], "B": [step, 128]}
-            if self.name == "product":
+            if self.name == "gemm":
                 flipped = self.numbers["TRANSPOSED"] and "B_SCALES" not in self.reads
                 blocks = {"A": [128, step], "B": [step, 128] if flipped else [128, step], "OUT": [128, 128]}
             for name, block in blocks.items():

@@ -238,7 +238,7 @@ def _load_halves(H, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexp
 
 @triton.jit(do_not_specialize=["M"])
 def swiglu(
-    H, WEIGHTS, SLOTS, END, ROWS, ROW_SCALES, KEPT, KEPT_SCALES, M,
+    H, ROUTING_WEIGHTS, SLOTS, END, ROWS, ROW_SCALES, KEPT, KEPT_SCALES, M,
     N: tl.constexpr, HEIGHT: tl.constexpr, ROUNDING: tl.constexpr,
 ):  # fmt: skip
     """Row tiles of silu(gate) * up * routing weight, and of H itself for backward (only if 128 divides N)."""
@@ -247,9 +247,9 @@ def swiglu(
         return
     gate, up = _load_halves(H, None, row, column, M, N, HEIGHT)
     hidden = gate * _sigmoid(gate) * up
-    if WEIGHTS is not None:
+    if ROUTING_WEIGHTS is not None:
         slots = tl.load(SLOTS + row + tl.arange(0, HEIGHT)[:, None])
-        hidden *= tl.load(WEIGHTS + slots, slots >= 0, 0.0)
+        hidden *= tl.load(ROUTING_WEIGHTS + slots, slots >= 0, 0.0)
     _store_rows(hidden, ROWS, ROW_SCALES, row, column, M, N, ROUNDING)
     _store_rows(gate, KEPT, KEPT_SCALES, row, column, M, 2 * N, ROUNDING)
     _store_rows(up, KEPT, KEPT_SCALES, row, column + N, M, 2 * N, ROUNDING)
@@ -257,11 +257,11 @@ def swiglu(
 
 @triton.jit(do_not_specialize=["M", "slot_count"])
 def swiglu_backward(
-    GRAD, H, H_SCALES, WEIGHTS, SLOTS, END,
-    ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, HIDDEN, HIDDEN_SCALES, WEIGHTS_GRAD, M, slot_count,
+    GRAD, H, H_SCALES, ROUTING_WEIGHTS, SLOTS, END,
+    ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, HIDDEN, HIDDEN_SCALES, ROUTING_GRAD, M, slot_count,
     N: tl.constexpr, HEIGHT: tl.constexpr, PARTS: tl.constexpr, ROUNDING: tl.constexpr,
 ):  # fmt: skip
-    """Both tilings of H's gradient, column tiles of the recomputed output, and WEIGHTS_GRAD [N/128, slots] to sum.
+    """Both tilings of H's gradient, column tiles of the recomputed output, and ROUTING_GRAD [N/128, slots] to sum.
 
     Column tiles need a HEIGHT of 128, and three such results do not fit in registers. With 3 PARTS, three neighbouring
     programs make one each, and share their loads through L2. With scales, 128 divides N.
@@ -270,7 +270,7 @@ def swiglu_backward(
     if _is_spare(row, END):
         return
     slots = 0 if SLOTS is None else tl.load(SLOTS + row + tl.arange(0, HEIGHT)[:, None])
-    weight = 1.0 if WEIGHTS is None else tl.load(WEIGHTS + slots, slots >= 0, 0.0)
+    weight = 1.0 if ROUTING_WEIGHTS is None else tl.load(ROUTING_WEIGHTS + slots, slots >= 0, 0.0)
     for part in tl.static_range(3):
         if PARTS == 1 or tl.program_id(0) % 3 == part:
             gate, up = _load_halves(H, H_SCALES, row, column, M, N, HEIGHT)
@@ -285,8 +285,8 @@ def swiglu_backward(
                     _store_columns(hidden, HIDDEN, HIDDEN_SCALES, row, column, M, N, ROUNDING)
             else:
                 x = grad * silu if part == 1 else grad * up * (sigmoid + silu * (1 - sigmoid))
-                if part == 1 and WEIGHTS is not None:
-                    partial = WEIGHTS_GRAD + tl.cast(column // 128, tl.int64) * slot_count + slots
+                if part == 1 and ROUTING_WEIGHTS is not None:
+                    partial = ROUTING_GRAD + tl.cast(column // 128, tl.int64) * slot_count + slots
                     tl.store(partial, tl.sum(x * up, 1, keep_dims=True), slots >= 0)
                 x *= weight
                 if ROW_SCALES is None:

@@ -1,4 +1,4 @@
-"""Working copies, where weight gradients go, the underflow count, the wire format, and tracing."""
+"""Working copies, where weight gradients go, the underflow count, rows between ranks, and tracing."""
 
 import copy
 from collections import Counter
@@ -9,6 +9,8 @@ from torch._subclasses import FakeTensorMode
 
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.precision import routed_experts
+from megatrain.precision.transfer import pack_rows, unpack_rows
+from megatrain.recipes import FP8_TILES
 from tests.precision.layers import Network, activations, new_linear, new_precision
 from tests.quant.oracle import rounded
 from tests.small import new_trainer, relative_error, share, small_config, snapshot
@@ -19,7 +21,7 @@ LINEAR_LAYERS = 6
 @pytest.fixture
 def calls(monkeypatch):
     counts = Counter()
-    for name in ("cast_weight", "product", "weight_gradient"):
+    for name in ("cast_weight", "gemm", "weight_gradient"):
 
         def counted(*args, name=name, original=getattr(TorchKernels, name), **kwargs):  # noqa: B008
             counts[name] += 1
@@ -102,7 +104,7 @@ def test_gradients_accumulate_in_place_in_fp32(backend):
         assert relative_error(weight.grad, first * (1 + 2.0**-10)) < 1e-6
 
 
-def test_split_backward_runs_each_product_once(calls):
+def test_split_backward_runs_each_gemm_once(calls):
     network = Network(new_precision())
     inputs = network.inputs()
     expected = network.gradients(inputs)
@@ -113,11 +115,11 @@ def test_split_backward_runs_each_product_once(calls):
     assert calls["weight_gradient"] == 0 and network.first.weight.grad is None
     for job in jobs:
         job()
-    assert (calls["product"], calls["weight_gradient"]) == (2 * LINEAR_LAYERS, LINEAR_LAYERS)
+    assert (calls["gemm"], calls["weight_gradient"]) == (2 * LINEAR_LAYERS, LINEAR_LAYERS)
     assert all(map(torch.equal, (weight.grad for weight in network.parameters()), expected[3:]))
 
 
-def test_frozen_weights_cost_no_product(calls):
+def test_frozen_weights_cost_no_gemm(calls):
     network = Network(new_precision())
     inputs = network.inputs()
     expected = network.gradients(inputs)
@@ -168,21 +170,25 @@ def test_watching_underflow_changes_nothing_and_both_back_ends_agree():
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize(("tokens", "d"), [(7, 130), (1, 128), (0, 40)])
-def test_the_wire_carries_row_tiles(backend, tokens, d):
+def test_rows_travel_as_fp8_codes_and_scales(backend, tokens, d):
     precision = new_precision("fp8", backend)
     x = activations(precision, tokens, d)
-    packed = precision.to_wire(x)
+    packed = pack_rows(precision.kernels, x, FP8_TILES)
     assert packed.dtype == torch.uint8 and packed.shape == (tokens, d + 4 * -(-d // 128))
-    assert torch.equal(precision.from_wire(packed, d), rounded(x, (1, 128)).bfloat16())
+    assert torch.equal(precision.kernels.dequantize(unpack_rows(packed, d, FP8_TILES)), rounded(x, (1, 128)).bfloat16())
 
 
-def test_experts_cannot_tell_that_their_tokens_crossed_the_wire():
+def test_experts_cannot_tell_that_their_tokens_came_from_another_rank():
     precision = new_precision()
     network = Network(precision, d=136)
     x, ids, weights = network.inputs()
     layers, grad = (network.all_gate_up, network.all_down), activations(precision, *x.shape).detach()
+
+    def there_and_back(x):
+        return precision.kernels.dequantize(unpack_rows(pack_rows(precision.kernels, x, FP8_TILES), 136, FP8_TILES))
+
     results = []
-    for send in (lambda x: x, lambda x: precision.from_wire(precision.to_wire(x), 136)):
+    for send in (lambda x: x, there_and_back):
         y = routed_experts(send(x), ids, weights, *layers)
         results.append((y, *torch.autograd.grad(y, [weights, *(layer.weight for layer in layers)], send(grad))))
     assert all(map(torch.equal, *results))
@@ -223,6 +229,6 @@ def test_a_training_step_through_the_triton_kernels_matches_torch(recipe, tolera
         results[backend] = [outcome.losses, *(piece.data for _, piece in snapshot(trainer, grads=True))]
         trainer.update(outcome, skip=torch.tensor(False, device=trainer.world.device))
     unused = set(launch.KERNELS) - {job.name for job in launches}
-    assert unused == ({"packed_product"} if recipe == "fp8" else {"packed_product", "cast_weight", "gather"})
+    assert unused == ({"packed_gemm"} if recipe == "fp8" else {"packed_gemm", "cast_weight", "gather"})
     for found, expected in zip(results["triton"], results["torch"], strict=True):
         assert relative_error(found, expected) < tolerance

@@ -60,7 +60,7 @@ def _step(
 
 
 @triton.jit
-def _store_product(total, OUT, m, n, M, N: tl.constexpr, TMA: tl.constexpr):
+def _store_result(total, OUT, m, n, M, N: tl.constexpr, TMA: tl.constexpr):
     if TMA:
         OUT.store([m * 128, n * 128], total.to(OUT.dtype))
     else:
@@ -69,7 +69,7 @@ def _store_product(total, OUT, m, n, M, N: tl.constexpr, TMA: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["M"])
-def product(
+def gemm(
     A, A_SCALES, B, B_SCALES, EXPERT_OF_TILE, END, OUT, M, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     TRANSPOSED: tl.constexpr, STEP: tl.constexpr, WIDE: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
@@ -92,9 +92,9 @@ def product(
             left = _step(left, a, a_scale, B, B_SCALES, expert, n, k, E, N, K, TRANSPOSED, TMA)
             if WIDE:
                 right = _step(right, a, a_scale, B, B_SCALES, expert, n + 1, k, E, N, K, TRANSPOSED, TMA)
-        _store_product(left, OUT, m, n, M, N, TMA)
+        _store_result(left, OUT, m, n, M, N, TMA)
         if WIDE:
-            _store_product(right, OUT, m, n + 1, M, N, TMA)
+            _store_result(right, OUT, m, n + 1, M, N, TMA)
 
 
 @triton.jit
@@ -158,11 +158,11 @@ def weight_gradient(
 
 
 @triton.jit(do_not_specialize=["M"])
-def packed_product(
+def packed_gemm(
     A, A_SCALES, B, B_SCALES, EXPERT_OF_TILE, END, OUT, M, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """`product` for MXFP4 weights B [E * N, K/2], B_SCALES [E * N, K/32], unpacked in registers. BF16 is exact."""
+    """`gemm` for MXFP4 weights B [E * N, K/2], B_SCALES [E * N, K/32], unpacked in registers. BF16 is exact."""
     dtype: tl.constexpr = OUT.dtype.element_ty
     row, column = tl.program_id(0) * 128, tl.program_id(1) * WIDTH
     first = column

@@ -1,0 +1,41 @@
+"""Which recipes each back end implements, so that a format without kernels is refused and never run as another.
+
+This is apart from the back ends, so that asking does not import Triton.
+"""
+
+from megatrain.recipes import BF16, FP8_BLOCKS, FP8_TILES, FP32, MXFP4, Format, Recipe
+from megatrain.spec.sizes import TILE
+
+
+def torch_lacks(recipe: Recipe) -> str | None:
+    """What the torch definitions cannot do of this recipe, in words; None if they run it.
+
+    They run plain FP32 or BF16, or E4M3 with FP32 scales in any blocks that divide 128 × 128.
+    """
+    if recipe.dtype not in (FP32, BF16):
+        return f"unquantised activations in {recipe.dtype}"
+    for operand, format in zip(("activations", "weights", "gradients"), recipe.gemm_formats, strict=True):
+        runs = _emulates(format, operand == "weights") if recipe.quantized else format == recipe.dtype
+        if not runs:
+            return f"{operand} in {format}"
+    if recipe.qat and (recipe.expert_weights, recipe.weights) != (MXFP4, FP8_BLOCKS):
+        return f"routed experts' weights in {recipe.expert_weights}"
+    return None
+
+
+def triton_lacks(recipe: Recipe) -> str | None:
+    """The same for the Triton kernels, whose blocks are fixed: 1 × 128, and 128 × 128 for weights."""
+    if recipe.quantized:
+        written_for = {"activations": FP8_TILES, "weights": FP8_BLOCKS, "gradients": FP8_TILES}
+        for (operand, expected), format in zip(written_for.items(), recipe.gemm_formats, strict=True):
+            if format != expected:
+                return f"{operand} in {format}"
+    return torch_lacks(recipe)
+
+
+def _emulates(format: Format, is_weight: bool) -> bool:
+    if format.block is None or (format.element, format.scale) != ("e4m3", "fp32"):
+        return False
+    rows, columns = format.block
+    # Tokens are permuted and sent one by one, so they cannot share a scale.
+    return TILE % rows == 0 and TILE % columns == 0 and (is_weight or rows == 1)

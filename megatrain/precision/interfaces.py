@@ -1,0 +1,56 @@
+"""What the passes in `fused.py` need of a layer, and of the state that a model's layers share.
+
+A layer calls the passes, and the passes call back for its working copy and to deliver its gradient. These protocols
+state that second direction, so that the imports need only the first. `Linear`, `RMSNorm` and `Precision` fulfil them,
+and document each member.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.operands import Operand, QuantizedTensor
+
+WeightGradient = Callable[[Tensor, bool], None]
+"""`wgrad(out, accumulate)` writes a weight's gradient to FP32 `out`, or adds it there."""
+
+
+class NormLayer(Protocol):
+    """An `RMSNorm`."""
+
+    weight: nn.Parameter
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+
+class LinearLayer(Protocol):
+    """A `Linear`."""
+
+    weight: nn.Parameter
+    experts: int
+    protected: bool
+    name: str
+    pinned: Operand | None
+
+    @property
+    def precision(self) -> "SharedState": ...
+    @property
+    def kernels(self) -> TorchKernels: ...
+    def by_expert(self, matrix: Tensor) -> Tensor: ...
+    def cast_weight(self, backward: bool) -> Operand: ...
+
+
+class SharedState(Protocol):
+    """A `Precision`."""
+
+    plain_kernels: TorchKernels
+
+    def working_copy(self, layer: LinearLayer, backward: bool) -> Operand: ...
+    def deliver_gradient(self, weight: Tensor, wgrad: WeightGradient) -> Tensor | None: ...
+    def watches(self, layer: LinearLayer) -> bool: ...
+    def count_underflow(
+        self, layer: LinearLayer, exact: Tensor, rounded: QuantizedTensor, live: Tensor | None = None
+    ) -> None: ...

@@ -1,0 +1,187 @@
+"""What all the layers of one model share: the recipe in force, its kernels, and the weights' working copies.
+
+A *working copy* is an FP32 master weight cast to the format that the GEMMs multiply. It is derived at its first use
+and kept until the master changes, so all the micro-batches of a step share one. `Precision` also decides where weight
+gradients go, and counts the values that quantisation flushes to zero.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatrain.kernels.operands import Operand, QuantizedTensor
+from megatrain.kernels.torch_private import version
+from megatrain.precision.backends import choose_kernels
+from megatrain.precision.fused import FusedLayers
+from megatrain.precision.interfaces import LinearLayer, WeightGradient
+from megatrain.schema.precision import PrecisionConfig
+
+
+class Precision:
+    """Runs one model's layers in a recipe, on one device. Every `Linear` and `RMSNorm` of the model refers to it."""
+
+    def __init__(self, config: PrecisionConfig, device: torch.device) -> None:
+        self.recipe = config.formats
+        """The recipe in force. Under QAT, `at_step` changes it."""
+        self.layers = FusedLayers()
+        """What runs whole layers."""
+        self.notes: list[str] = []
+        """What the choice of back end has to tell the user, a line each."""
+        self.accumulate_in_place = False
+        """Add each weight gradient straight into `weight.grad`, and hand autograd None."""
+        self._copies: dict[LinearLayer, tuple[tuple[Any, ...], Operand]] = {}  # each with what it was derived from
+        self._has_gradients = False
+        self._told_of_updates = False  # whether the training loop calls `invalidate`
+        self._deferred: list[Callable[[], None]] | None = None
+        self._underflow: dict[str, Tensor] | None = None
+        self.move_to(torch.device(device), config)
+
+    def move_to(self, device: torch.device, config: PrecisionConfig) -> None:
+        """Takes the kernels for this device. `config` is the same recipe, with the back end to use there."""
+        self.config, self.device = config, device
+        self.kernels = choose_kernels(config, device, self.recipe)
+        self.plain_kernels = replace(self.kernels, recipe=self.recipe.unquantized)
+        """The same back end without quantisation, for norms and protected layers."""
+        self.dtype = self.kernels.dtype
+        """Of unquantised activations."""
+        self._drop_copies()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_copies": {}, "_deferred": None, "_underflow": None}
+
+    def describe(self) -> str:
+        """The recipe, the device and the back end, for the log; then the notes."""
+        summary = f"{self.config.recipe} on {self.device.type}, {self.kernels.describe(self.device)}"
+        return "\n".join([summary, *self.notes])
+
+    @property
+    def fp4_indexer(self) -> bool:
+        return self.recipe.qat if self.config.fp4_indexer is None else self.config.fp4_indexer
+
+    def at_step(self, step: int) -> None:
+        """Takes the recipe of this step: before `fp4_from_step`, that is the one which precedes QAT."""
+        recipe = self.config.at_step(step).formats
+        if recipe != self.recipe:
+            self.recipe = recipe
+            self.move_to(self.device, self.config)
+            self.invalidate()
+
+    # Working copies
+
+    def working_copy(self, layer: LinearLayer, backward: bool) -> Operand:
+        """The layer's weight in the GEMMs' format; with `backward`, for dgrad too. Derived once for each value."""
+        weight = layer.weight
+        if torch.compiler.is_compiling():  # a graph can neither look at a version nor fill a cache
+            return layer.pinned or layer.cast_weight(True)
+        if self._has_gradients and not (self._told_of_updates or self.accumulate_in_place):
+            # Someone's own loop is training this model. Fused optimizers and edits of `.data` leave no trace to check.
+            self._copies.pop(layer, None)
+            return layer.cast_weight(backward)
+        source = (id(weight), version(weight), weight.device, weight.shape, layer.experts, layer.kernels)
+        held = self._copies.get(layer)
+        if held is None or held[0] != source or (backward and held[1].columns is None):
+            held = self._copies[layer] = source, layer.cast_weight(backward)
+        return held[1]
+
+    def pin(self, module: nn.Module) -> None:
+        """Derives a module's working copies now, and lends them to compiled code until `invalidate` or `release`."""
+        layer: Any
+        self._has_gradients = self._told_of_updates = True
+        for layer in module.modules():
+            if hasattr(layer, "pinned"):
+                layer.pinned = self.working_copy(layer, backward=True)
+
+    def invalidate(self) -> None:
+        """Drops every working copy. Call it when the master weights change."""
+        self._drop_copies()
+        self._told_of_updates = self._has_gradients
+
+    def release(self, module: nn.Module) -> None:
+        """Drops the working copies under one module, as when sharding frees its gathered weights."""
+        layer: Any
+        for layer in module.modules():
+            if self._copies.pop(layer, None) is not None:
+                layer.pinned = None
+
+    def _drop_copies(self) -> None:
+        for layer in self._copies:
+            layer.pinned = None
+        self._copies.clear()
+
+    # Weight gradients
+
+    def deliver_gradient(self, weight: Tensor, wgrad: WeightGradient) -> Tensor | None:
+        """Runs or queues `wgrad(out, accumulate)`, which computes the weight's gradient. Returns what autograd gets.
+
+        That is None if the gradient goes straight into `weight.grad`, whether now or later.
+        """
+        if not torch.compiler.is_compiling():
+            self._has_gradients = True
+        if torch.compiler.is_compiling() or (self._deferred is None and not self.accumulate_in_place):
+            out = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
+            wgrad(out, False)
+            return out
+
+        @torch.no_grad()
+        def accumulate() -> None:
+            started = weight.grad is not None
+            if weight.grad is None:
+                weight.grad = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
+            wgrad(weight.grad, started)
+
+        if self._deferred is None:
+            accumulate()
+        else:
+            self._deferred.append(accumulate)
+        return None
+
+    @contextmanager
+    def defer_weight_gradients(self) -> Iterator[list[Callable[[], None]]]:
+        """A backward pass inside runs only dgrad, and lists its wgrads. Calling them later adds to `weight.grad`."""
+        outer = self._deferred
+        self._deferred = []
+        try:
+            yield self._deferred
+        finally:
+            self._deferred = outer
+
+    # Underflow
+
+    @contextmanager
+    def watch_underflow(self) -> Iterator[dict[str, Tensor]]:
+        """Counts [values flushed to zero, non-zero values] by layer's name, over its inputs, gradients and weight."""
+        self._underflow = {}
+        try:
+            yield self._underflow
+        finally:
+            self._underflow = None
+
+    def watches(self, layer: LinearLayer) -> bool:
+        """Whether this layer must now report what it quantises to `count_underflow`."""
+        return not torch.compiler.is_compiling() and self._underflow is not None and layer.kernels.quantized
+
+    def count_underflow(
+        self, layer: LinearLayer, exact: Tensor, rounded: QuantizedTensor, live: Tensor | None = None
+    ) -> None:
+        """Adds one matrix to the layer's counts; only its `live` rows, if given. The first call adds the weight too."""
+        assert self._underflow is not None
+        if layer.name not in self._underflow:
+            self._underflow[layer.name] = torch.zeros(2, dtype=torch.int64, device=exact.device)
+            weight = self.working_copy(layer, backward=False).rows
+            assert weight is not None
+            self.count_underflow(layer, layer.weight.detach(), weight)
+        before = _count_nonzero(exact, live)
+        after = _count_nonzero(rounded.data.reshape(exact.shape), live)
+        self._underflow[layer.name] += torch.stack([before - after, before])
+
+
+def _count_nonzero(x: Tensor, live: Tensor | None) -> Tensor:
+    if x.itemsize == 1:  # torch has no norm of FP8
+        x = x.bfloat16()
+    # The 0-norm counts without the int64 copy of x that count_nonzero makes on a GPU.
+    counts = torch.linalg.vector_norm(x, 0, dim=1, dtype=torch.float32).long()
+    return (counts if live is None else counts * live).sum()
