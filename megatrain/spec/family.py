@@ -110,7 +110,10 @@ class Family:
     # Whether the model belongs to the family.
 
     def resembles(self) -> bool:
-        """Whether the model has what sets this family apart. Of several that it resembles, the last listed counts."""
+        """Whether the model has what sets this family apart. Of several that it resembles, the last listed counts.
+
+        So a family that extends another must define this anew, or it takes over that one's exports.
+        """
         return False
 
     def unsupported(self) -> list[str]:
