@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatrain.config import with_overrides
 from megatrain.kernels.torch_private import allocate
 from megatrain.parallel.world import World
-from megatrain.plan.job import ranks_visited
+from megatrain.spec.routing import ranks_visited
 from megatrain.train.trainer import Trainer
 from tests.ranks import CONTEXT, run_ranks
 from tests.small import as_batch, new_trainer, share

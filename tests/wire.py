@@ -9,8 +9,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain.config import load_config, with_overrides
-from megatrain.config.account import units
 from megatrain.config.layout import resolve_layout
+from megatrain.spec.model import model_spec
+from megatrain.spec.parameters import Cut
 from tests.ranks import run_ranks
 from tests.small import as_batch, new_trainer
 
@@ -102,23 +103,23 @@ def count_step(config, ranks):
 def minimum(config, ranks, crossings):
     """The least bytes a token, in these formats, for a model with untied tables, ZeRO 1 and no recomputation."""
     model, p, layout = config.model, config.parallel, resolve_layout(config, ranks)
-    d, tokens, every = model.hidden_size, config.train.global_batch_size * config.data.seq_len, units(model, 1)
+    d, tokens, every = model.hidden_size, config.train.global_batch_size * config.data.seq_len, model_spec(model).units
     value, table = 4 if config.precision.recipe == "fp32" else 2, model.vocab * d
     visits = sum(map(sum, crossings)) / tokens
     # Each block gathers its latents and scatters attention's output. A dense MLP gathers and scatters; a table, one.
     latents = model.q_lora_rank + model.kv_lora_rank + model.qk_rope_head_dim
     widths = model.n_blocks * (latents + d) + 2 * d * (model.first_k_dense_replace + model.num_nextn_predict_layers + 1)
     # A weight with n copies takes n − 1 transfers to sum its gradient, and n − 1 to spread the result.
-    weights = [weight for unit in every for weight in unit.weights]
-    size = {cut: sum(w.size for w in weights if w.cut == cut) for cut in (None, "rows", "columns", "experts")}
+    weights = [weight for unit in every for weight in unit.parameters if weight.is_optimized]
+    size = {cut: sum(w.size for w in weights if w.cut == cut) for cut in Cut}
     holds = [[every[index] for index in layout.units_of(rank)] for rank in range(p.pp)]
     tables = sum(any(u.embeds for u in held) + any(u.predicts for u in held) for held in holds)
-    dense = p.tp * size[None] + size["rows"] + size["columns"] + tables * table
+    dense = p.tp * size[Cut.WHOLE] + size[Cut.COLUMN_PARALLEL] + size[Cut.ROW_PARALLEL] + tables * table
     hops = len(layout.stages) - 1 - p.splits_backward  # a V turns on one rank
     return {
         "dispatch": 2 * visits * (d + 4 * d / 128 if config.precision.recipe == "fp8" else d * value),
         "combine": 2 * visits * d * value,
-        "tensor": (p.tp - 1) * (2 * widths * value + 8 * size[None] / tokens),
+        "tensor": (p.tp - 1) * (2 * widths * value + 8 * size[Cut.WHOLE] / tokens),
         "pipeline": 2 * hops * d * value + 8 * (tables - 2) * table / tokens,
-        "data": 8 * ((layout.dp - 1) * dense + (layout.dp * p.tp // p.ep - 1) * size["experts"]) / tokens,
+        "data": 8 * ((layout.dp - 1) * dense + (layout.dp * p.tp // p.ep - 1) * size[Cut.EXPERT_PARALLEL]) / tokens,
     }

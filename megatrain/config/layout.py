@@ -1,60 +1,83 @@
-"""Which layouts can run a config, and how they cut the ranks, the batch and the model."""
+"""Which layouts can run a config, and how they cut the ranks, the batch and the model.
+
+A layout is the `parallel` section on a given number of ranks, with all that it leaves open settled. `train` and the
+planner share the rules here. What tensor parallelism must divide comes from the layers' specs.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate, pairwise, product
+from functools import lru_cache
+from itertools import product
 
-from megatrain.config.account import units
+from megatrain.config.balance import balanced_split, spans_of
 from megatrain.errors import UserError
+from megatrain.recipes import RECIPES
 from megatrain.schema.config import Config
 from megatrain.schema.fields import divisors, nearest_divisor, nearest_multiple
+from megatrain.schema.model import ModelConfig
 from megatrain.schema.parallel import ParallelConfig
-from megatrain.spec.sizes import TILE
+from megatrain.spec.layer import LAYER_KINDS
+from megatrain.spec.model import model_spec
+from megatrain.spec.parameters import Compute, Cut, ParameterSpec
 
 DEFAULT_MICRO_BATCH_TOKENS = 4096
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How one job divides its ranks, its batch and its model."""
+
     parallel: ParallelConfig
     dp: int
+    """The data-parallel ranks: those that `tp` and `pp` leave."""
     micro_batch_size: int
     stages: tuple[range, ...]
-    """The units of each pipeline stage; see `megatrain.config.account`."""
+    """The units of each pipeline stage; see `megatrain.spec.model`."""
 
     @property
     def shard_size(self) -> int:
+        """The data-parallel ranks over which a weight is sharded: all of them, unless sharding is hybrid."""
         return self.parallel.shard_size or self.dp
 
     def pipeline_rank(self, stage: int) -> int:
+        """The rank that holds a stage. A second round of stages goes down the ranks again, or back up them in a V."""
         pp = self.parallel.pp
-        return 2 * pp - 1 - stage if stage >= pp and self.parallel.splits_backward else stage % pp
+        if stage >= pp and self.parallel.splits_backward:
+            return 2 * pp - 1 - stage
+        return stage % pp
 
     def units_of(self, pipeline_rank: int) -> list[int]:
-        return [u for stage, held in enumerate(self.stages) if self.pipeline_rank(stage) == pipeline_rank for u in held]
+        """The units of all of a rank's stages."""
+        held = (units for stage, units in enumerate(self.stages) if self.pipeline_rank(stage) == pipeline_rank)
+        return [unit for units in held for unit in units]
 
 
 def resolve_layout(config: Config, ranks: int) -> Layout:
-    """The layout that the config asks for. `model.vocab_size` must be settled."""
+    """The layout that the config asks for on so many ranks, once checked. `model.vocab_size` must be settled."""
     check_layout(config, ranks)
     parallel = config.parallel
     dp = ranks // (parallel.tp * parallel.pp)
-    costs = tuple(unit.flops for unit in units(config.model, config.data.seq_len))
-    sizes = parallel.split or balanced_split(costs, parallel.stages)
-    stages = tuple(range(*ends) for ends in pairwise(accumulate(sizes, initial=0)))
-    return Layout(parallel, dp, config.train.micro_batch_size or _default_micro_batch(config, dp), stages)
+    stage_sizes = parallel.split or balanced_split(_unit_flops(config.model, config.data.seq_len), parallel.stages)
+    return Layout(parallel, dp, _micro_batch_size(config, dp), spans_of(stage_sizes))
+
+
+@lru_cache(32)
+def _unit_flops(model: ModelConfig, seq_len: int) -> tuple[float, ...]:
+    return tuple(unit.flops(seq_len) for unit in model_spec(model).units)
 
 
 def check_layout(config: Config, ranks: int) -> None:
-    if problem := layout_problem(config, ranks):
-        asked = config.parallel
-        working = sorted(
-            (other.parallel for other in variations(config, ranks) if not layout_problem(other, ranks)),
-            key=lambda p: abs(p.tp - asked.tp) + abs(p.pp - asked.pp) + abs(p.ep - asked.ep),
-        )
-        lines = "".join(f"\n  parallel.tp={p.tp} parallel.ep={p.ep} parallel.pp={p.pp}" for p in working[:4])
-        raise UserError(problem + (f"\nLayouts that would work on {_ranks(ranks)}:{lines}" if lines else ""))
+    """Raises UserError if the config cannot run on so many ranks, with the nearest layouts that could."""
+    if not (problem := layout_problem(config, ranks)):
+        return
+    asked = config.parallel
+    working = [other.parallel for other in variations(config, ranks) if not layout_problem(other, ranks)]
+    working.sort(key=lambda other: abs(other.tp - asked.tp) + abs(other.pp - asked.pp) + abs(other.ep - asked.ep))
+    if working:
+        problem += f"\nLayouts that would work on {_ranks(ranks)}:"
+        for other in working[:4]:
+            problem += f"\n  parallel.tp={other.tp} parallel.ep={other.ep} parallel.pp={other.pp}"
+    raise UserError(problem)
 
 
 def variations(config: Config, ranks: int) -> Iterator[Config]:
@@ -65,141 +88,157 @@ def variations(config: Config, ranks: int) -> Iterator[Config]:
 
 
 def layout_problem(config: Config, ranks: int) -> str | None:
+    """The first reason why the config cannot run on so many ranks, or None if it can."""
     return next(_problems(config, ranks), None)
 
 
 def _ranks(count: int) -> str:
-    return f"{count} rank{'s' * (count != 1)}"
+    return "1 rank" if count == 1 else f"{count} ranks"
 
 
 def _problems(config: Config, ranks: int) -> Iterator[str]:
-    p = config.parallel
-    yield from _engine_problems(p)
-    if config.train.compile and p.zero_stage == 3:
+    """Only the first is ever taken, so each rule may rely on those before it."""
+    parallel = config.parallel
+    tp, pp, ep, shard_size = parallel.tp, parallel.pp, parallel.ep, parallel.shard_size
+    yield from _engine_problems(parallel)
+    if config.train.compile and parallel.zero_stage == 3:
         yield "train.compile keeps every block's weights until backward, unlike ZeRO 3; try parallel.zero_stage=2"
-    if ranks % (p.tp * p.pp):
+    if ranks % (tp * pp):
         yield (
-            f"parallel.tp={p.tp} × parallel.pp={p.pp} does not divide the {_ranks(ranks)} of this job; "
-            f"launch a multiple of {p.tp * p.pp}"
+            f"parallel.tp={tp} × parallel.pp={pp} does not divide the {_ranks(ranks)} of this job; "
+            f"launch a multiple of {tp * pp}"
         )
-    dp = ranks // (p.tp * p.pp)
-    if p.shard_size and dp % p.shard_size:
+    dp = ranks // (tp * pp)
+    if shard_size and dp % shard_size:
         yield (
-            f"parallel.shard_size={p.shard_size} does not divide the {_ranks(dp)} of data parallelism; "
-            f"try parallel.shard_size={nearest_divisor(dp, p.shard_size)}"
+            f"parallel.shard_size={shard_size} does not divide the {_ranks(dp)} of data parallelism; "
+            f"try parallel.shard_size={nearest_divisor(dp, shard_size)}"
         )
-    if (sharing := (p.shard_size or dp) * p.tp) % p.ep:
-        yield f"parallel.ep={p.ep} does not divide the {_ranks(sharing)} that share one stage's weights"
-    if config.model.n_routed_experts % p.ep:
-        yield f"parallel.ep={p.ep} does not divide model.n_routed_experts={config.model.n_routed_experts}"
-    yield from _tensor_problems(config)
+    if (sharing := (shard_size or dp) * tp) % ep:
+        yield f"parallel.ep={ep} does not divide the {_ranks(sharing)} that share one stage's weights"
+    if config.model.n_routed_experts % ep:
+        yield f"parallel.ep={ep} does not divide model.n_routed_experts={config.model.n_routed_experts}"
+    if tp > 1 and (problem := _first_tensor_problem(config.model, tp, config.precision.recipe)):
+        yield problem
     yield from _stage_problems(config)
-    yield from _batch_problems(config, dp, config.train.micro_batch_size or _default_micro_batch(config, dp))
+    yield from _batch_problems(config, dp, _micro_batch_size(config, dp))
 
 
-def _engine_problems(p: ParallelConfig) -> Iterator[str]:
-    if p.engine == "deepspeed":
-        for key, used in {"tp": p.tp > 1, "pp": p.pp > 1, "shard_size": p.shard_size}.items():
-            if used:
-                yield f"parallel.engine=deepspeed cannot do parallel.{key}={getattr(p, key)}; try parallel.engine=torch"
-        if p.ep > 1 and p.zero_stage == 3:
+def _engine_problems(parallel: ParallelConfig) -> Iterator[str]:
+    if parallel.engine == "deepspeed":
+        for key, is_used in {"tp": parallel.tp > 1, "pp": parallel.pp > 1, "shard_size": parallel.shard_size}.items():
+            if is_used:
+                value = getattr(parallel, key)
+                yield f"parallel.engine=deepspeed cannot do parallel.{key}={value}; try parallel.engine=torch"
+        if parallel.ep > 1 and parallel.zero_stage == 3:
             yield "parallel.engine=deepspeed cannot do parallel.ep under ZeRO 3; try parallel.zero_stage=2"
-    if p.splits_backward and p.zero_stage > 1:
+    if parallel.splits_backward and parallel.zero_stage > 1:
         yield (
-            f"parallel.schedule={p.schedule} delays weight gradients, so parallel.zero_stage={p.zero_stage} cannot "
-            "reduce them as it goes; try parallel.zero_stage=1 or parallel.schedule=interleaved"
+            f"parallel.schedule={parallel.schedule} delays weight gradients, so "
+            f"parallel.zero_stage={parallel.zero_stage} cannot reduce them as it goes; "
+            "try parallel.zero_stage=1 or parallel.schedule=interleaved"
         )
 
 
-def _tensor_problems(config: Config) -> Iterator[str]:
-    model, tp = config.model, config.parallel.tp
-    heads = model.num_attention_heads
-    if heads % tp:
-        yield f"parallel.tp={tp} does not divide model.num_attention_heads={heads}"
-    if (linear_heads := model.linear_num_heads * ("linear_attention" in model.layer_types)) % tp:
-        yield f"parallel.tp={tp} does not divide model.linear_num_heads={linear_heads}"
-    if model.vocab_size and model.vocab_size < tp:
-        yield f"parallel.tp={tp} is more than model.vocab_size={model.vocab_size}"
-    kv_width = heads * (model.qk_nope_head_dim + model.v_head_dim)
-    widths = {
-        "the queries (num_attention_heads × (qk_nope_head_dim + qk_rope_head_dim))": heads * model.qk_head_dim,
-        "the keys and values (num_attention_heads × (qk_nope_head_dim + v_head_dim))": kv_width,
-        "the attention output (num_attention_heads × v_head_dim)": heads * model.v_head_dim,
-        "linear attention (linear_num_heads × linear_head_dim)": linear_heads * model.linear_head_dim,
-        "model.intermediate_size": model.intermediate_size if model.first_k_dense_replace else 0,
-    }
-    for name, width in widths.items():
+@lru_cache(256)  # the planner asks about the same few in every layout that it tries
+def _first_tensor_problem(model: ModelConfig, tp: int, recipe_name: str) -> str | None:
+    """Each rank needs whole heads, an equal part of each logical matrix, and whole blocks of a quantised one."""
+    recipe = RECIPES[recipe_name]
+    heads, sides = _what_tp_cuts(model)
+    for key, count in heads:
+        if count % tp:
+            return f"parallel.tp={tp} does not divide {key}={count}"
+    if model.vocab_size and model.vocab_size < tp:  # the vocabulary alone may be cut unevenly
+        return f"parallel.tp={tp} is more than model.vocab_size={model.vocab_size}"
+    for name, width, is_quantized in sides:
         if width % tp:
-            yield f"parallel.tp={tp} does not divide {name}, {width}"
-        if tp > 1 and config.precision.recipe not in ("fp32", "bf16") and width % (tp * TILE):
-            yield (
-                f"parallel.tp={tp} cuts through an FP8 block: the width of {name} is {width}, not a multiple of "
-                f"{tp} × {TILE} such as {nearest_multiple(tp * TILE, width)}; or try precision.recipe=bf16"
+            return f"parallel.tp={tp} does not divide {name}, {width}"
+        if is_quantized and width % (tp * recipe.block_size):
+            return (
+                f"parallel.tp={tp} cuts through an {recipe.weights.number_type.upper()} block: the width of {name} is "
+                f"{width}, not a multiple of {tp} × {recipe.block_size} such as "
+                f"{nearest_multiple(tp * recipe.block_size, width)}; or try precision.recipe={recipe.unquantized.name}"
             )
+    return None
+
+
+@lru_cache(32)
+def _what_tp_cuts(model: ModelConfig) -> tuple[list[tuple[str, int]], list[tuple[str, int, bool]]]:
+    """The distinct head counts, by key; and the distinct cut sides: name, width, and whether it may be quantised."""
+    if model.vocab_size is None:  # a layout is also checked before the tokenizer is known, and no cut here needs it
+        model = model.replace(vocab_size=1)
+    layers = sorted(model_spec(model).layers, key=lambda layer: LAYER_KINDS.index(type(layer)))
+    heads = [pair for layer in layers for pair in layer.tensor_parallel_heads().items()]
+    sides = [
+        (weight.cut_side or f"the cut side of {layer.path}.{weight.name}", width, weight.compute is Compute.QUANTISED)
+        for layer in layers
+        for weight in layer.parameters()
+        for width in _cut_widths(weight)
+    ]
+    return list(dict.fromkeys(heads)), list(dict.fromkeys(sides))
+
+
+def _cut_widths(weight: ParameterSpec) -> list[int]:
+    """The lengths that tensor parallelism cuts in a weight: the rows of each logical matrix, or the columns."""
+    if weight.cut is Cut.COLUMN_PARALLEL:
+        return [len(rows) for _, rows in weight.logical_matrices()]
+    if weight.cut is Cut.ROW_PARALLEL:
+        return [weight.columns]
+    return []
 
 
 def _stage_problems(config: Config) -> Iterator[str]:
-    p, model = config.parallel, config.model
-    count = model.n_blocks + 2
+    parallel, model = config.parallel, config.model
+    stages, split = parallel.stages, parallel.split
+    units = model.n_blocks + 2
     parts = (
-        f"{count} units (the embedding, model.num_hidden_layers={model.num_hidden_layers} layers, the head, "
+        f"{units} units (the embedding, model.num_hidden_layers={model.num_hidden_layers} layers, the head, "
         f"{model.num_nextn_predict_layers} of MTP)"
     )
-    if p.stages > count:
-        yield f"parallel.pp={p.pp} with parallel.schedule={p.schedule} makes {p.stages} stages, but there are {parts}"
-    if p.split and (len(p.split) != p.stages or sum(p.split) != count):
-        even = [len(range(stage, count, p.stages)) for stage in range(p.stages)]
-        yield f"parallel.split={list(p.split)} must share {parts} over {p.stages} stages, as in parallel.split={even}"
+    if stages > units:
+        keys = f"parallel.pp={parallel.pp} with parallel.schedule={parallel.schedule}"
+        yield f"{keys} makes {stages} stages, but there are {parts}"
+    if split and (len(split) != stages or sum(split) != units):
+        even = [len(range(stage, units, stages)) for stage in range(stages)]
+        yield f"parallel.split={list(split)} must share {parts} over {stages} stages, as in parallel.split={even}"
 
 
-def _batch_problems(config: Config, dp: int, micro: int) -> Iterator[str]:
-    p = config.parallel
-    if micro * config.data.seq_len % p.tp:
+def _batch_problems(config: Config, dp: int, micro_batch_size: int) -> Iterator[str]:
+    parallel, seq_len = config.parallel, config.data.seq_len
+    tp, pp = parallel.tp, parallel.pp
+    if micro_batch_size * seq_len % tp:
         yield (
-            f"parallel.tp={p.tp} does not divide a micro-batch of {micro} × data.seq_len={config.data.seq_len} tokens; "
-            f"try data.seq_len={nearest_multiple(p.tp, config.data.seq_len)}"
+            f"parallel.tp={tp} does not divide a micro-batch of {micro_batch_size} × data.seq_len={seq_len} tokens; "
+            f"try data.seq_len={nearest_multiple(tp, seq_len)}"
         )
+    at_once = dp * micro_batch_size  # the sequences in one micro-batch of every data-parallel rank
+    each = f"{_ranks(dp)} of data parallelism × train.micro_batch_size={micro_batch_size}"
     # A ramp rises evenly, so if any of its sizes breaks one of these rules, one of its first sizes does.
-    for size in config.train.batch_sizes[: p.pp**2 + p.pp + 2]:
-        key = f"train.{'global_batch_size=' if size == config.train.global_batch_size else 'batch_ramp size '}{size}"
-        count, each = size // (dp * micro), f"{_ranks(dp)} of data parallelism × train.micro_batch_size={micro}"
-        if size % (dp * micro):
-            yield f"{key} is not a multiple of {each}; try {nearest_multiple(dp * micro, size)}"
-        if p.pp > 1 and p.schedule == "dualpipev" and count < p.stages:
-            yield f"dualpipev needs {p.stages} micro-batches of {each}, more than {key}; try {p.stages * dp * micro}"
-        if p.pp > 1 and p.schedule == "interleaved" and count % max(1, count // p.pp):
+    for size in config.train.batch_sizes[: pp**2 + pp + 2]:
+        is_final = size == config.train.global_batch_size
+        key = f"train.global_batch_size={size}" if is_final else f"train.batch_ramp size {size}"
+        micro_batches = size // at_once
+        if size % at_once:
+            yield f"{key} is not a multiple of {each}; try {nearest_multiple(at_once, size)}"
+        if pp > 1 and parallel.schedule == "dualpipev" and micro_batches < 2 * pp:
+            yield f"dualpipev needs {2 * pp} micro-batches of {each}, more than {key}; try {2 * pp * at_once}"
+        if pp > 1 and parallel.schedule == "interleaved" and micro_batches % max(1, micro_batches // pp):
             yield (
-                f"interleaved cannot deal {count} micro-batches ({key}, {each}) into even rounds; "
-                f"try {nearest_multiple(p.pp * dp * micro, size)}"
+                f"interleaved cannot deal {micro_batches} micro-batches ({key}, {each}) into even rounds; "
+                f"try {nearest_multiple(pp * at_once, size)}"
             )
 
 
-def _default_micro_batch(config: Config, dp: int) -> int:
+def _micro_batch_size(config: Config, dp: int) -> int:
+    """The config's, or by default the largest that is valid, up to `DEFAULT_MICRO_BATCH_TOKENS`."""
+    if config.train.micro_batch_size:
+        return config.train.micro_batch_size
+    tp, pp = config.parallel.tp, config.parallel.pp
     largest = max(1, DEFAULT_MICRO_BATCH_TOKENS // config.data.seq_len)
-    if config.parallel.pp > 1:  # many small micro-batches keep the bubble short
-        largest = min(largest, max(1, config.train.batch_sizes[0] // (dp * 4 * config.parallel.pp)))
-    candidates = [*range(largest, 0, -1), *range(largest + 1, config.parallel.tp + 1)]
-    return next((size for size in candidates if not next(_batch_problems(config, dp, size), None)), 1)
-
-
-@cache
-def balanced_split(costs: tuple[float, ...], parts: int) -> tuple[int, ...]:
-    """Sizes of the consecutive runs that make the dearest run cheapest, and are the most even among those."""
-    total, count = list(accumulate(costs, initial=0.0)), len(costs)
-
-    def cheapest(limit: float) -> list[tuple[float, tuple[int, ...]]]:
-        """The least peak if `limit` is 0; otherwise the least sum of squares of runs within the limit."""
-        best = [(0.0 if end == 0 else float("inf"), tuple[int, ...]()) for end in range(count + 1)]
-        for _ in range(parts):
-            before, best = best, [(float("inf"), ())] * (count + 1)
-            for end in range(1, count + 1):
-                for start in range(end - 1, -1, -1):
-                    cost = total[end] - total[start]
-                    if cost > (limit or best[end][0]):
-                        break
-                    score = before[start][0] + cost**2 if limit else max(before[start][0], cost)
-                    if score < best[end][0]:
-                        best[end] = (score, (*before[start][1], end - start))
-        return best
-
-    return (count,) if parts == 1 else cheapest(cheapest(0)[count][0])[count][1]
+    if pp > 1:  # at least four micro-batches for each pipeline rank keep the bubble short
+        largest = min(largest, max(1, config.train.batch_sizes[0] // (dp * 4 * pp)))
+    # If none of those is valid, it may take a larger one for tp to divide the tokens.
+    for size in (*range(largest, 0, -1), *range(largest + 1, tp + 1)):
+        if not next(_batch_problems(config, dp, size), None):
+            return size
+    return 1

@@ -1,23 +1,33 @@
-"""The most memory that a rank holds in a step, found by playing its schedule through."""
+"""The most memory that a rank holds in a step, found by playing its pipeline schedule through.
+
+Master weights, optimizer state and most working weights stay for the whole step. On top of them, each forward adds
+its saved activations and each backward frees them, and a stage's gradients appear in its first backward. The peak
+lies inside a backward or just before a delayed wgrad, so those are the moments that are looked at.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from megatrain.config.schedules import DGRAD, FORWARD, WGRAD, computations
-from megatrain.plan.activations import Footprint, head_footprint, unit_footprint
-from megatrain.plan.job import Job, Shape, Sharing, held
-from megatrain.plan.traffic import hidden_bytes
+from megatrain.plan.activations import head_footprint, unit_footprint
+from megatrain.plan.job import Job
+from megatrain.plan.units import PlannedModel, PlannedUnit
+from megatrain.plan.weights import WeightSharding, unit_weights
+from megatrain.recipes import FP32
+from megatrain.spec.costs import FP32_BYTES, NO_FOOTPRINT, Footprint
 
 HIDDEN_STATES_IN_TRANSIT = 6
+"""The buffers of a pipeline rank's sends and receives."""
+CAST_WEIGHT_BYTES = 2
+"""Of a weight's copy in BF16, or of its two copies in FP8, of which one is transposed for dgrad."""
 
 
 class Memory(NamedTuple):
     """Bytes by kind, at the peak."""
 
     weights: float
-    """This rank's shards of the FP32 masters."""
+    """This rank's shards of the FP32 master weights."""
     optimizer: float
     working_weights: float
     """Gathered FP32 weights, and the copies in the recipe's format."""
@@ -27,157 +37,233 @@ class Memory(NamedTuple):
     """The running unit's scratch tensors, and the buffers of collectives."""
 
 
-class _State(NamedTuple):
-    """What a unit's weights cost."""
-
-    weights: float = 0
-    optimizer: float = 0
-    working: float = 0  # for the whole step
-    gradients: float = 0  # from its first backward on
-    # The rest are for ZeRO 2 and 3. FSDP reduces a block as one group, or its experts as a second.
-    group: float = 0
-    expert_group: float = 0
-    gathered: float = 0  # working weights that exist only while it runs
-
-
-@lru_cache(1 << 14)
-def _state(shape: Shape, sharing: Sharing, index: int | None, zero: int, low_precision: bool = True) -> _State:
-    trains = shape.table_trains if index is None else shape.trains(index)
-    moments = 4 if shape.config.optimizer.moments == "bf16" else 8
-    dense, experts = held(shape, sharing, index)
-    shard, gathered = dense.shard + experts.shard, 4 * (dense.gathered + experts.gathered)
-    # FP8 has a transposed copy for backward, so it takes two bytes as BF16 does.
-    working = gathered + 2 * (dense.low_precision + experts.low_precision) * (shape.value_bytes == 2 and low_precision)
-    gradients = 4 * (shard if zero > 1 else dense.whole + experts.whole)
-    apart = 4 * experts.gathered * (sharing.tp * sharing.ep > 1)
-    passing = working * (zero == 3 and index is not None)  # the embedding and head stay gathered through a stage
-    group, expert_group = (size * (zero > 1 and trains) for size in (gathered - apart, apart))
-    if index is not None:  # an Engram table has no whole gradient, and is never gathered
-        shard += sum(weight.size for weight in shape.units[index].weights if weight.cut == "table") // sharing.ranks
-    return _State(
-        4 * shard, moments * shard * trains, working - passing, gradients * trains, group, expert_group, passing
-    )
-
-
-class _Link(NamedTuple):
-    """A run of like units, or one use of the embedding or the head."""
-
-    repeats: int
-    footprint: Footprint
-    state: _State = _State()
-    lingers: float = 0  # a table's whole gradient, which is reduced at the end of the stage
-
-
-@dataclass
-class _StageCosts:
-    links: list[_Link]  # in the order of backward
-
-    def __post_init__(self) -> None:
-        self.saved = sum(link.repeats * link.footprint.saved for link in self.links)
-        self.delayed = sum(link.repeats * link.footprint.delayed for link in self.links)
-        self.gradients = sum(link.repeats * link.state.gradients for link in self.links)
-
-    def backward(self, first: bool, delays: bool, zero: int) -> Iterator[tuple[float, float, float]]:
-        """Wherever it can peak: the change in gradients and activations since its start, and the temporaries."""
-        gradients = activations = tables = last = 0.0
-        for place, (repeats, (saved, peak, delayed), state, lingers) in enumerate(self.links, 1):
-            grows, changes = state.gradients * (first and not delays), delayed * delays - saved
-            group, experts, tables = state.group, state.expert_group, tables + lingers
-            following = next((link.state.group for link in self.links[place:] if link.state.group), 0)
-            for done in (0, 1, repeats - 2, repeats - 1) if repeats > 4 else range(repeats):  # it is linear in between
-                kept = group if done else last  # the input of the last reduction
-                reducing = experts + max(group, kept) if experts else group + kept
-                running = max(peak - saved, delayed * delays) + reducing
-                if zero == 3:  # its weights and the next block's, which a reduction's second copy replaces
-                    running += state.gathered + (group if done < repeats - 1 else following)
-                else:
-                    running = max(running, 2 * max(group, experts) - saved)
-                yield gradients + grows * (done + 1), activations + changes * done, tables + running
-            gradients, activations, last = gradients + grows * repeats, activations + changes * repeats, group or last
-        yield gradients, activations, tables * (1 + (zero == 2))
-
-
-def _stage_costs(job: Job, rank: int, zero: int) -> list[_StageCosts]:
-    shape, sharing, tokens, costs = job.shape, job.sharing, job.tokens, list[_StageCosts]()
-    tp, pipelined = sharing.tp, job.layout.parallel.pp > 1
-    embedding = "head" if shape.model.tie_word_embeddings else "embedding"
-    counted: set[str] = set()
-
-    def use(name: str, footprint: Footprint, used: set[str]) -> _Link:
-        """A table's costs arise once for a rank, or once for a stage."""
-        state = _state(shape, sharing, None, zero, low_precision=name == "head")
-        link = _Link(1, footprint, _State(*state[:4] * (name not in counted)), state.group * (name not in used))
-        counted.add(name)
-        used.add(name)
-        return link
-
-    for stage in reversed(job.stages[rank]):  # the later one runs its backward first
-        links, used = [_Link(1, Footprint(hidden_bytes(job) * pipelined))], set[str]()
-        if stage.predicts:
-            links.append(use("head", head_footprint(shape, stage.predicts, tokens, tp), used))
-        for index, repeats in reversed(stage.runs):
-            footprint = unit_footprint(shape, index, tokens, tp, sharing.ep, job.recompute)
-            if not shape.trains(index) and not pipelined:  # no gradient comes back this far
-                footprint = Footprint()
-            links.append(_Link(repeats, footprint, _state(shape, sharing, index, zero)))
-            if shape.units[index].embeds:
-                links.append(use(embedding, Footprint(), used))
-        costs.insert(0, _StageCosts(links))
-    return costs
-
-
-def _zero_stage(job: Job) -> int:
-    """A step's last backward reduces as it goes, so with one micro-batch ZeRO 1 is ZeRO 2."""
-    return max(job.layout.parallel.zero_stage, 2 if job.micro_batches == job.layout.parallel.pp == 1 else 1)
-
-
-def rank_memory(job: Job, rank: int) -> Memory:
-    """For one rank of the pipeline."""
-    zero = _zero_stage(job)
-    costs = _stage_costs(job, rank, zero)
-    weights, optimizer, working = (
-        sum(link.repeats * link.state[kind] for stage in costs for link in stage.links) for kind in range(3)
-    )
-    return Memory(weights, optimizer, working, *max(_moments(job, rank, costs, zero), key=sum))
-
-
-def _moments(job: Job, rank: int, costs: list[_StageCosts], zero: int) -> Iterator[tuple[float, float, float]]:
-    """Gradients, activations and temporaries wherever a peak can be."""
-    parallel = job.layout.parallel
-    # Once the pipeline is full, further micro-batches only repeat the pattern.
-    per_round = job.micro_batches // max(1, job.micro_batches // parallel.pp)
-    batches = min(job.micro_batches, 4 * per_round if parallel.stages > parallel.pp else parallel.pp + 1)
-    gradients, activations = 0.0, HIDDEN_STATES_IN_TRANSIT * hidden_bytes(job) * (parallel.pp > 1)
-    started = [False, False]
-    highest: dict[tuple[int, bool, bool], tuple[float, float]] = {}
-    for action, stage in computations(parallel.schedule, parallel.pp, rank, batches):
-        cost = costs[stage]
-        if action is FORWARD:
-            activations += cost.saved
-            continue
-        if action is not WGRAD:
-            key = stage, not started[stage], action is DGRAD
-            if gradients + activations >= sum(highest.get(key, ())):
-                highest[key] = gradients, activations
-            activations += cost.delayed * (action is DGRAD) - cost.saved
-        if action is not DGRAD and not started[stage]:
-            gradients, started[stage] = gradients + cost.gradients, True
-        if action is WGRAD:
-            yield gradients, activations, 0
-            activations -= cost.delayed
-    for (stage, first, delays), (gradients_before, activations) in highest.items():
-        for grown, changed, temporary in costs[stage].backward(first, delays, zero):
-            yield gradients_before + grown, activations + changed, temporary
+Moment = tuple[float, float, float]
+"""The last three kinds of `Memory`, which change within a step: gradients, activations and temporaries."""
 
 
 def fullest_rank(job: Job) -> tuple[int, Memory]:
-    ranks = [rank_memory(job, rank) for rank in range(job.layout.parallel.pp)]
-    return max(enumerate(ranks), key=lambda found: sum(found[1]))
+    """The pipeline rank that needs most memory, and its peak."""
+    peaks = [rank_memory(job, rank) for rank in range(job.layout.parallel.pp)]
+    return max(enumerate(peaks), key=lambda found: sum(found[1]))
 
 
 def fits(job: Job, limit: float) -> bool:
-    """It stops at the first sign that it does not."""
-    shape, sharing, pp = job.shape, job.sharing, job.layout.parallel.pp
-    state = sum(count * sum(_state(shape, sharing, i, _zero_stage(job))[:4]) for i, count in shape.counts.items())
-    ends_first = dict.fromkeys((0, pp - 1, *range(pp)))
-    return state <= limit * pp and all(sum(rank_memory(job, rank)) <= limit for rank in ends_first)
+    """Whether every rank's peak is within `limit` bytes. It stops at the first sign that one is not."""
+    planned, sharding, zero, pp = job.planned, job.sharding, _zero_stage(job), job.layout.parallel.pp
+    counts = planned.counts.items()
+    if sum(count * _weight_memory(planned, unit, sharding, zero).lasting for unit, count in counts) > limit * pp:
+        return False
+    ends_first = dict.fromkeys((0, pp - 1, *range(pp)))  # the fullest rank is usually one of those two
+    return all(sum(rank_memory(job, rank)) <= limit for rank in ends_first)
+
+
+def rank_memory(job: Job, rank: int) -> Memory:
+    """The peak of one pipeline rank."""
+    zero = _zero_stage(job)
+    stages = _stage_memories(job, rank, zero)
+    weights = optimizer = working_weights = 0.0
+    for stage in stages:
+        for segment in stage.segments:
+            weights += segment.repeats * segment.weights.masters
+            optimizer += segment.repeats * segment.weights.optimizer
+            working_weights += segment.repeats * segment.weights.working
+    return Memory(weights, optimizer, working_weights, *max(_possible_peaks(job, rank, stages, zero), key=sum))
+
+
+def _zero_stage(job: Job) -> int:
+    """A step's last backward reduces gradients as it goes, so with one micro-batch ZeRO 1 behaves as ZeRO 2."""
+    parallel = job.layout.parallel
+    if parallel.zero_stage == 1 and parallel.pp == 1 and job.micro_batches == 1:
+        return 2
+    return parallel.zero_stage
+
+
+class _WeightMemory(NamedTuple):
+    """The bytes that a unit's weights cost one rank."""
+
+    masters: int = 0
+    optimizer: int = 0
+    working: int = 0
+    """The working weights that stay for the whole step."""
+    gradients: int = 0
+    """From the unit's first backward on."""
+    reduction: int = 0
+    """Under ZeRO 2 and 3, the unsharded gradients that FSDP reduces as one group after each backward."""
+    expert_reduction: int = 0
+    """Those of the routed experts, if they are a second group."""
+    gathered: int = 0
+    """Under ZeRO 3, the working weights that exist only while the unit runs."""
+
+    @property
+    def lasting(self) -> int:
+        """What is held at the end of a step."""
+        return self.masters + self.optimizer + self.working + self.gradients
+
+
+@lru_cache(1 << 14)
+def _weight_memory(
+    planned: PlannedModel, unit: PlannedUnit, sharding: WeightSharding, zero: int, is_cast: bool = True
+) -> _WeightMemory:
+    """`is_cast` is False for the embedding, which is read from its master with no copy in another format."""
+    dense, experts = unit_weights(unit, sharding)
+    shard = dense.shard + experts.shard
+    owned = shard + unit.lookup_table_size // sharding.ranks  # a table is never gathered, and has no whole gradient
+    gathered_masters = FP32_BYTES * (dense.gathered + experts.gathered)
+
+    working, while_running = gathered_masters, 0
+    if is_cast and planned.recipe.dtype != FP32:
+        working += CAST_WEIGHT_BYTES * (dense.cast + experts.cast)
+    if zero == 3 and unit is not planned.vocabulary:  # the embedding and head stay gathered through a stage
+        working, while_running = 0, working
+    if not unit.trains:
+        return _WeightMemory(FP32_BYTES * owned, working=working, gathered=while_running)
+
+    optimizer = moment_bytes(planned) * owned
+    if zero == 1:
+        return _WeightMemory(FP32_BYTES * owned, optimizer, working, FP32_BYTES * (dense.local + experts.local))
+    experts_apart = FP32_BYTES * experts.gathered if sharding.tp * sharding.ep > 1 else 0
+    reduction = gathered_masters - experts_apart
+    gradients = FP32_BYTES * shard
+    return _WeightMemory(FP32_BYTES * owned, optimizer, working, gradients, reduction, experts_apart, while_running)
+
+
+def moment_bytes(planned: PlannedModel) -> int:
+    """Of AdamW's two moments, for one parameter."""
+    return 4 if planned.config.optimizer.moments == "bf16" else 8
+
+
+class _Segment(NamedTuple):
+    """A part of a stage: a run of like units, or one use of the embedding or the head."""
+
+    repeats: int
+    footprint: Footprint
+    weights: _WeightMemory = _WeightMemory()
+    vocabulary_gradient: float = 0
+    """The unsharded gradient of the embedding or the head, which is reduced only at the end of the stage."""
+
+
+class _StageMemory:
+    """The bytes of one stage, for one micro-batch."""
+
+    def __init__(self, segments: list[_Segment]) -> None:
+        self.segments = segments
+        """In the order of backward."""
+        self.saved = sum([segment.repeats * segment.footprint.saved for segment in segments])
+        self.delayed = sum([segment.repeats * segment.footprint.delayed for segment in segments])
+        self.gradients = sum([segment.repeats * segment.weights.gradients for segment in segments])
+
+    def backward(self, is_first: bool, delays_wgrad: bool, zero: int) -> Iterator[Moment]:
+        """The moments at which one backward can peak. Gradients and activations are changes since its start."""
+        gradients = activations = vocabulary_gradients = last_reduction = 0.0
+        for position, (repeats, footprint, weights, vocabulary_gradient) in enumerate(self.segments):
+            vocabulary_gradients += vocabulary_gradient
+            new_gradients = weights.gradients if is_first and not delays_wgrad else 0
+            delayed = footprint.delayed if delays_wgrad else 0
+            new_activations = delayed - footprint.saved
+            scratch = max(footprint.peak - footprint.saved, delayed)
+            reduction, expert_reduction = weights.reduction, weights.expert_reduction
+
+            # Between the second unit of a run and its last but one, everything changes linearly.
+            for done in (0, 1, repeats - 2, repeats - 1) if repeats > 4 else range(repeats):
+                # FSDP keeps the input of the previous reduction until it starts the next.
+                previous = reduction if done else last_reduction
+                reducing = expert_reduction + max(reduction, previous) if expert_reduction else reduction + previous
+                temporary = scratch + reducing
+                if zero == 3:  # the unit's weights, and the next block's, which a reduction's second copy replaces
+                    prefetched = reduction if done < repeats - 1 else self._reduction_after(position)
+                    temporary += weights.gathered + prefetched
+                else:  # once the unit's activations are freed, a reduction holds its group twice
+                    temporary = max(temporary, 2 * max(reduction, expert_reduction) - footprint.saved)
+                yield (
+                    gradients + new_gradients * (done + 1),
+                    activations + new_activations * done,
+                    vocabulary_gradients + temporary,
+                )
+            gradients += new_gradients * repeats
+            activations += new_activations * repeats
+            last_reduction = reduction or last_reduction
+        yield gradients, activations, 2 * vocabulary_gradients if zero == 2 else vocabulary_gradients
+
+    def _reduction_after(self, position: int) -> int:
+        """The size of the next group that FSDP reduces after this segment's, or 0."""
+        for segment in self.segments[position + 1 :]:
+            if segment.weights.reduction:
+                return segment.weights.reduction
+        return 0
+
+
+def _stage_memories(job: Job, rank: int, zero: int) -> list[_StageMemory]:
+    """Those of a pipeline rank's stages, in the model's order."""
+    planned, sharding, work = job.planned, job.sharding, job.work
+    pipelined = job.layout.parallel.pp > 1
+    output = job.hidden_bytes if pipelined else 0  # which a stage keeps for its backward
+    embedding = "head" if planned.model.tie_word_embeddings else "embedding"
+    on_rank: set[str] = set()
+    in_stage: set[str] = set()
+
+    def use_of(matrix: str, footprint: Footprint) -> _Segment:
+        """A rank holds the embedding or the head once, and each stage reduces its gradient once."""
+        whole = _weight_memory(planned, planned.vocabulary, sharding, zero, matrix == "head")
+        weights = _WeightMemory()
+        if matrix not in on_rank:
+            weights = _WeightMemory(whole.masters, whole.optimizer, whole.working, whole.gradients)
+        gradient = 0 if matrix in in_stage else whole.reduction
+        on_rank.add(matrix)
+        in_stage.add(matrix)
+        return _Segment(1, footprint, weights, gradient)
+
+    stages = []
+    for stage in reversed(job.stages[rank]):  # the later one runs its backward first
+        in_stage.clear()
+        segments = [_Segment(1, Footprint(output, 0, 0))]
+        if stage.predicts:
+            segments.append(use_of("head", head_footprint(planned, stage.predicts, work)))
+        for unit, repeats in reversed(stage.runs):
+            # Without a pipeline, no gradient comes back as far as a frozen unit.
+            footprint = unit_footprint(unit, work) if unit.trains or pipelined else NO_FOOTPRINT
+            segments.append(_Segment(repeats, footprint, _weight_memory(planned, unit, sharding, zero)))
+            if unit.embeds:
+                segments.append(use_of(embedding, NO_FOOTPRINT))
+        stages.append(_StageMemory(segments))
+    return stages[::-1]
+
+
+def _micro_batches_to_play(job: Job) -> int:
+    """Once the pipeline is full, further micro-batches only repeat the pattern."""
+    parallel, micro_batches = job.layout.parallel, job.micro_batches
+    if parallel.stages == parallel.pp:
+        return min(micro_batches, parallel.pp + 1)
+    round_size = micro_batches // max(1, micro_batches // parallel.pp)
+    return min(micro_batches, 4 * round_size)
+
+
+def _possible_peaks(job: Job, rank: int, stages: list[_StageMemory], zero: int) -> Iterator[Moment]:
+    """Plays the rank's schedule, and yields each moment that may be its peak."""
+    parallel = job.layout.parallel
+    gradients = 0.0
+    activations: float = HIDDEN_STATES_IN_TRANSIT * job.hidden_bytes if parallel.pp > 1 else 0
+    has_gradients = [False, False]  # for each of the rank's stages
+    # Backwards that are alike differ only in what is held when they start, so only the fullest of each is looked into.
+    fullest_start: dict[tuple[int, bool, bool], tuple[float, float]] = {}
+
+    for kind, chunk in computations(parallel.schedule, parallel.pp, rank, _micro_batches_to_play(job)):
+        stage = stages[chunk]
+        if kind is FORWARD:
+            activations += stage.saved
+            continue
+        if kind is not WGRAD:  # a whole backward, or its dgrad half
+            alike = chunk, not has_gradients[chunk], kind is DGRAD
+            held_gradients, held_activations = fullest_start.get(alike, (0, 0))
+            if gradients + activations >= held_gradients + held_activations:
+                fullest_start[alike] = gradients, activations
+            activations += stage.delayed - stage.saved if kind is DGRAD else -stage.saved
+        if kind is not DGRAD and not has_gradients[chunk]:
+            gradients += stage.gradients
+            has_gradients[chunk] = True
+        if kind is WGRAD:
+            yield gradients, activations, 0
+            activations -= stage.delayed
+
+    for (chunk, is_first, delays_wgrad), (gradients, activations) in fullest_start.items():
+        for more_gradients, more_activations, temporary in stages[chunk].backward(is_first, delays_wgrad, zero):
+            yield gradients + more_gradients, activations + more_activations, temporary

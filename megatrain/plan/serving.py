@@ -1,15 +1,25 @@
-"""What a packing of layers can serve. Speeds are upper bounds, from the device's peak rates."""
+"""What a packing of layers onto devices can serve: how many requests, at what latency and throughput.
+
+A layer takes as long as reading its weights and caches, or as its FLOPs if those take longer. Both are at the device's
+peak rates, so speeds are upper bounds. The fields of these classes are the keys of `megatrain place --json`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 from megatrain.plan.devices import GB, Device
-from megatrain.plan.placement import Layer, Packing
+from megatrain.plan.placement import Packing, ServedLayer
+
+LARGEST_MICRO_BATCH = 1024
+HIDDEN_VALUE_BYTES = 2
+"""The hidden state passes between devices in BF16."""
 
 
 @dataclass(frozen=True)
-class Holding:
+class DeviceContents:
+    """What one device holds."""
+
     layers: list[str]
     kinds: list[str]
     weight_bytes: int
@@ -20,6 +30,8 @@ class Holding:
 
 @dataclass(frozen=True)
 class Throughput:
+    """The speed of decoding at one size of micro-batch."""
+
     micro_batch_size: int
     requests: int
     """In flight: a micro-batch on each device, if the caches hold that many."""
@@ -30,6 +42,8 @@ class Throughput:
 
 @dataclass(frozen=True)
 class Deployment:
+    """One packing, and what it can serve. There are no speeds if the device's memory bandwidth is not known."""
+
     devices: int
     requests: int
     """How many the caches hold."""
@@ -39,40 +53,57 @@ class Deployment:
     latency_s: float | None
     """Of one token of one request."""
     throughput: list[Throughput]
-    placement: list[Holding]
+    placement: list[DeviceContents]
 
 
 def assess(
-    layers: Sequence[Layer], packing: Packing, device: Device, hidden_size: int, weight_bits: float
+    layers: Sequence[ServedLayer], packing: Packing, device: Device, hidden_size: int, weight_bits: float
 ) -> Deployment:
-    holdings = [_holding([layers[index] for index in held], device.memory) for held in packing]
-    capacity = min(holding.requests for holding in holdings if holding.requests is not None)
-    home = {index: number for number, held in enumerate(packing) for index in held}
-    hops = sum(home[a] != home[b] for a, b in pairwise([*range(len(layers)), 0]))
-    tflops = (weight_bits <= 8 and device.fp8_tflops) or device.bf16_tflops
+    """Works out a packing's capacity, and its speed at each micro-batch size that is a power of two."""
+    devices = len(packing)
+    contents = [_contents([layers[index] for index in held], device.memory) for held in packing]
+    capacity = min(held.requests for held in contents if held.requests is not None)
+    device_of = {index: number for number, held in enumerate(packing) for index in held}
+    hops = sum(device_of[a] != device_of[b] for a, b in pairwise([*range(len(layers)), 0]))
+    if not device.memory_gb_per_s:
+        return Deployment(devices, capacity, devices, hops, None, [], contents)
 
-    def seconds(layer: Layer, batch: int, bandwidth: float) -> float:
-        read = layer.always_read + layer.routed * (1 - (1 - layer.chosen) ** batch) + batch * layer.request_bytes
-        return max(read / bandwidth, batch * layer.flops / tflops / 1e12 if tflops else 0)
+    bandwidth = device.memory_gb_per_s * GB
+    tflops = device.fp8_tflops if weight_bits <= 8 and device.fp8_tflops else device.bf16_tflops
+    wire_gb_per_s = device.link_gb_per_s if devices <= device.per_node else device.network_gb_per_s
 
-    def run(batch: int, in_flight: int, bandwidth: float) -> Throughput:
-        stages = [sum(seconds(layers[index], batch, bandwidth) for index in held) for held in packing]
-        wire = device.link_gb_per_s if len(packing) <= device.per_node else device.network_gb_per_s
-        hop = device.hop_us / 1e6 + (2 * batch * hidden_size / wire / GB if wire else 0)
-        latency = max(sum(stages) + hops * hop, in_flight * max(stages))  # or requests queue at the slowest device
-        rate = batch * in_flight / latency
-        per_megawatt = device.watts and rate * 1e6 / device.watts / len(packing)
-        return Throughput(batch, batch * in_flight, latency, rate, per_megawatt)
+    def throughput(batch: int, batches_in_flight: int) -> Throughput:
+        stages = [sum(_layer_seconds(layers[index], batch, bandwidth, tflops) for index in held) for held in packing]
+        hop = device.hop_us / 1e6
+        if wire_gb_per_s:
+            hop += HIDDEN_VALUE_BYTES * batch * hidden_size / wire_gb_per_s / GB
+        round_trip, queue_at_slowest = sum(stages) + hops * hop, batches_in_flight * max(stages)
+        latency = max(round_trip, queue_at_slowest)
+        tokens_per_s = batch * batches_in_flight / latency
+        per_megawatt = tokens_per_s * 1e6 / device.watts / devices if device.watts else None
+        return Throughput(batch, batch * batches_in_flight, latency, tokens_per_s, per_megawatt)
 
-    rows, latency = [], None
-    if device.memory_gb_per_s:
-        bandwidth, sizes = device.memory_gb_per_s * GB, [1 << power for power in range(min(capacity.bit_length(), 11))]
-        rows = [run(size, min(len(packing), capacity // size), bandwidth) for size in sizes]
-        latency = run(1, 1, bandwidth).latency_s
-    return Deployment(len(packing), capacity, len(packing), hops, latency, rows, holdings)
+    batches = [1 << power for power in range(min(capacity, LARGEST_MICRO_BATCH).bit_length())]
+    speeds = [throughput(batch, min(devices, capacity // batch)) for batch in batches]
+    return Deployment(devices, capacity, devices, hops, throughput(1, 1).latency_s, speeds, contents)
 
 
-def _holding(layers: list[Layer], memory: float) -> Holding:
-    weights, request = sum(layer.weight_bytes for layer in layers), sum(layer.request_bytes for layer in layers)
-    names, kinds, room = [layer.name for layer in layers], [str(layer.kind) for layer in layers], memory - weights
-    return Holding(names, kinds, round(weights), round(room), int(room // request) if request else None)
+def _layer_seconds(layer: ServedLayer, batch: int, bandwidth: float, tflops: float | None) -> float:
+    """For one token of each of `batch` requests. An expert is read once, if any of them chooses it."""
+    share_read = 1 - (1 - layer.routed_share) ** batch
+    read = layer.always_read_bytes + layer.routed_bytes * share_read + batch * layer.request_bytes
+    arithmetic = batch * layer.flops / tflops / 1e12 if tflops else 0
+    return max(read / bandwidth, arithmetic)
+
+
+def _contents(layers: list[ServedLayer], memory: float) -> DeviceContents:
+    weight_bytes = sum(layer.weight_bytes for layer in layers)
+    request_bytes = sum(layer.request_bytes for layer in layers)
+    room = memory - weight_bytes
+    return DeviceContents(
+        layers=[layer.name for layer in layers],
+        kinds=[layer.kind for layer in layers],
+        weight_bytes=round(weight_bytes),
+        cache_room_bytes=round(room),
+        requests=int(room // request_bytes) if request_bytes else None,
+    )

@@ -1,142 +1,254 @@
 """The bytes that ranks send to other ranks.
 
-Collectives are counted as rings: over n ranks, each sends (n − 1) / n of the whole tensor to gather or to
-reduce-scatter it, and twice that to all-reduce it.
+Tensor parallelism's bytes follow from the `collectives` in each layer's spec, the experts' from its `expert_exchange`,
+and those of FSDP and of lookup tables from its parameters. Collectives are counted as rings: over n ranks, each sends
+(n − 1) / n of the whole tensor to all-gather or to reduce-scatter it, and twice that to all-reduce it.
 """
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 from megatrain.config.schedules import BACKWARD, FORWARD, computations
-from megatrain.plan.job import Job, Shape, Sharing, StageUnits, held, ranks_visited
+from megatrain.plan.job import Job, RankStages
+from megatrain.plan.units import PlannedUnit
+from megatrain.plan.weights import WeightSharding, rank_weights, unit_weights
+from megatrain.spec.costs import FP32_BYTES, Workload, share_sent
+from megatrain.spec.layer import Collective, LayerSpec
+from megatrain.spec.parameters import Cut
+
+ALL_REDUCE_BYTES = 2 * FP32_BYTES
+"""For one FP32 value, before `share_sent`."""
+ROW_INDEX_BYTES = 8
+"""Of the number by which a rank asks for a row of a lookup table."""
 
 
 class Traffic(NamedTuple):
+    """Bytes by the kind of parallelism that sends them."""
+
     dispatch: float = 0
     """Tokens, and in backward their gradients, on the way to the experts."""
     combine: float = 0
-    """What comes back."""
+    """What comes back from the experts."""
     tensor: float = 0
     pipeline: float = 0
     data: float = 0
+
+
+class UnitTraffic(NamedTuple):
+    """What a rank sends within one unit for one micro-batch."""
+
+    forward: Traffic
+    backward: Traffic
+    """With whatever backward recomputes."""
+    overlapped_flops: float
+    """What the rank computes while a dispatch is under way."""
 
 
 class DataTraffic(NamedTuple):
     """Data parallelism's bytes, by the ranks that they cross."""
 
     dense: float
+    """Among the shards of the weights that are no routed experts."""
     experts: float
+    """Among the shards of the routed experts."""
     replicas: float
-
-
-def _others(ranks: int) -> float:
-    return (ranks - 1) / ranks
+    """Among the replicas of hybrid sharding."""
 
 
 @lru_cache(1 << 14)
-def unit_traffic(shape: Shape, index: int, tokens: int, tp: int, ep: int, recompute: str) -> tuple[Traffic, Traffic]:
-    """What a rank sends for one micro-batch: in forward, and in backward with its recomputation."""
-    model, unit, size = shape.model, shape.units[index], shape.value_bytes
-    d, chosen, sparse = model.hidden_size, model.num_experts_per_tok, unit.attention == "sparse"
-    rows = tokens / tp * ranks_visited(model, ep) * _others(ep) * (unit.mlp == "moe")
-    out, back = rows * (shape.operand_bytes(d) + 6 * chosen), rows * d * size  # with FP32 weights and 16-bit ids
-    state = tokens * d * size * _others(tp)  # to gather or scatter
-    tables, attention, mlp, query = state * (unit.embeds + unit.predicts), 0.0, 2 * state * (unit.mlp == "dense"), 0.0
-    if unit.mlp:
-        query = state * (unit.attention == "linear" or not model.q_lora_rank)
-        latents = unit.weights[0].rows + (model.index_head_dim + model.index_n_heads) * sparse
-        attention = state * (1 + latents / d + (unit.recalled > 0)) + query
-    selected = min(model.index_topk or 0, shape.config.data.seq_len) * sparse
-    mass = (tp - 1) * 4 * tokens * selected  # the indexer's target
-    statistics = (tp - 1) * 12 * tokens * unit.predicts  # three numbers a token settle the loss
-    forward = Traffic(out, back, tables + attention + mlp + mass + statistics)
-    again = Traffic(tensor=query * (recompute == "projections" and unit.attention == "dense"))
-    if recompute == "blocks":  # it stops at the last saved tensor, before a trunk block's final exchange
-        again = Traffic(out, back * unit.predicts, attention + mass + mlp * (1 if unit.predicts else 0.5))
-    backward = Traffic(
-        again.dispatch + rows * shape.operand_bytes(d),
-        again.combine + back + rows * 4 * chosen,
-        again.tensor + tables + attention + mlp - state * (unit.embeds and not shape.table_trains),
-    )
+def unit_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> UnitTraffic:
+    """Expert and tensor parallelism's bytes for one micro-batch."""
+    tensor_forward, tensor_backward = _tensor_traffic(unit, work, embedding_trains)
+    dispatch = combine = dispatch_backward = combine_backward = overlapped_flops = 0.0
+    for layer in unit.expert_layers:
+        exchange = layer.expert_exchange(work)
+        dispatch += exchange.tokens
+        combine += exchange.outputs
+        if work.recompute == "blocks":
+            dispatch_backward += exchange.tokens
+            if unit.predicts or layer is not unit.layers[-1]:  # as in `_tensor_traffic`, a trunk block stops short
+                combine_backward += exchange.outputs
+        dispatch_backward += exchange.output_gradients
+        combine_backward = combine_backward + exchange.outputs + exchange.routing_gradients
+        overlapped_flops += exchange.overlapped_flops
+    forward = Traffic(dispatch, combine, tensor_forward)
+    return UnitTraffic(forward, Traffic(dispatch_backward, combine_backward, tensor_backward), overlapped_flops)
+
+
+def _tensor_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> tuple[float, float]:
+    """In forward and in backward. The gradient of an all-gather is a reduce-scatter as large, and the reverse."""
+    hidden = work.tokens * unit.hidden_size * work.value_bytes * share_sent(work.tp)  # to gather or scatter it once
+    vocabulary = hidden * (unit.embeds + unit.predicts)  # the embedding scatters its output; the head gathers its input
+    loss_statistics = (work.tp - 1) * 3 * FP32_BYTES * work.tokens if unit.predicts else 0  # three for each token
+    mixing = mlp = extra = recomputed = 0.0
+    if unit.block:
+        mixers, feed_forward = _exchanges(unit.layers[:-1]), _exchanges(unit.layers[-1:])
+        mixing = hidden * mixers.outputs + hidden * mixers.inputs
+        mlp = hidden * feed_forward.outputs + hidden * feed_forward.inputs
+        for layer in unit.layers:
+            extra += layer.extra_tensor_bytes(work)
+        if work.recompute == "projections":
+            recomputed = hidden * (mixers.at_recomputed_projections + feed_forward.at_recomputed_projections)
+        elif work.recompute == "blocks":
+            # Recomputation stops at the last saved tensor. In the trunk, that is before the MLP's output is exchanged.
+            recomputed = mixing + extra + (mlp if unit.predicts else mlp - hidden * feed_forward.scattered)
+
+    forward = vocabulary + mixing + mlp + extra + loss_statistics
+    backward = recomputed + vocabulary + mixing + mlp
+    if unit.embeds and not embedding_trains:
+        backward -= hidden
     return forward, backward
 
 
+class _Exchanges(NamedTuple):
+    """The sizes of some layers' tensor-parallel collectives, in hidden states."""
+
+    inputs: float
+    outputs: float
+    scattered: float
+    """The part of `outputs` that is reduce-scattered."""
+    at_recomputed_projections: float
+
+
+@lru_cache(1024)
+def _exchanges(layers: Sequence[LayerSpec]) -> _Exchanges:
+    inputs = outputs = scattered = recomputed = 0.0
+    for layer in layers:
+        hidden_size, widths = layer.model.hidden_size, Counter[Collective]()
+        for path, collective in layer.collectives():
+            width = layer.exchanged_width(path, collective)
+            widths[collective] += width
+            if path in layer.recomputed_projections:
+                recomputed += width / hidden_size
+        inputs += widths[Collective.GATHER_INPUT] / hidden_size
+        outputs += widths[Collective.SCATTER_OUTPUT] / hidden_size + widths[Collective.GATHER_OUTPUT] / hidden_size
+        scattered += widths[Collective.SCATTER_OUTPUT] / hidden_size
+    return _Exchanges(inputs, outputs, scattered, recomputed)
+
+
 @lru_cache(1 << 14)
-def _weight_traffic(shape: Shape, sharing: Sharing, index: int | None, gathers: int, reductions: int) -> DataTraffic:
-    reductions *= shape.table_trains if index is None else shape.trains(index)
-    dense, experts = held(shape, sharing, index)
+def _weight_traffic(unit: PlannedUnit, sharding: WeightSharding, gathers: int, reductions: int) -> DataTraffic:
+    """FSDP's bytes to gather a unit's FP32 weights, and to reduce their gradients, so many times."""
+    if not unit.trains:
+        reductions = 0
+    dense, experts = unit_weights(unit, sharding)
     return DataTraffic(
-        4 * dense.gathered * _others(sharing.shards(False)) * (gathers + reductions),
-        4 * experts.gathered * _others(sharing.shards(True)) * (gathers + reductions),
-        8 * (dense.shard + experts.shard) * _others(sharing.replicas) * reductions,
+        FP32_BYTES * dense.gathered * share_sent(sharding.shards) * (gathers + reductions),
+        FP32_BYTES * experts.gathered * share_sent(sharding.expert_shards) * (gathers + reductions),
+        ALL_REDUCE_BYTES * (dense.shard + experts.shard) * share_sent(sharding.replicas) * reductions,
     )
 
 
-def data_traffic(job: Job, stages: tuple[StageUnits, ...]) -> DataTraffic:
-    """In one step, from a rank with these stages."""
-    shape, sharing, zero, batches = job.shape, job.sharing, job.layout.parallel.zero_stage, job.micro_batches
-    gathers, reductions = 2 * batches if zero == 3 else 1, batches if zero > 1 else 1
+def data_traffic(job: Job, stages: RankStages) -> DataTraffic:
+    """FSDP's bytes in one step, from a rank with these stages."""
+    parallel, sharding, micro_batches = job.layout.parallel, job.sharding, job.micro_batches
+    zero = parallel.zero_stage
+    gathers = 2 * micro_batches if zero == 3 else 1
+    reductions = micro_batches if zero > 1 else 1
     parts = [
-        [count * size for size in _weight_traffic(shape, sharing, index, gathers, reductions)]
+        [count * size for size in _weight_traffic(unit, sharding, gathers, reductions)]
         for stage in stages
-        for index, count in stage.runs
+        for unit, count in stage.runs
     ]
-    # A rank's tables are gathered together, once for each backward, and each stage reduces those that it used.
-    tables = job.tables(stages)
-    used = batches * sum(job.tables((stage,)) for stage in stages) if zero > 1 else tables
-    table_gathers = tables * (batches * len(stages) if zero == 3 else 1)
-    parts.append(list(_weight_traffic(shape, sharing, None, table_gathers, used)))
+
+    # A rank gathers its embedding and head together, once for each backward. Each stage reduces those that it used.
+    matrices = job.vocabulary_matrices(stages)
+    matrix_gathers = matrices * micro_batches * len(stages) if zero == 3 else matrices
+    matrix_reductions = matrices
+    if zero > 1:
+        matrix_reductions = micro_batches * sum(job.vocabulary_matrices((stage,)) for stage in stages)
+    parts.append(list(_weight_traffic(job.planned.vocabulary, sharding, matrix_gathers, matrix_reductions)))
+
     dense, experts, replicas = map(sum, zip(*parts, strict=True))
-    return DataTraffic(dense, experts, replicas / (reductions if job.layout.parallel.pp == 1 else 1))  # these can wait
+    if parallel.pp == 1:  # the all-reduce among replicas then waits for the last micro-batch
+        replicas /= reductions
+    return DataTraffic(dense, experts, replicas)
 
 
 def _unused_prefetches(job: Job, rank: int) -> float:
-    """Under ZeRO 3, a backward starts to gather the block that ran last, even if that is in the rank's other stage."""
-    p, total = job.layout.parallel, 0.0
-    if p.zero_stage == p.pp == job.layout.dp == 1 and job.micro_batches > 1:
+    """The bytes in a step of weights that FSDP gathers ahead of a backward, for a block that does not run next."""
+    parallel, sharding = job.layout.parallel, job.sharding
+    if parallel.zero_stage == parallel.pp == job.layout.dp == 1 and job.micro_batches > 1:
         # If FSDP has only experts, the last backward ends by gathering the previous micro-batch's last ones again.
-        moes = [index for index, unit in enumerate(job.shape.units) if unit.mlp == "moe" and job.shape.trains(index)]
-        return _weight_traffic(job.shape, job.sharing, moes[-1], 1, 0).experts if len(moes) > 1 else 0
-    if p.zero_stage < 3 or p.stages == p.pp:
+        with_experts = [unit for unit in job.planned.units if unit.expert_layers and unit.trains]
+        return _weight_traffic(with_experts[-1], sharding, 1, 0).experts if len(with_experts) > 1 else 0
+    if parallel.zero_stage < 3 or parallel.stages == parallel.pp:
         return 0
-    rounds = max(1, job.micro_batches // p.pp)
-    for number, stage in enumerate(job.stages[rank]):
-        if blocks := [index for index, _ in stage.runs if job.shape.units[index].mlp]:
-            orders = (
-                computations(p.schedule, p.pp, rank, job.micro_batches // rounds * min(rounds, n)) for n in (4, 5)
-            )
-            switch = (FORWARD, number), (BACKWARD, 1 - number)
-            four, five = (list(pairwise(actions)).count(switch) for actions in orders)
-            sent = _weight_traffic(job.shape, job.sharing, blocks[-1], 1, 0)
-            times = four + (five - four) * (rounds - 4)  # later rounds are all alike
-            total += times * (sent.dense + sent.experts * (p.tp * p.ep == 1))
+
+    # Under ZeRO 3, a backward starts to gather the block that ran last, even if that is in the rank's other stage.
+    total = 0.0
+    for chunk, stage in enumerate(job.stages[rank]):
+        if blocks := [unit for unit, _ in stage.runs if unit.block]:
+            sent = _weight_traffic(blocks[-1], sharding, 1, 0)
+            experts_apart = parallel.tp * parallel.ep > 1
+            total += _switches(job, rank, chunk) * (sent.dense if experts_apart else sent.dense + sent.experts)
     return total
 
 
-def hidden_bytes(job: Job) -> float:
-    """One micro-batch's hidden state, as a rank passes it to the next stage."""
-    return job.tokens // job.layout.parallel.tp * job.shape.model.hidden_size * job.shape.value_bytes
+def _switches(job: Job, rank: int, chunk: int) -> int:
+    """How often in a step a forward on one of a rank's stages is followed by a backward on its other."""
+    parallel = job.layout.parallel
+    rounds = max(1, job.micro_batches // parallel.pp)
+
+    def within(first_rounds: int) -> int:
+        micro_batches = job.micro_batches // rounds * min(rounds, first_rounds)
+        order = computations(parallel.schedule, parallel.pp, rank, micro_batches)
+        return list(pairwise(order)).count(((FORWARD, chunk), (BACKWARD, 1 - chunk)))  # type: ignore[arg-type]
+
+    in_four, in_five = within(4), within(5)
+    return in_four + (in_five - in_four) * (rounds - 4)  # later rounds are all alike
+
+
+def _lookup_traffic(job: Job, unit: PlannedUnit) -> float:
+    """A rank's bytes for each token: row numbers go to a table's holders, the rows return, and their gradients go."""
+    value, sharding, total = job.work.value_bytes, job.sharding, 0.0
+    for layer, table in unit.lookup_tables:
+        per_value = ROW_INDEX_BYTES / table.columns + value
+        if job.recompute == "blocks":
+            per_value *= 2
+        if unit.trains:
+            per_value += value
+        total += layer.active_size(table) * per_value * share_sent(sharding.ranks) / sharding.tp
+    return total
+
+
+def _whole_weights_traffic(unit: PlannedUnit, sharding: WeightSharding) -> float:
+    """A rank's bytes in a step to sum the gradients of the weights that every tensor-parallel rank has whole."""
+    if not unit.trains:
+        return 0
+    whole = rank_weights((weight for weight in unit.weights if weight.cut is Cut.WHOLE), sharding, sharding.shards)
+    return ALL_REDUCE_BYTES * whole.shard * share_sent(sharding.tp)
+
+
+def _pipeline_traffic(job: Job) -> float:
+    """For each token of a micro-batch, from one rank of each stage."""
+    planned, layout, tokens = job.planned, job.layout, job.work.tokens
+    hops = sum(a != b for a, b in pairwise(map(layout.pipeline_rank, range(len(layout.stages)))))
+    hidden_states = 2 * hops * job.hidden_bytes / tokens  # forward, and their gradients back
+    if not planned.trains_everything:
+        return hidden_states
+    # Where several pipeline ranks hold the embedding or the head, they all-reduce its gradient.
+    copies = sum(map(job.vocabulary_matrices, job.stages)) - (1 if planned.model.tie_word_embeddings else 2)
+    matrix, _ = unit_weights(planned.vocabulary, job.sharding)
+    return hidden_states + ALL_REDUCE_BYTES * matrix.shard * copies / (job.micro_batches * tokens)
 
 
 def bytes_per_token(job: Job) -> Traffic:
     """All ranks' bytes in a step, over its tokens."""
-    shape, layout, sharing, tp = job.shape, job.layout, job.sharing, job.layout.parallel.tp
-    parts, step_tokens = [], job.micro_batches * job.tokens
-    for index, like in enumerate(shape.first_like):
-        passes = unit_traffic(shape, like, job.tokens, tp, sharing.ep, job.recompute)
-        back = shape.trains(index) or index not in layout.stages[0]  # later stages pass a frozen trunk's gradient on
-        parts += [Traffic(*(size / job.tokens for size in sent)) for sent in passes[: 1 + back]]
-        recalled = shape.units[index].recalled  # row numbers go to a table's holders, values return, gradients go
-        each = 8 / shape.model.engram_head_dim + shape.value_bytes
-        each = each * (1 + (job.recompute == "blocks")) + shape.value_bytes * shape.table_trains
-        parts.append(Traffic(data=recalled * each * _others(sharing.ranks) / tp))
-        uncut = sharing.hold(tuple(weight for weight in shape.units[index].weights if not weight.cut), experts=False)
-        parts.append(Traffic(tensor=8 * uncut.shard * _others(tp) * shape.trains(index) / step_tokens))
-    hops = sum(layout.pipeline_rank(s) != layout.pipeline_rank(s + 1) for s in range(len(layout.stages) - 1))
-    copies = sum(map(job.tables, job.stages)) - (1 if shape.model.tie_word_embeddings else 2)
-    tables = 8 * held(shape, sharing, None)[0].shard * copies * shape.table_trains  # all-reduced among their holders
+    planned, work, sharding = job.planned, job.work, job.sharding
+    step_tokens = job.micro_batches * work.tokens  # of one data-parallel rank
+    whole_weights = {unit: _whole_weights_traffic(unit, sharding) / step_tokens for unit in planned.counts}
+    parts = []
+    for position, unit in enumerate(planned.units):
+        sent = unit_traffic(unit, work, planned.trains_everything)
+        parts.append(Traffic(*(size / work.tokens for size in sent.forward)))
+        if unit.trains or position not in job.layout.stages[0]:  # later stages pass a frozen trunk's gradient on
+            parts.append(Traffic(*(size / work.tokens for size in sent.backward)))
+        parts.append(Traffic(tensor=whole_weights[unit], data=_lookup_traffic(job, unit)))
     data = sum(sum(data_traffic(job, stages)) + _unused_prefetches(job, rank) for rank, stages in enumerate(job.stages))
-    pipeline = 2 * hops * hidden_bytes(job) / job.tokens + tables / step_tokens
-    parts.append(Traffic(pipeline=pipeline, data=data / step_tokens))
-    return Traffic(*(tp * sum(sizes) for sizes in zip(*parts, strict=True)))
+    parts.append(Traffic(pipeline=_pipeline_traffic(job), data=data / step_tokens))
+    # So far this is for one rank of each stage. Its tensor-parallel peers send as much for the same tokens.
+    return Traffic(*(work.tp * sum(sizes) for sizes in zip(*parts, strict=True)))

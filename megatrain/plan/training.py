@@ -1,4 +1,7 @@
-"""The answer of `megatrain plan`."""
+"""The answer of `megatrain plan`: the fastest layouts that fit, each with its costs and the command that runs it.
+
+The fields of `Plan` and `Estimate` are the keys of `--json`.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -9,17 +12,20 @@ from megatrain.config import Config, with_overrides
 from megatrain.config.layout import layout_problem
 from megatrain.errors import UserError
 from megatrain.files import expand_home
-from megatrain.plan import speed
 from megatrain.plan.devices import GB, Device
 from megatrain.plan.job import Job
 from megatrain.plan.memory import fullest_rank
-from megatrain.plan.search import MOST_GPUS, MOST_LAYERS, SEARCHED, Search, overrides, settings
+from megatrain.plan.rates import ATTENTION_SHARE, BANDWIDTH_SHARE, GEMM_SHARE, Rates, assumed_rates, measured_rates
+from megatrain.plan.search import MOST_GPUS, MOST_LAYERS, SEARCHED_KEYS, Search, overrides, settings
+from megatrain.plan.speed import run_seconds, step_time
 from megatrain.plan.traffic import bytes_per_token
-from megatrain.spec.model import count_parameters, training_flops
+from megatrain.spec.model import count_parameters, model_spec, training_flops
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """One layout and its costs. The fields up to `recompute` are the keys that the search varies."""
+
     tp: int
     ep: int
     pp: int
@@ -32,26 +38,35 @@ class Estimate:
     dp: int
     micro_batches: int
     fullest_rank: int
+    """The first global rank of the pipeline rank that needs most memory."""
     memory_bytes: dict[str, int]
+    """Of that rank, by the kinds of `memory.Memory`, and their total."""
     bytes_per_token: dict[str, int]
+    """Sent by all ranks, by the kinds of `traffic.Traffic`."""
     bubble: float
     step_seconds: float
     tokens_per_s: float
     mfu: float | None
+    """Of the device's BF16 peak, if it has one."""
     gpu_hours: float
     overrides: list[str]
+    """The keys in which it differs from the config."""
     command: str
 
 
 @dataclass(frozen=True)
 class Plan:
+    """All that `megatrain plan` prints."""
+
     parameters: int
     active_parameters: int
     mtp_parameters: int
     tokens: int
+    """Of the whole run."""
     gpus: int
     device: dict[str, object]
     layouts: list[Estimate]
+    """Fastest first."""
     command: str | None
     assumptions: list[str]
     problem: str | None = None
@@ -72,6 +87,7 @@ def prepared_vocabulary(config: Config) -> int | None:
 
 
 def with_vocabulary(config: Config) -> Config:
+    """The config with `model.vocab_size` settled: its own, or the prepared data's, or else `data.vocab_size`."""
     size = config.model.vocab_size or prepared_vocabulary(config) or config.data.vocab_size
     return config.with_keys("model", vocab_size=size)
 
@@ -79,29 +95,35 @@ def with_vocabulary(config: Config) -> Config:
 def plan_training(
     config: Config, arguments: Sequence[str], gpus: int, device: Device, doctor: Path | None = None, top: int = 8
 ) -> Plan:
-    """`config` was resolved from `arguments`. A key that the search varies is held if the arguments give it."""
+    """Finds the `top` fastest layouts, with the rates in the report at `doctor` if there is one.
+
+    `config` was resolved from `arguments`. A key that the search varies is held if the arguments give it.
+    """
     if not 1 <= gpus <= MOST_GPUS:
         raise UserError(f"--gpus must be from 1 to {MOST_GPUS:,}, not {gpus}")
-    notes = []
+    if config.model.n_blocks > MOST_LAYERS:
+        raise UserError(f"plan takes at most {MOST_LAYERS} layers, and this model has {config.model.n_blocks}")
     if config.train.micro_batch_size is None:  # `null` holds nothing
         arguments = [argument for argument in arguments if _key(argument) != "train.micro_batch_size"]
     given = set(map(_key, arguments))
-    if config.model.n_blocks > MOST_LAYERS:
-        raise UserError(f"plan takes at most {MOST_LAYERS} layers, and this model has {config.model.n_blocks}")
-    lacks_fp8 = device.bf16_tflops and not device.fp8_tflops
-    if config.precision.recipe == "fp8" and lacks_fp8 and "precision.recipe" not in given:
-        arguments, config = [*arguments, "precision.recipe=bf16"], with_overrides(config, "precision.recipe=bf16")
-        notes.append(f"{device.name} has no FP8, so this plan and its command use precision.recipe=bf16.")
-    if size := config.model.vocab_size or prepared_vocabulary(config):
-        config = config.with_keys("model", vocab_size=size)
-    else:
-        notes.append(f"The vocabulary is data.vocab_size={config.data.vocab_size}; set model.vocab_size to change it.")
-    if held := sorted(given.intersection(SEARCHED)):
+
+    notes = []
+    if "precision.recipe" not in given and _must_run_unquantized(config, device):
+        recipe = config.precision.formats
+        fallback, lacking = f"precision.recipe={recipe.unquantized.name}", recipe.weights.number_type.upper()
+        arguments, config = [*arguments, fallback], with_overrides(config, fallback)
+        notes.append(f"{device.name} has no {lacking}, so this plan and its command use {fallback}.")
+    if not (vocabulary := config.model.vocab_size or prepared_vocabulary(config)):
+        vocabulary = config.data.vocab_size
+        notes.append(f"The vocabulary is data.vocab_size={vocabulary}; set model.vocab_size to change it.")
+    config = config.with_keys("model", vocab_size=vocabulary)
+    if held := sorted(given.intersection(SEARCHED_KEYS)):
         notes.append(f"Held as given: {', '.join(held)}.")
-    config = with_vocabulary(config)
-    rates, measured = speed.assumed_rates(device, config.precision.recipe), list[str]()
+
+    rates = assumed_rates(device, config.precision.formats)
+    measured: list[str] = []
     if doctor:
-        rates, measured = speed.measured_rates(doctor, rates, config.precision.recipe)
+        rates, measured = measured_rates(doctor, rates, config.precision.formats)
     search = Search(config, device.memory, rates, given)
     layouts = [_estimate(job, rates, device, arguments) for job in search.ranked(gpus, top)]
     model = config.model
@@ -116,68 +138,92 @@ def plan_training(
         command=layouts[0].command if layouts else None,
         assumptions=notes + _assumptions(config, device, rates, measured),
     )
-    if layouts:
-        return plan
-    lean, fewest = search.leanest(gpus), search.fewest_ranks()
-    ragged = fewest and fewest > device.per_node and fewest % device.per_node
-    whole = search.fewest_ranks(device.per_node) if ragged else fewest
-    invalid = f"no layout is valid: {layout_problem(config, gpus)}"
-    problem = f"no layout fits in {device.memory_gb:g} GB" if lean else invalid
-    leanest = _estimate(lean, rates, device, arguments) if lean else None
-    return replace(plan, problem=problem, leanest=leanest, fewest_gpus=fewest, fewest_gpus_in_whole_nodes=whole)
+    return plan if layouts else _with_nearest_misses(plan, search, device, arguments)
 
 
 def _key(argument: str) -> str:
     return argument.partition("=")[0].strip()
 
 
-def _estimate(job: Job, rates: speed.Rates, device: Device, arguments: Sequence[str]) -> Estimate:
-    config, layout, step = job.shape.config, job.layout, speed.step_time(job, rates)
-    (rank, memory), chosen = fullest_rank(job), {key.partition(".")[2]: value for key, value in settings(job).items()}
-    chosen.update(split=tuple(map(len, layout.stages)), shard_size=layout.shard_size)
+def _must_run_unquantized(config: Config, device: Device) -> bool:
+    """Whether the device has no GEMMs in the recipe's format, but has them in its unquantised one.
+
+    A recipe with quantisation-aware training never falls back, since its rounding is what the run is for.
+    """
+    recipe = config.precision.formats
+    return not recipe.qat and not device.tflops(recipe.weights) and bool(device.tflops(recipe.dtype))
+
+
+def _with_nearest_misses(plan: Plan, search: Search, device: Device, arguments: Sequence[str]) -> Plan:
+    """Adds to a plan without layouts why it has none, the leanest that is valid, and the fewest GPUs that would do."""
+    if job := search.leanest(plan.gpus):
+        problem = f"no layout fits in {device.memory_gb:g} GB"
+        leanest = _estimate(job, search.rates, device, arguments)
+    else:
+        problem = f"no layout is valid: {layout_problem(search.planned.config, plan.gpus)}"
+        leanest = None
+    fewest = in_whole_nodes = search.fewest_ranks()
+    if fewest and fewest > device.per_node and fewest % device.per_node:
+        in_whole_nodes = search.fewest_ranks(multiple_of=device.per_node)
+    return replace(
+        plan, problem=problem, leanest=leanest, fewest_gpus=fewest, fewest_gpus_in_whole_nodes=in_whole_nodes
+    )
+
+
+def _estimate(job: Job, rates: Rates, device: Device, arguments: Sequence[str]) -> Estimate:
+    config, layout = job.planned.config, job.layout
+    searched = settings(job) | {"split": tuple(map(len, layout.stages)), "shard_size": layout.shard_size}
+    pipeline_rank, memory = fullest_rank(job)
+    step = step_time(job, rates)
     tokens_per_s = job.batch_size * config.data.seq_len / step.seconds
-    flops = tokens_per_s * training_flops(config.model, config.data.seq_len) / job.ranks
+    flops_per_gpu = tokens_per_s * training_flops(config.model, config.data.seq_len) / job.ranks
     return Estimate(
-        **chosen,
+        **searched,
         dp=layout.dp,
         micro_batches=job.micro_batches,
-        fullest_rank=rank * job.ranks // layout.parallel.pp,
+        fullest_rank=pipeline_rank * job.ranks // layout.parallel.pp,
         memory_bytes={kind: round(size) for kind, size in (memory._asdict() | {"total": sum(memory)}).items()},
         bytes_per_token={kind: round(size) for kind, size in bytes_per_token(job)._asdict().items()},
         bubble=step.bubble,
         step_seconds=step.seconds,
         tokens_per_s=tokens_per_s,
-        mfu=flops / device.bf16_tflops / 1e12 if device.bf16_tflops else None,
-        gpu_hours=speed.run_seconds(job, rates) * job.ranks / 3600,
+        mfu=flops_per_gpu / device.bf16_tflops / 1e12 if device.bf16_tflops else None,
+        gpu_hours=run_seconds(job, rates) * job.ranks / 3600,
         overrides=overrides(job),
         command=f"{_launcher(job.ranks, device.per_node)} {shlex.join(['train', *arguments, *overrides(job)])}",
     )
 
 
 def _launcher(gpus: int, per_node: int) -> str:
+    """The words before `train` in the command."""
+    if gpus == 1:
+        return "megatrain"
     if gpus <= per_node:
-        return "megatrain" if gpus == 1 else f"torchrun --standalone --nproc-per-node {gpus} -m megatrain"
-    nodes = f"--nodes {-(-gpus // per_node)} --ntasks {gpus} --ntasks-per-node {per_node} --gpus-per-node {per_node}"
-    return f"srun {nodes} megatrain"
+        return f"torchrun --standalone --nproc-per-node {gpus} -m megatrain"
+    nodes = -(-gpus // per_node)
+    return f"srun --nodes {nodes} --ntasks {gpus} --ntasks-per-node {per_node} --gpus-per-node {per_node} megatrain"
 
 
-def _assumptions(config: Config, device: Device, rates: speed.Rates, measured: list[str]) -> list[str]:
-    def rate(name: str) -> str:
-        value, flops = getattr(rates, name), name in ("products", "head", "attention")
-        text = f"{value / (1e12 if flops else GB):,.4g} {'TFLOP/s' if flops else 'GB/s'}"
-        return f"{name} {text}{' (from doctor)' * (name in measured)}"
+def _assumptions(config: Config, device: Device, rates: Rates, measured: list[str]) -> list[str]:
+    """`measured` names the rates that come from doctor's report."""
 
+    def describe(label: str, name: str, unit: str, scale: float) -> str:
+        source = " (from doctor)" if name in measured else ""
+        return f"{label} {getattr(rates, name) / scale:,.4g} {unit}{source}"
+
+    arithmetic = {"products": "gemm", "head": "head", "attention": "attention"}
+    described = [describe(label, name, "TFLOP/s", 1e12) for label, name in arithmetic.items()]
+    described += [describe(name, name, "GB/s", GB) for name in ("memory", "link", "network")]
     notes = [
         "Speeds are estimates, and neither they nor the memory have been checked on a GPU.",
-        f"Rates: {', '.join(map(rate, ('products', 'head', 'attention', 'memory', 'link', 'network')))}.",
-        f"Unless measured, they are {speed.PRODUCT_SHARE:.0%} of peak for products, {speed.ATTENTION_SHARE:.0%} for "
-        f"attention and {speed.BANDWIDTH_SHARE:.0%} for bandwidths. A node has {device.per_node} GPUs.",
+        f"Rates: {', '.join(described)}.",
+        f"Unless measured, they are {GEMM_SHARE:.0%} of peak for products, {ATTENTION_SHARE:.0%} for "
+        f"attention and {BANDWIDTH_SHARE:.0%} for bandwidths. A node has {device.per_node} GPUs.",
         f"Memory counts tensors, up to {device.memory_gb:g} × 10^9 bytes. CUDA, NCCL and fragmentation come on top.",
         "Experts are evenly loaded. Only the shared expert overlaps their traffic; nothing overlaps tensor traffic.",
         "Tokens/s is at the largest batch. GPU-hours follow the ramp, without validation, checkpoints or failures.",
     ]
     if config.parallel.engine != "torch":
         notes.append("Memory and traffic are the torch engine's; DeepSpeed's buffers and collectives differ.")
-    if config.train.indexer_stage == "warmup":
-        notes.append("The indexers' warm-up is counted as a forward pass alone, which understates it.")
-    return notes
+    of_layers = (note for layer in model_spec(config.model).layers for note in layer.plan_notes(config))
+    return [*notes, *dict.fromkeys(of_layers)]

@@ -192,11 +192,9 @@ class LayerSpec(ABC):
         """What a rank sends to its tensor-parallel peers in forward, besides `collectives`, that has no gradient."""
         return 0
 
-    def expert_exchange(self, work: Workload) -> ExpertExchange | None:
-        """What a rank sends to other ranks' experts and back. A layer with expert-parallel weights must override it."""
-        if any(parameter.cut is Cut.EXPERT_PARALLEL for parameter in self.parameters()):
-            raise TypeError(f"{type(self).__name__} has experts; override expert_exchange to say what they are sent")
-        return None
+    def expert_exchange(self, work: Workload) -> ExpertExchange:
+        """What a rank sends to other ranks' experts, and back. Only a layer with expert-parallel weights is asked."""
+        raise TypeError(f"{type(self).__name__} has experts; override expert_exchange to say what they are sent")
 
     def cost_key(self) -> Hashable:
         """Equal for two blocks' layers of this kind only if they cost the same, as the planner then sizes just one."""

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain.config import load_config, with_overrides
-from megatrain.config.account import units
-from megatrain.config.layout import balanced_split, check_layout, resolve_layout
+from megatrain.config.balance import balanced_split
+from megatrain.config.layout import check_layout, resolve_layout
 from megatrain.errors import UserError
+from megatrain.spec.model import model_spec
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_no_split_has_a_cheaper_dearest_stage(costs, parts):
 
 def test_head_and_mtp_count_in_the_balance():
     config = load_config(["deepseek-v3", "parallel.pp=16", "parallel.ep=64"])
-    layout, every = resolve_layout(config, 2048), units(config.model, 4096)
+    layout, every = resolve_layout(config, 2048), model_spec(config.model).units
     blocks = [sum(every[u].name.startswith("block") for u in stage) for stage in layout.stages]
     assert (layout.dp, sum(blocks)) == (128, 61)
     assert blocks[-1] == 1 and set(blocks[:-1]) == {4}  # the head twice and an MTP block cost about three blocks

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from megatrain.config import load_config
 from megatrain.config.loading import to_yaml
 from megatrain.plan import split_units
-from megatrain.plan.placement import Layer, dense_alone, tight
+from megatrain.plan.placement import ServedLayer, dense_alone, tight
 from tests.plan.commands import run
 
 K3 = "place --params 3e12 --linear-layers 69 --dense-layers 24 --weight-bits 4 --kv-bits 8 --context 256K"
@@ -80,10 +80,10 @@ def test_generate_uses_the_split_that_place_shows(capsys):
     )
 )
 def test_packings_hold_every_layer_and_tight_is_the_fewest(sizes):
-    layers = [Layer(str(index), *size) for index, size in enumerate(sizes)]
+    layers = [ServedLayer(str(index), *size) for index, size in enumerate(sizes)]
 
     def fit(packing):
-        return all(sum(layers[index].need(2) for index in held) <= 12 for held in packing)
+        return all(sum(layers[index].bytes_for(2) for index in held) <= 12 for held in packing)
 
     for packing in (dense_alone(layers, 12, 2, False), dense_alone(layers, 12, 2, True), tight(layers, 12, 2)):
         assert fit(packing) and sorted(index for held in packing for index in held) == list(range(len(layers)))

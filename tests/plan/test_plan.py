@@ -21,16 +21,18 @@ from megatrain.plan import check_memory, peak_flops
 from megatrain.plan.devices import find_device
 from megatrain.plan.job import Job
 from megatrain.plan.memory import fits, fullest_rank
+from megatrain.plan.rates import assumed_rates
 from megatrain.plan.search import RECOMPUTE, SCHEDULES, Search
-from megatrain.plan.speed import assumed_rates, step_time
+from megatrain.plan.speed import step_time
 from megatrain.plan.training import with_vocabulary
 from megatrain.precision import Precision
+from megatrain.recipes import RECIPES
 from megatrain.schema.precision import PrecisionConfig
 from megatrain.spec.model import count_parameters
 from tests.plan.commands import run
 from tests.ranks import run_ranks
 
-RATES = assumed_rates(find_device("h100"), "fp8")
+RATES = assumed_rates(find_device("h100"), RECIPES["fp8"])
 sizes = st.integers(1, 9)
 
 

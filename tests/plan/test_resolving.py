@@ -14,6 +14,7 @@ from megatrain.config.layout import resolve_layout
 from megatrain.plan import speed
 from megatrain.plan.devices import find_device
 from megatrain.plan.job import Job
+from megatrain.plan.rates import assumed_rates
 from tests.plan.commands import run
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -60,7 +61,7 @@ def test_resolving_imports_no_torch():
 def test_the_time_of_a_ramp_is_the_sum_of_its_steps(steps, every):
     ramp = f"train.batch_ramp={{start: 1, increment: 1, every: {every}}}"
     config = load_config([ramp, "train.global_batch_size=2000", f"train.steps={steps}", "model.vocab_size=400"])
-    job, rates = Job.of(config, resolve_layout(config, 1)), speed.assumed_rates(find_device("h100"), "fp8")
+    job, rates = Job.of(config, resolve_layout(config, 1)), assumed_rates(find_device("h100"), config.precision.formats)
     sizes = [len(config.train.samples(step)) for step in range(1, steps + 1)]
     seconds = {size: speed.step_time(replace(job, batch_size=size), rates).seconds for size in set(sizes)}
     assert speed.run_seconds(job, rates) == pytest.approx(sum(seconds[size] for size in sizes), rel=1e-3)

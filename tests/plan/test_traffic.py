@@ -9,9 +9,10 @@ from megatrain.config import load_config
 from megatrain.config.layout import resolve_layout
 from megatrain.model.builder import Builder
 from megatrain.model.router import Router
-from megatrain.plan.job import Job, ranks_visited
+from megatrain.plan.job import Job
 from megatrain.plan.traffic import bytes_per_token
 from megatrain.spec.layers.moe import MoESpec
+from megatrain.spec.routing import ranks_visited
 from tests.wire import KINDS, count_step, minimum, wide_config
 
 FP8, BF16 = "ep=2", "ep=2 precision.recipe=bf16"

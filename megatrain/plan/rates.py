@@ -1,0 +1,95 @@
+"""The rates that the estimate of speed assumes: fixed shares of a device's peaks, or what `doctor` measured."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from megatrain.config.text import MAX_FILE_BYTES
+from megatrain.errors import UserError
+from megatrain.plan.devices import GB, Device, tflops_key
+from megatrain.recipes import Recipe
+from megatrain.schema.fields import Positive
+
+# The shares of the peak that are assumed to be sustained.
+GEMM_SHARE = 0.65
+ATTENTION_SHARE = 0.5
+BANDWIDTH_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What one device sustains, in FLOP/s and bytes/s."""
+
+    gemm: float
+    """Of linear layers, in the recipe's format."""
+    head: float
+    """Of the head's GEMM, which is never quantised."""
+    attention: float
+    memory: float
+    link: float
+    """To a device in the same node."""
+    network: float
+    """To one in another node."""
+    per_node: int
+    """Not a rate, but the devices in a node."""
+
+    def ring(self, size: int, stride: int) -> float:
+        """The bandwidth of a collective over `size` ranks that lie `stride` apart.
+
+        Across nodes, it uses the network ports of all its members in a node.
+        """
+        if size * stride <= self.per_node:
+            return self.link
+        return min(self.link, self.network * max(1, self.per_node // stride))
+
+
+def assumed_rates(device: Device, recipe: Recipe) -> Rates:
+    """The rates of a device under a recipe, from its peaks. Raises UserError if it lacks one of those."""
+    keys = [tflops_key(recipe.weights), tflops_key(recipe.dtype)]
+    keys += ["memory_gb_per_s", "link_gb_per_s", "network_gb_per_s"]
+    if missing := sorted({key for key in keys if getattr(device, key, None) is None}):
+        raise UserError(
+            f"cannot plan precision.recipe={recipe.name} on {device.name}, which has no {', '.join(missing)}; "
+            "try --device h100, or a device file that gives them"
+        )
+    gemm_tflops, unquantized_tflops, memory, link, network = (getattr(device, key) for key in keys)
+    return Rates(
+        gemm=gemm_tflops * 1e12 * GEMM_SHARE,
+        head=unquantized_tflops * 1e12 * GEMM_SHARE,
+        attention=unquantized_tflops * 1e12 * ATTENTION_SHARE,
+        memory=memory * GB * BANDWIDTH_SHARE,
+        link=link * GB * BANDWIDTH_SHARE,
+        network=network * GB * BANDWIDTH_SHARE,
+        per_node=device.per_node,
+    )
+
+
+class _DoctorRates(BaseModel):
+    """The part of `megatrain doctor --json` that is read."""
+
+    matmul_tflops: dict[str, Positive]
+    memory_gb_per_s: Positive | None = None
+    collectives_gb_per_s: dict[str, dict[str, Positive]] = {}
+
+
+def measured_rates(path: Path, assumed: Rates, recipe: Recipe) -> tuple[Rates, list[str]]:
+    """The rates, with those in doctor's report at `path` in place of the assumed ones; and the names of those."""
+    try:
+        with path.open("rb") as file:
+            report = _DoctorRates.model_validate(json.loads(file.read(MAX_FILE_BYTES)))
+    except (OSError, ValueError, RecursionError) as error:
+        cause = "it has no valid rates" if isinstance(error, ValidationError) else error
+        raise UserError(f"cannot read {path}: {cause}. Write it with: megatrain doctor --json > {path}") from None
+    unquantized = report.matmul_tflops.get(recipe.dtype.number_type, 0) * 1e12
+    found = {
+        "gemm": report.matmul_tflops.get(recipe.weights.number_type, 0) * 1e12,
+        "head": unquantized,
+        "attention": unquantized * ATTENTION_SHARE / GEMM_SHARE,
+        "memory": (report.memory_gb_per_s or 0) * GB,
+        "link": report.collectives_gb_per_s.get("node", {}).get("all_to_all", 0) * GB,
+        "network": report.collectives_gb_per_s.get("world", {}).get("all_to_all", 0) * GB,
+    }
+    measured = {name: rate for name, rate in found.items() if rate}
+    return replace(assumed, per_node=assumed.per_node, **measured), list(measured)
