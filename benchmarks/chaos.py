@@ -27,8 +27,9 @@ import torch
 
 import megatrain.cli.train
 from megatrain.checkpoint.folder import list_checkpoints, open_checkpoint
+from megatrain.checkpoint.tensors import TensorReader
 from megatrain.cli import main as command
-from megatrain.train.watchdog import HUNG
+from megatrain.recovery.watchdog import HUNG
 
 CONTEXT = multiprocessing.get_context("forkserver")
 DATA = Path(__file__).parents[1] / "tests" / "fixtures" / "data-v1"
@@ -106,7 +107,8 @@ def result(run_dir: Path) -> tuple[list[dict[str, Any]], dict[str, bytes], dict[
     """All that must not depend on faults: every metric but the timings, every weight and moment, and the counters."""
     rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
     last = open_checkpoint(list_checkpoints(run_dir)[-1])
-    values = {name: last.tensors.read(name) for name in last.tensors.shapes}
+    tensors = TensorReader(last)
+    values = {name: tensors.read(name) for name in tensors.shapes}
     assert all(value.isfinite().all() for value in values.values()), "two ruined runs would compare equal"
     tensors = {name: value.numpy().tobytes() for name, value in values.items()}
     return [{key: value for key, value in row.items() if key not in TIMINGS} for row in rows], tensors, last.state

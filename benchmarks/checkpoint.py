@@ -21,11 +21,11 @@ from pathlib import Path
 import torch
 
 from megatrain.parallel.world import join, read_launch
-from megatrain.train.history import CheckpointManager
-from megatrain.train.job import new_trainer
-from megatrain.train.journal import Journal
+from megatrain.recovery.stops import StopRequests
+from megatrain.recovery.watchdog import Watchdog
+from megatrain.train.display import Display
+from megatrain.train.job import TrainingJob
 from megatrain.train.setup import set_up
-from megatrain.train.watchdog import Watchdog
 
 DATA = Path(__file__).parents[1] / "tests" / "fixtures" / "data-v1"
 DEFAULT = ["model.hidden_size=512", "model.n_routed_experts=32", "train.global_batch_size=1", f"data.path={DATA}"]
@@ -37,18 +37,15 @@ def time_saves(arguments: list[str]) -> tuple[float, float, float]:
     setup = set_up(arguments, 1, print)
     setup.run_dir.mkdir(exist_ok=True)
     with join() as world:
-        trainer = new_trainer(setup, world)
-        history = CheckpointManager(
-            setup, trainer, Journal(setup.run_dir, True, print), Watchdog(read_launch(), setup.run_dir, 0)
-        )
-        progress, stalls, wholes = history.start(), [], []
+        job = TrainingJob(setup, world, Watchdog(read_launch(), setup.run_dir, 0), StopRequests(), Display(active=True))
+        progress, stalls, wholes = job.load_state(), [], []
         for progress.step in range(1, SAVES + 1):
             start = time.perf_counter()
-            history.save(progress)
+            job.checkpoints.save(progress)
             if world.device.type == "cuda":
                 torch.cuda.synchronize()
             stalls.append(time.perf_counter() - start)
-            history.writer.wait()
+            job.checkpoints.writer.wait()
             wholes.append(time.perf_counter() - start)
     return statistics.median(stalls[1:]), statistics.median(wholes[1:]), setup.config.checkpoint.every_minutes
 

@@ -1,4 +1,9 @@
-"""A checkpoint's folder, and the folders of a run. docs/recovery.md has the format. Opening one imports no torch."""
+"""Finds, opens, renames and deletes the checkpoint folders of a run. docs/recovery.md has the format.
+
+A checkpoint is written as `RUN/checkpoints/partial-*` and renamed to `step-NNNNNNNN` once it is whole. It is renamed
+back before it is deleted, so a folder with a checkpoint's name is never half there. Opening one reads only its small
+files and imports no torch; `tensors.TensorReader` reads the rest.
+"""
 
 import json
 import re
@@ -7,9 +12,8 @@ import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from megatrain.config import Config
 from megatrain.config.loading import known_keys, validate
@@ -17,46 +21,52 @@ from megatrain.config.text import parse_yaml
 from megatrain.errors import UserError
 from megatrain.removal import remove_if_empty, remove_recorded
 
-if TYPE_CHECKING:
-    from megatrain.checkpoint.tensors import TensorReader
-
 FORMAT_VERSION = 1
-INDEX, CHECKSUMS, CONFIG, MILESTONE = "index.json", "checksums.json", "config.yaml", "KEEP"
-CHECKPOINTS, JOURNAL, METRICS = "checkpoints", "journal.jsonl", "metrics.jsonl"
-DAMAGED, ROLLED_BACK = "damaged-", "rolled-back-"  # before the names of checkpoints that were set aside
-USE_ANOTHER = "; use an earlier checkpoint"
+
+# In a run folder:
+CHECKPOINTS = "checkpoints"
+JOURNAL = "journal.jsonl"
+METRICS = "metrics.jsonl"
+CONFIG = "config.yaml"  # each checkpoint has one too
+# In a checkpoint:
+INDEX = "index.json"
+CHECKSUMS = "checksums.json"
+MILESTONE = "KEEP"
+# Before the names of checkpoints that were set aside:
+DAMAGED = "damaged-"
+ROLLED_BACK = "rolled-back-"
 
 
 class DamagedCheckpoint(UserError):
-    def __init__(self, file: Path, problem: str = "does not match its checksum") -> None:
-        super().__init__(f"the checkpoint {file.parent} is damaged: {file.name} {problem}{USE_ANOTHER}")
+    """A file of a checkpoint is missing, cut short or changed. `problem` says so without any advice."""
+
+    def __init__(self, file: Path, symptom: str = "does not match its checksum") -> None:
+        self.problem = f"the checkpoint {file.parent} is damaged: {file.name} {symptom}"
+        super().__init__(f"{self.problem}; use an earlier checkpoint")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint whose small files have been read and verified."""
+
     path: Path
     step: int
     config: Config
     state: dict[str, Any]
-    """The trainer's progress, beyond the tensors."""
+    """The training state that is not in tensors: counters, and the place in the data."""
     index: dict[str, Any] = field(repr=False)
+    """All of `index.json`."""
     files: frozenset[str] = field(repr=False)
     """The names of the files that were saved as this checkpoint."""
 
-    @cached_property
-    def tensors(self) -> "TensorReader":
-        """Weights under their names in the model. All other names start with `optimizer.`."""
-        from megatrain.checkpoint.tensors import TensorReader
-
-        return TensorReader(self.path, self.index)
-
 
 def checkpoint_path(run_dir: Path, step: int) -> Path:
+    """Returns where a run keeps the checkpoint of a step."""
     return run_dir / CHECKPOINTS / f"step-{step:08d}"
 
 
 def run_folder_of(checkpoint: Path) -> Path | None:
-    """The run folder that holds a checkpoint, unless the checkpoint has been taken out of it."""
+    """Returns the run folder that holds a checkpoint, unless the checkpoint has been taken out of it."""
     for path in (checkpoint.absolute(), checkpoint.resolve()):
         if path.parent.name == CHECKPOINTS:
             return path.parent.parent
@@ -64,37 +74,46 @@ def run_folder_of(checkpoint: Path) -> Path | None:
 
 
 def step_of(path: Path) -> int:
+    """Returns the step in the name of one of `list_checkpoints`."""
     return int(path.name.removeprefix("step-"))
 
 
 def list_checkpoints(run_dir: Path) -> list[Path]:
-    """Oldest first. A folder gets such a name only once it is whole."""
+    """Returns the checkpoints from which a run can resume, oldest first."""
     found = (run_dir / CHECKPOINTS).glob("step-*")
     return sorted((path for path in found if re.fullmatch(r"step-\d+", path.name)), key=step_of)
 
 
 def list_rolled_back(run_dir: Path) -> list[Path]:
+    """Returns the checkpoints that rollbacks have set aside, in order of their steps."""
     return sorted((run_dir / CHECKPOINTS).glob(f"{ROLLED_BACK}step-*"))
 
 
 def find_checkpoint(path: Path) -> Path | None:
-    """The path itself if it is a checkpoint, a run folder's newest, or None."""
-    return path if is_checkpoint(path) else next(reversed(list_checkpoints(path)), None)
+    """Returns the path itself if it is a checkpoint, the newest checkpoint if it is a run folder, or None."""
+    if is_checkpoint(path):
+        return path
+    checkpoints = list_checkpoints(path)
+    return checkpoints[-1] if checkpoints else None
 
 
 def is_checkpoint(path: Path) -> bool:
+    """Whether this folder is a checkpoint. One that has lost a file still counts, so that the damage is named."""
     return (path / rank_file(0)).is_file() or ((path / INDEX).is_file() and (path / CHECKSUMS).is_file())
 
 
 def is_run_folder(path: Path) -> bool:
+    """Whether training has started in this folder."""
     return (path / JOURNAL).is_file() or bool(list_checkpoints(path))
 
 
 def rank_file(rank: int) -> str:
+    """Returns the name of the file with the tensors that a rank saved."""
     return f"rank-{rank:05d}.safetensors"
 
 
 def read_bytes(file: Path, start: int = 0, size: int = -1, checksum: int | None = None) -> bytes:
+    """Reads part of a checkpoint's file, or all of it. Raises DamagedCheckpoint unless it has the given CRC-32."""
     try:
         with file.open("rb") as stream:
             stream.seek(start)
@@ -119,22 +138,28 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """Verifies the small files. Tensors are verified as they are read."""
+    """Reads and verifies a checkpoint's small files. Its tensors are verified as they are read."""
     index = _read_json(path / INDEX)
-    if isinstance(version := index.get("format_version"), int) and version > FORMAT_VERSION:
+    version = index.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}; upgrade megatrain to open it")
     checksums = _read_json(path / CHECKSUMS)
     if not {INDEX, CONFIG} <= checksums.keys():
         raise DamagedCheckpoint(path / CHECKSUMS, "is incomplete")
     for name, checksum in checksums.items():
         read_bytes(path / Path(name).name, checksum=checksum)
-    files = frozenset({CHECKSUMS, *checksums, *map(rank_file, range(len(index["headers"])))})
+    rank_files = [rank_file(rank) for rank in range(len(index["headers"]))]
+    files = frozenset({CHECKSUMS, *checksums, *rank_files})
     return Checkpoint(path, index["step"], read_saved_config(path / CONFIG), index["state"], index, files)
 
 
 def read_saved_config(file: Path) -> Config:
-    """Any release may have written it. Keys that this one has dropped are left out, unless they shape the model."""
-    tree, known = parse_yaml(read_bytes(file), str(file)), set(known_keys(Config))
+    """Reads the config that a run saved, under any release.
+
+    Keys that this release has dropped are left out, except under `model`, where they may shape the weights.
+    """
+    tree = parse_yaml(read_bytes(file), str(file))
+    known = set(known_keys(Config))
     if not isinstance(tree, dict):
         raise UserError(f"{file} is not the config of a run; choose another run.dir")
     kept = {
@@ -146,13 +171,14 @@ def read_saved_config(file: Path) -> Config:
 
 
 def new_partial(run_dir: Path) -> Path:
-    """A name for a checkpoint that is being written or deleted. Such a name marks all files in it as unfinished."""
+    """Returns an unused path for a checkpoint that is being written or deleted. It marks all in it as unfinished."""
     return run_dir / CHECKPOINTS / f"partial-{uuid.uuid4().hex}"
 
 
 def remove(checkpoint: Path, files: Iterable[str]) -> None:
-    """Renames first, so that a folder with a checkpoint's name is never half gone."""
-    _empty(checkpoint.rename(new_partial(checkpoint.parent.parent)), files)
+    """Deletes the given files of a checkpoint, and then its folder if that is empty."""
+    partial = checkpoint.rename(new_partial(checkpoint.parent.parent))
+    _empty(partial, files)
 
 
 def remove_partial(run_dir: Path) -> None:
@@ -169,5 +195,5 @@ def _empty(partial: Path, files: Iterable[str]) -> None:
 
 
 def set_aside(path: Path, prefix: str) -> Path:
-    """Takes a checkpoint out of the run's line, so that nothing resumes from it."""
+    """Renames a checkpoint so that nothing resumes from it, and returns its new path."""
     return path.rename(path.with_name(f"{prefix}{path.name}-{uuid.uuid4().hex[:6]}"))

@@ -1,4 +1,4 @@
-"""Which run a folder or a checkpoint belongs to.
+"""Tells which run a folder or a checkpoint belongs to.
 
 A run gets a random id at its first start. The id is kept in the run folder's `run.json` and in every checkpoint, so it
 survives moving the folder. A copy of a folder is another run from its first start on, and gets an id of its own.
@@ -28,6 +28,8 @@ class Starter(NamedTuple):
 
 @dataclass(frozen=True)
 class Identity:
+    """The contents of `run.json`."""
+
     ids: tuple[str, ...]
     """The run's id comes last. Those before it are of the folders that this one was copied from."""
     folder: str
@@ -40,11 +42,12 @@ class Identity:
 
     @property
     def id(self) -> str:
+        """The run's own id."""
         return self.ids[-1]
 
 
 def run_id(checkpoint: Checkpoint) -> str:
-    """The id of the run that saved this checkpoint. It is the same for all checkpoints of a run, and for no others."""
+    """Returns the id of the run that saved this checkpoint. All checkpoints of a run share it, and no others do."""
     if saved := checkpoint.index.get("run_id"):
         return str(saved)
     # It was saved before runs had ids, so its run folder answers for it. Without one, it stands for itself.
@@ -54,12 +57,15 @@ def run_id(checkpoint: Checkpoint) -> str:
 
 
 def read_identity(run_dir: Path) -> Identity | None:
-    """A run from before there were ids is known by the first rows that it logged, which hold a time and a speed."""
+    """Returns the identity that a run folder records, or None if no run has started there.
+
+    A run from before there were ids is known by the first rows that it logged, which hold a time and a speed.
+    """
     if (run_dir / IDENTITY).is_file():
         tree = read_json(run_dir / IDENTITY)
         try:
             starters = tuple(Starter(*starter) for starter in tree.get("starters", ()))
-            ids = (*tree["ids"][:-1], tree["ids"][-1])
+            ids = (*tree["ids"][:-1], tree["ids"][-1])  # fails if there is none
             return Identity(ids, tree["folder"], starters, tree.get("preset"), tree.get("source"))
         except (LookupError, TypeError):
             raise UserError(f"{run_dir / IDENTITY} is not the record that megatrain wrote; put that back") from None
@@ -68,12 +74,17 @@ def read_identity(run_dir: Path) -> Identity | None:
 
 
 def new_identity(run_dir: Path) -> Identity:
+    """Returns an identity for a run that begins in this folder."""
     return Identity((_new_id(),), str(run_dir.resolve()))
 
 
 def settle_identity(run_dir: Path, newest: Checkpoint | None) -> Identity:
-    """The identity of the run that goes on in this folder, whose newest checkpoint is given if it has one."""
-    here, known = str(run_dir.resolve()), read_identity(run_dir)
+    """Returns the identity of the run that is resumed in this folder, given its newest checkpoint if it has one.
+
+    If the folder where the run last started still holds it, this one is a copy and gets a new id.
+    """
+    here = str(run_dir.resolve())
+    known = read_identity(run_dir)
     if not (run_dir / IDENTITY).is_file():
         # A checkpoint that has an id was put here by hand, and belongs to a run that may go on elsewhere.
         if newest is None or "run_id" in newest.index:
@@ -85,6 +96,7 @@ def settle_identity(run_dir: Path, newest: Checkpoint | None) -> Identity:
 
 
 def write_identity(run_dir: Path, identity: Identity) -> None:
+    """Replaces the run's `run.json`."""
     write_json(run_dir / IDENTITY, asdict(identity))
 
 

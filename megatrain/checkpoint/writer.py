@@ -1,4 +1,9 @@
-"""Saves in the background. A checkpoint takes its name only when every rank's file is safely on disk."""
+"""Saves checkpoints in the background, so that training stalls only for a copy to host memory.
+
+A thread on each rank writes that rank's file into a shared `partial-*` folder. Once every file is safely on disk,
+rank 0 commits the checkpoint: it adds the index, and renames the folder. Only then are older checkpoints deleted. The
+threads talk over a host group of their own, so they never get between training's collectives.
+"""
 
 import json
 import time
@@ -23,19 +28,26 @@ from megatrain.removal import remove_recorded
 
 
 @dataclass(frozen=True)
-class Save:
+class SaveRequest:
+    """All that goes with a checkpoint's tensors."""
+
     step: int
     state: dict[str, Any]
+    """The training state that is not in tensors, as JSON values."""
     keep: int
     """How many of the newest checkpoints stay once this one is whole. `retention` has the other rules."""
-    spare: Collection[int] = ()
+    anchors: Collection[int] = ()
     """The steps that a rollback may return to."""
     milestone: bool = False
     val_loss: float | None = None
 
 
-class Writer:
-    """All ranks make one together, and save the same pieces each time."""
+class CheckpointWriter:
+    """Saves one checkpoint at a time. All ranks create one together, and each saves the same pieces every time.
+
+    In the writing thread, rank 0 calls `describe(folder)` to add the config and the tokenizer, and every rank calls
+    `committed(step)` once the checkpoint is whole. `run_ids` are those of the run's `Identity`.
+    """
 
     def __init__(
         self,
@@ -44,8 +56,9 @@ class Writer:
         committed: Callable[[int], None],
         run_ids: Sequence[str] = ("",),
     ) -> None:
-        """On rank 0, `describe` adds the config and tokenizer to a folder. Each rank is told of a step's commit."""
-        self.run_dir, self.describe, self.committed = run_dir, describe, committed
+        self.run_dir = run_dir
+        self.describe = describe
+        self.committed = committed
         self.retention = Retention(run_dir, run_ids)
         self.ranks = HostGroup()
         self.rank = self.ranks.rank
@@ -57,29 +70,35 @@ class Writer:
         self.pending: Future[None] | None = None
         self.idle_since = time.monotonic()
 
-    def save(self, pieces: Iterable[Piece], save: Save) -> None:
-        """Returns once the pieces are copied, or on a GPU once the copies are queued."""
+    def save(self, pieces: Iterable[Piece], request: SaveRequest) -> None:
+        """Starts a save, after the last has ended. Returns once the pieces are copied, or on a GPU are queued to be."""
         self.wait()
         pieces = list(pieces)
         self.staged = self.staged or host_buffers(pieces)
         for staged, piece in zip(self.staged, pieces, strict=True):
             staged.data.copy_(piece.data, non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if pieces and pieces[0].data.is_cuda else None
-        self.pending = self.thread.submit(self._write, save, copied)
+        self.pending = self.thread.submit(self._write, request, copied)
 
     def wait(self) -> None:
+        """Waits until the last save is committed. If it failed, this raises its error."""
         if pending := self.pending:
             self.pending = None
             pending.result()
 
+    def close(self) -> None:
+        """Waits for the writing thread to end, without raising its error."""
+        self.thread.shutdown()
+
     def idle_seconds(self) -> float:
-        """Since the last save ended, or 0 during one. If that save failed, this raises its error."""
+        """Returns the time since the last save ended, or 0 during one. If that save failed, this raises its error."""
         if self.pending and not self.pending.done():
             return 0.0
         self.wait()
         return time.monotonic() - self.idle_since
 
-    def _write(self, save: Save, copied: Any) -> None:
+    def _write(self, request: SaveRequest, copied: Any) -> None:
+        """Runs in the writing thread. `copied` is the CUDA event that follows the copies to the host, or None."""
         if copied:
             copied.synchronize()
         if self.tables is None:
@@ -89,36 +108,37 @@ class Writer:
             self.partial.mkdir(parents=True, exist_ok=True)
             headers = self.ranks.collect(write_pieces(file, self.staged))
             if self.rank == 0:
-                self._commit(save, self.tables | {"headers": headers})
+                self._commit(request, self.tables | {"headers": headers})
         except OSError as error:
             with suppress(OSError):  # only its own, or the others would fail too and might be heard first
                 remove_recorded(self.partial, [file.name])
             raise OSError(
                 error.errno,
-                f"cannot save step {save.step} in {self.partial.parent}: {error.strerror or error}. Earlier "
+                f"cannot save step {request.step} in {self.partial.parent}: {error.strerror or error}. Earlier "
                 "checkpoints are untouched; once the disk has room and works, run the same command to resume",
             ) from None
         self.ranks.share(None)  # no rank goes on before rank 0 has committed
-        self.committed(save.step)
+        self.committed(request.step)
         if self.rank == 0:
-            self.retention.prune(save.keep, save.spare)
+            self.retention.prune(request.keep, request.anchors)
         self.idle_since = time.monotonic()
 
-    def _commit(self, save: Save, tables: dict[str, Any]) -> None:
+    def _commit(self, request: SaveRequest, tables: dict[str, Any]) -> None:
+        """Completes the partial folder and gives it its name, with every step synced to disk before the next."""
         self.describe(self.partial)
-        about = {"run_id": self.retention.run_id, "val_loss": save.val_loss}
-        write_index(self.partial, save.step, save.state, about | tables)
-        if save.milestone:
+        about = {"run_id": self.retention.run_id, "val_loss": request.val_loss}
+        write_index(self.partial, request.step, request.state, about | tables)
+        if request.milestone:
             (self.partial / folder.MILESTONE).touch()
         sync(self.partial)
-        self.partial.rename(folder.checkpoint_path(self.run_dir, save.step))
+        self.partial.rename(folder.checkpoint_path(self.run_dir, request.step))
         sync(self.partial.parent, self.run_dir)
 
 
 def write_index(path: Path, step: int, state: dict[str, Any], tables: dict[str, Any]) -> None:
-    """Completes a folder that has all its other files."""
+    """Completes a folder that has all its other files: writes the index, and the checksums of the small files."""
     index = {"format_version": folder.FORMAT_VERSION, "step": step, "state": state} | tables
     (path / folder.INDEX).write_text(json.dumps(index, separators=(",", ":")))
-    small = sorted(file for file in path.iterdir() if file.suffix != ".safetensors" and file.name[0] != ".")
+    small = sorted(file for file in path.iterdir() if file.suffix != ".safetensors" and not file.name.startswith("."))
     (path / folder.CHECKSUMS).write_text(json.dumps({file.name: zlib.crc32(file.read_bytes()) for file in small}))
     sync(*small, path / folder.CHECKSUMS)

@@ -4,17 +4,18 @@ import typer
 
 from megatrain.cli.options import Settings
 from megatrain.cli.output import printable
-from megatrain.train.stops import catch_signals
+from megatrain.recovery.stops import catch_signals
 
 LARGEST_SAMPLED_MODEL = 10**9
 
 
 def train(arguments: Settings = None) -> None:
     """Train a model, or resume run.dir. CONFIG is a YAML file, a preset (by default tiny) or a run."""
-    with catch_signals() as stops:
+    with catch_signals() as stop_requests:
         from megatrain.parallel.launchers import read_launch
+        from megatrain.recovery.refusal import refuse_once
         from megatrain.spec.model import count_parameters
-        from megatrain.train.display import Display, refuse_once
+        from megatrain.train.display import Display
         from megatrain.train.setup import set_up
 
         launch = read_launch()
@@ -24,7 +25,7 @@ def train(arguments: Settings = None) -> None:
 
         from megatrain.train.job import run
 
-        if stop := run(setup, stops, display):
+        if stop := run(setup, stop_requests, display):
             raise typer.Exit(stop.exit_code)
     if launch.rank == 0 and count_parameters(setup.config.model, mtp=True) <= LARGEST_SAMPLED_MODEL:
         from megatrain.infer.text import sample

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatrain.checkpoint.folder import Checkpoint, find_checkpoint, open_checkpoint
+from megatrain.checkpoint.tensors import TensorReader
 from megatrain.config import Config, ModelConfig
 from megatrain.config.loading import validate
 from megatrain.data import Tokenizer, load_tokenizer
@@ -71,7 +72,7 @@ def open_model(path: str | Path, backend: str = "auto") -> SavedModel:
     if found := find_checkpoint(folder):
         checkpoint = open_checkpoint(found)
         precision = checkpoint.config.precision.at_step(checkpoint.step).replace(backend=backend)
-        return SavedModel(found, checkpoint.config.model, precision, checkpoint.tensors, checkpoint)
+        return SavedModel(found, checkpoint.config.model, precision, TensorReader(checkpoint), checkpoint)
     if is_hf_folder(folder):
         reader = HfReader(folder)
         return SavedModel(folder, reader.config, reader.precision.replace(backend=backend), reader, None)

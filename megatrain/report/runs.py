@@ -14,7 +14,7 @@ from megatrain.checkpoint.logs import read_journal
 from megatrain.config.loading import flatten
 from megatrain.errors import UserError
 from megatrain.files import expand_home
-from megatrain.train.lock import has_heartbeat
+from megatrain.recovery.run_lock import has_heartbeat
 
 RECENT_ROWS = 10
 ENDINGS = {"finished": "finished", "stopped": "stopped", "gave_up": "gave up"}

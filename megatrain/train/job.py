@@ -1,15 +1,21 @@
-"""One start of a run, from joining the other ranks to leaving them."""
+"""Runs one start of a training run, from joining the other ranks to leaving them.
+
+The ranks meet, rank 0 locks the run's folder, and the trainer is built. Its state then comes from the run's newest
+checkpoint, from the source that `train.resume_from` or `train.init_from` names, or from the seed. After the checks of
+the disk and the data, the loop takes over. The watchdog covers all of it.
+"""
 
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from megatrain.checkpoint.folder import MILESTONE, checkpoint_path
+from megatrain.checkpoint.folder import MILESTONE, checkpoint_path, open_checkpoint
 from megatrain.checkpoint.logs import read_journal
 from megatrain.config import Config
 from megatrain.data.loader.verification import verify_shards
@@ -18,151 +24,217 @@ from megatrain.errors import TemporaryError
 from megatrain.parallel.launchers import read_launch
 from megatrain.parallel.world import World, host_memory
 from megatrain.plan import check_memory
+from megatrain.recovery.checkpoint_manager import CheckpointManager
+from megatrain.recovery.journal import Journal, gave_up
+from megatrain.recovery.progress import Progress
+from megatrain.recovery.run_folder import find_earlier_run
+from megatrain.recovery.run_lock import lock_run
+from megatrain.recovery.stops import FILE, STOP_FILE, Stop, StopRequests, first_stop
+from megatrain.recovery.watchdog import LONG, Watchdog
 from megatrain.removal import remove_recorded
 from megatrain.spec.model import count_parameters
 from megatrain.train import changes
 from megatrain.train.display import Display
-from megatrain.train.history import CheckpointManager, Progress
-from megatrain.train.journal import Journal, gave_up
-from megatrain.train.lock import lock_run
+from megatrain.train.initial_weights import load_weights
 from megatrain.train.loop import Loop
-from megatrain.train.reports import first_stop
+from megatrain.train.metrics_log import MetricsLog
 from megatrain.train.setup import Setup
-from megatrain.train.stops import FILE, STOP_FILE, Stop, Stops
 from megatrain.train.trainer import Trainer
 from megatrain.train.wandb_log import wandb_log
-from megatrain.train.watchdog import LONG, Watchdog
 
 PROFILED_STEPS = 3
+PROFILER_WARM_UP = 3  # steps, if the run has so many to spare
 
 
-def run(setup: Setup, stops: Stops, display: Display) -> Stop | None:
-    """Trains until the end, or gives the reason why it saved and stopped."""
+def run(setup: Setup, stop_requests: StopRequests, display: Display) -> Stop | None:
+    """Trains until the last step and returns None, or saves and stops early and returns the reason."""
     watchdog = Watchdog(read_launch(), setup.run_dir, setup.config.recovery.hang_minutes)
     with ExitStack() as held, watchdog, watchdog.join_ranks() as world:  # after an error, the lock goes last
         watchdog.connect(world)
-        stops.deferred = True
+        stop_requests.deferred = True
         _check_memory(setup.config, world)
         if world.rank == 0:
             held.enter_context(lock_run(setup.run_dir, display.say))
             setup = _look_again(setup)
-        changed = world.share(setup.resolved.review() if world.rank == 0 else None)
-        trainer = new_trainer(setup, world)
-        history = CheckpointManager(setup, trainer, Journal(setup.run_dir, world.rank == 0, display.say), watchdog)
-        held.callback(history.writer.thread.shutdown)
-        stop = _train(history, changed, stops, display)
+        job = TrainingJob(setup, world, watchdog, stop_requests, display)
+        held.callback(job.checkpoints.writer.close)
+        stop = job.train()
         watchdog.disconnect(world)
     return stop
 
 
 def new_trainer(setup: Setup, world: World) -> Trainer:
+    """Builds this rank's part of the model and its optimizer. The weights are not set yet."""
     return Trainer(setup.config, world, cache(partial(merge_vocabulary, setup.corpus.tokenizer)))
 
 
-def _train(history: CheckpointManager, changed: changes.Changes, stops: Stops, display: Display) -> Stop | None:
-    setup, world, journal = history.setup, history.world, history.journal
-    config, run_dir, last = setup.config, setup.run_dir, setup.config.train.steps
-    stop_file = run_dir / STOP_FILE if world.rank == 0 else None
+class TrainingJob:
+    """The work of one rank, once the ranks have met and rank 0 holds the lock. All call each method together."""
 
-    def wishes() -> list[bool]:
-        return stops.wishes(stop_file, config.run.time_limit_minutes)
-
-    progress = history.start()
-    if changed and progress.step and world.share(world.rank == 0 and gave_up(run_dir)):
-        progress = history.return_to_anchor(progress, "the last start gave up, and these weights may be why")
-    if progress.step >= last:
-        if world.rank == 0 and "train.steps" in changed:  # it was cut short to end here
-            (checkpoint_path(run_dir, last) / MILESTONE).touch()
-        display.say(
-            f"{run_dir} is finished, at step {last}. To go on from it, branch with train.resume_from={run_dir}, a "
-            "higher train.steps and a new run.dir; to start anew, set run.dir alone"
+    def __init__(
+        self, setup: Setup, world: World, watchdog: Watchdog, stop_requests: StopRequests, display: Display
+    ) -> None:
+        self.config = setup.config
+        self.resolved = setup.resolved
+        self.corpus = setup.corpus
+        self.run_dir = setup.run_dir
+        self.world = world
+        self.watchdog = watchdog
+        self.stop_requests = stop_requests
+        self.display = display
+        self.is_first_rank = world.rank == 0
+        self.changed: changes.Changes = world.share(self.resolved.review() if self.is_first_rank else None)
+        self.trainer = new_trainer(setup, world)
+        self.journal = Journal(self.run_dir, self.is_first_rank, display.say)
+        self.identity = world.share(self.resolved.identity() if self.is_first_rank else None)
+        self.checkpoints = CheckpointManager(
+            self.config, self.identity, self.trainer, self.corpus, world, self.journal, watchdog
         )
-        return None
-    history.check_space(progress.step)
-    _verify_data(history)
-    details = {"next_sample": progress.next_sample, "ranks": world.size, "changes": changed}
-    details |= {"source": history.identity.source} if setup.resolved.source else {}
-    journal.record("start", progress.step, _greeting(history, progress, changed), **details)
-    history.describe_run()
-    _introduce(setup, history.trainer, display)
 
-    with wandb_log(config, run_dir, world.rank, display.say) as also:
-        loop = Loop(history, progress, display, wishes, also)
-        if setup.resolved.is_branching:  # from here on, the branch needs its source no more
-            history.save(progress)
-            history.writer.wait()
-        if not (stop := first_stop([any(votes) for votes in zip(*world.gather(wishes()), strict=True)])):
-            with display.bar_from(progress.step, last), _profile(setup, world, last - progress.step) as after_step:
-                stop = loop.run(after_step)
-    step = loop.progress.step
-    if stop:
-        message = f"stopped by {stop.reason} at step {step}, with nothing lost; run the same command to resume"
-        journal.record("stopped", step, message, reason=stop.reason)
-    else:
-        journal.record("finished", step, f"saved step {step} in {run_dir}")
-    if stop_file and stop in (FILE, None):
-        remove_recorded(run_dir, [STOP_FILE])
-    return stop
+    def train(self) -> Stop | None:
+        """Does all that is left of the run, and returns the reason if it stopped early."""
+        progress = self.load_state()
+        if progress.step >= self.config.train.steps:
+            self._tell_that_it_is_finished()
+            return None
+        self.checkpoints.check_space(progress.step)
+        self._verify_data()
+        self._record_start(progress)
+        with (
+            wandb_log(self.config, self.run_dir, self.world.rank, self.display.say) as log_scalars,
+            closing(MetricsLog(self.run_dir, self.is_first_rank, log_scalars)) as log,
+        ):
+            loop = Loop(self.trainer, self.checkpoints, progress, log, self.display, self._stop_votes)
+            if self.resolved.is_branching:  # from here on, the branch needs its source no more
+                self.checkpoints.save(progress)
+                self.checkpoints.writer.wait()
+            stop = self._stop_before_first_step()
+            if not stop:
+                steps = self.config.train.steps
+                with self.display.progress_bar(progress.step, steps), self._profile(steps - progress.step) as profile:
+                    stop = loop.run(after_step=profile)
+        self._record_end(loop.progress.step, stop)
+        return stop
 
+    def load_state(self) -> Progress:
+        """Sets the trainer's state from the newest checkpoint that loads, or else from the source or the seed."""
+        progress = self.checkpoints.resume() or self._begin()
+        if self.changed and progress.step and self.world.share(self.is_first_rank and gave_up(self.run_dir)):
+            return self.checkpoints.return_to_anchor(progress, "the last start gave up, and these weights may be why")
+        return progress
 
-def _look_again(setup: Setup) -> Setup:
-    """Another job may have trained in the folder between the first look at it and the moment that it was locked."""
-    resolved, earlier = setup.resolved, changes.find_earlier(setup.run_dir)
-    if earlier and (not resolved.earlier or (earlier.checkpoint and not resolved.earlier.checkpoint)):
-        raise TemporaryError(f"another job has just trained in {setup.run_dir}; run the command again to resume that")
-    if earlier and earlier.checkpoint:
-        changes.review_data(earlier.checkpoint, setup.corpus, setup.run_dir)
-    return replace(setup, resolved=replace(resolved, earlier=earlier))
+    def _begin(self) -> Progress:
+        """Sets the trainer's state for a run that has no checkpoint."""
+        if not self.identity.source:
+            self.trainer.initialise()
+            return Progress(anchors=[0])
+        source = Path(self.identity.source["path"])  # as rank 0 found it: a run that is training gets newer checkpoints
+        if not self.config.train.resume_from:
+            load_weights(self.trainer, source, self.display.say)
+            return Progress()  # the source may not last, so the first step that is applied is saved as the anchor
+        checkpoint = open_checkpoint(source)
+        progress = self.checkpoints.branch_from(checkpoint)
+        if changes.review_branch(checkpoint, self.config):
+            progress.best_loss = None  # a branch that goes another way has a best checkpoint of its own
+        return progress
 
+    def _tell_that_it_is_finished(self) -> None:
+        last = self.config.train.steps
+        if self.is_first_rank and "train.steps" in self.changed:  # it was cut short to end here
+            (checkpoint_path(self.run_dir, last) / MILESTONE).touch()
+        self.display.say(
+            f"{self.run_dir} is finished, at step {last}. To go on from it, branch with "
+            f"train.resume_from={self.run_dir}, a higher train.steps and a new run.dir; to start anew, set run.dir "
+            "alone"
+        )
 
-def _verify_data(history: CheckpointManager) -> None:
-    world = history.world
+    def _verify_data(self) -> None:
+        def gather(value: Any) -> list[Any]:
+            self.watchdog.expect("verifying the data", LONG)
+            return self.world.gather(value)
 
-    def gather(value: Any) -> list[Any]:
-        history.watchdog.expect("verifying the data", LONG)
-        return world.gather(value)
+        verify_shards(self.corpus.sources, self.run_dir, self.world.rank, self.world.size, gather, self.display.say)
 
-    verify_shards(history.corpus.sources, history.run_dir, world.rank, world.size, gather, history.journal.say)
+    def _record_start(self, progress: Progress) -> None:
+        """Writes the start into the run's folder, and describes the model and the data to the user."""
+        details = {"next_sample": progress.next_sample, "ranks": self.world.size, "changes": self.changed}
+        if self.resolved.source:
+            details["source"] = self.identity.source
+        self.journal.record("start", progress.step, self._describe_start(progress.step), **details)
+        self.checkpoints.describe_run()
+        total = count_parameters(self.config.model, mtp=True)
+        active = count_parameters(self.config.model, active=True, mtp=True)
+        self.display.say(f"model: {total:,} parameters, {active:,} active; {self.trainer.model.precision.describe()}")
+        for line in self.corpus.describe(self.corpus.reading.samples(self.config.train.steps).stop):
+            self.display.say(line)
 
+    def _describe_start(self, step: int) -> str:
+        """Says where this start takes up, and what it changes. A new run from random weights gets no message."""
+        resolved, source = self.resolved, self.resolved.source
+        if step:
+            start = f"branched {self.run_dir} from {source.path}" if source else f"resumed {self.run_dir}"
+            start += f" at step {step}"
+        elif self.is_first_rank and any(read_journal(self.run_dir)):
+            start = f"the last start in {self.run_dir} left no checkpoint, so this one begins at step 1"
+        else:
+            return f"starting from the weights of {source.path}" if source else ""
+        lines = [start + changes.describe(self.changed)]
+        if kept := resolved.describe_kept():
+            lines.append(kept)
+        if step and resolved.checkpoint and (jump := changes.rate_jump(resolved.checkpoint, self.config)):
+            lines.append(f"warning: {jump}")
+        return "\n".join(lines)
 
-def _greeting(history: CheckpointManager, progress: Progress, changed: changes.Changes) -> str:
-    resolved, run_dir = history.setup.resolved, history.run_dir
-    if not progress.step:
-        if history.world.rank == 0 and any(read_journal(run_dir)):
-            again = f"the last start in {run_dir} left no checkpoint, so this one begins at step 1"
-            return "\n".join(filter(None, [again + changes.describe(changed), resolved.describe_kept()]))
-        return f"starting from the weights of {resolved.source.path}" if resolved.source else ""
-    start = f"branched {run_dir} from {resolved.source.path}" if resolved.source else f"resumed {run_dir}"
-    jump = changes.rate_jump(resolved.checkpoint, resolved.config) if resolved.checkpoint else None
-    lines = [f"{start} at step {progress.step}{changes.describe(changed)}", resolved.describe_kept()]
-    return "\n".join(filter(None, [*lines, jump and f"warning: {jump}"]))
+    def _stop_votes(self) -> list[bool]:
+        stop_file = self.run_dir / STOP_FILE if self.is_first_rank else None
+        return self.stop_requests.votes(stop_file, self.config.run.time_limit_minutes)
+
+    def _stop_before_first_step(self) -> Stop | None:
+        """Returns the reason if a request to stop has reached any rank during start-up."""
+        by_rank = self.world.gather(self._stop_votes())
+        return first_stop([sum(votes) for votes in zip(*by_rank, strict=True)])
+
+    def _record_end(self, step: int, stop: Stop | None) -> None:
+        if stop:
+            message = f"stopped by {stop.reason} at step {step}, with nothing lost; run the same command to resume"
+            self.journal.record("stopped", step, message, reason=stop.reason)
+        else:
+            self.journal.record("finished", step, f"saved step {step} in {self.run_dir}")
+        if self.is_first_rank and stop in (FILE, None):
+            remove_recorded(self.run_dir, [STOP_FILE])
+
+    @contextmanager
+    def _profile(self, steps_left: int) -> Iterator[Callable[[], None]]:
+        """Yields what to call after each step. Under `train.profile`, each stage's first rank traces a few steps."""
+        ranks_per_stage = self.world.size // self.config.parallel.pp
+        if not self.config.train.profile or self.world.rank % ranks_per_stage:
+            yield lambda: None
+            return
+        file = self.run_dir / "profile" / f"rank-{self.world.rank:05d}.json"
+        file.parent.mkdir(exist_ok=True)
+        least_warm_up = 1 if steps_left > 1 else 0
+        warm_up = min(max(steps_left - PROFILED_STEPS, least_warm_up), PROFILER_WARM_UP)
+        schedule = torch.profiler.schedule(wait=0, warmup=warm_up, active=PROFILED_STEPS, repeat=1)
+        with torch.profiler.profile(
+            schedule=schedule, record_shapes=True, on_trace_ready=lambda trace: trace.export_chrome_trace(str(file))
+        ) as profiler:
+            yield profiler.step
 
 
 def _check_memory(config: Config, world: World) -> None:
-    hosts, gpu = world.gather(socket.gethostname()), world.device.type == "cuda"
-    memory = torch.cuda.mem_get_info()[1] if gpu else host_memory() / hosts.count(hosts[world.rank])
-    check_memory(config, world.size, memory, gpu)
+    """Refuses a run that cannot fit its GPU, or on CPUs its rank's share of the host's memory."""
+    hosts = world.gather(socket.gethostname())
+    on_gpu = world.device.type == "cuda"
+    memory = torch.cuda.mem_get_info()[1] if on_gpu else host_memory() / hosts.count(hosts[world.rank])
+    check_memory(config, world.size, memory, on_gpu)
 
 
-def _introduce(setup: Setup, trainer: Trainer, display: Display) -> None:
-    model = setup.config.model
-    total, active = count_parameters(model, mtp=True), count_parameters(model, active=True, mtp=True)
-    display.say(f"model: {total:,} parameters, {active:,} active; {trainer.model.precision.describe()}")
-    for line in setup.corpus.describe(setup.corpus.reading.samples(setup.config.train.steps).stop):
-        display.say(line)
-
-
-@contextmanager
-def _profile(setup: Setup, world: World, steps_left: int) -> Iterator[Callable[[], None]]:
-    """Gives what to call after each step. The first rank of each pipeline stage traces a few, once warmed up."""
-    if not setup.config.train.profile or world.rank % (world.size // setup.config.parallel.pp):
-        yield lambda: None
-        return
-    file = setup.run_dir / "profile" / f"rank-{world.rank:05d}.json"
-    file.parent.mkdir(exist_ok=True)
-    warm_up = min(max(steps_left - PROFILED_STEPS, steps_left > 1), 3)
-    schedule = torch.profiler.schedule(wait=0, warmup=warm_up, active=PROFILED_STEPS, repeat=1)
-    with torch.profiler.profile(
-        schedule=schedule, record_shapes=True, on_trace_ready=lambda trace: trace.export_chrome_trace(str(file))
-    ) as profiler:
-        yield profiler.step
+def _look_again(setup: Setup) -> Setup:
+    """Reads the folder again under the lock, since another job may have trained there after the first look at it."""
+    first_look = setup.resolved.earlier
+    earlier = find_earlier_run(setup.run_dir)
+    if earlier and (not first_look or (earlier.checkpoint and not first_look.checkpoint)):
+        raise TemporaryError(f"another job has just trained in {setup.run_dir}; run the command again to resume that")
+    if earlier and earlier.checkpoint:
+        changes.review_data(earlier.checkpoint, setup.corpus, setup.run_dir)
+    return replace(setup, resolved=replace(setup.resolved, earlier=earlier))

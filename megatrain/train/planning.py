@@ -1,4 +1,8 @@
-"""The config that `plan` works on: the one that `train` would run, as far as that is known without reading the data."""
+"""Finds the config that `plan` works on: the one that `train` would run, as far as that is known without the data.
+
+The command is resolved as for `train`. The size of the vocabulary then comes from a tokenizer that is at hand, since
+training a new one would take too long.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,10 +18,12 @@ from megatrain.train.setup import with_vocabulary
 
 
 def config_to_plan(arguments: Sequence[str]) -> tuple[Config, list[str]]:
-    """The config, and what `train` would say about it."""
+    """Returns the config for `[CONFIG] [section.key=value ...]`, and the sentences that `train` would say about it."""
     notes: list[str] = []
     resolved = resolve_to_look_at(read_command(arguments), notes.append, weights=False)
-    config, notes = resolved.config, [*notes, *filter(None, [resolved.describe_kept()])]
+    config = resolved.config
+    if kept := resolved.describe_kept():
+        notes.append(kept)
     if tokens := _tokenizer_size(resolved):
         config = with_vocabulary(config, tokens)
     elif config.model.vocab_size and config.model.vocab < config.data.vocab_size and not resolved.source:
@@ -26,8 +32,9 @@ def config_to_plan(arguments: Sequence[str]) -> tuple[Config, list[str]]:
 
 
 def _tokenizer_size(resolved: Resolved) -> int | None:
-    """None if the tokenizer is yet to be trained, or is not at hand and not needed."""
-    config, start = resolved.config, resolved.checkpoint or resolved.source
+    """Returns the number of tokens, or None if the tokenizer is yet to be trained, or is remote and not needed."""
+    config = resolved.config
+    start = resolved.checkpoint or resolved.source
     if start and tokenizer_file(start.path):
         return prepared_vocabulary(config) or config.model.vocab_size
     if named := config.data.tokenizer:
@@ -39,6 +46,7 @@ def _tokenizer_size(resolved: Resolved) -> int | None:
 
 
 def _size_beside_shards(config: Config) -> int | None:
+    """Returns the size of a tokenizer that lies beside token files in Megatron's format."""
     for path in (expand_home(source.path) for source in config.data.sources):
         folder: Path = path if path.is_dir() else path.parent
         if (file := tokenizer_file(folder)) and any(folder.glob("*.idx")):

@@ -1,42 +1,37 @@
-"""From a command line to the config of one start. `train`, `plan` and `batch` all resolve it here, without torch.
+"""Turns a command line into the config of one start. `train`, `plan` and `batch` all resolve it here, without torch.
 
 A new run takes its preset, the user's files and the overrides. A resume takes the run's saved config instead of the
 preset, and a branch takes that of its source, so that only the keys which the user gave can change.
 """
 
-import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatrain.checkpoint import folder
 from megatrain.checkpoint.folder import Checkpoint
-from megatrain.checkpoint.identity import read_identity
-from megatrain.config import Config, ModelConfig
-from megatrain.config.layout import layout_problem
-from megatrain.config.loading import ConfigRequest, Tree, flatten, merge, names_config, read_request, validate
+from megatrain.checkpoint.identity import Identity, new_identity, settle_identity
+from megatrain.config import Config
+from megatrain.config.loading import ConfigRequest, flatten, merge, names_config, read_request, validate
 from megatrain.errors import UserError
 from megatrain.files import expand_home
 from megatrain.hf import read_model_config
-from megatrain.schema.run import RunConfig
-from megatrain.train import changes, init_from, ownership
-from megatrain.train.changes import Earlier
+from megatrain.recovery import ownership
+from megatrain.recovery.run_folder import EarlierRun, find_earlier_run
+from megatrain.train import changes, init_from, notices
+from megatrain.train.continuation import continued_config, given_keys, protect_checkpoints, without_what_the_run_saved
 
 Say = Callable[[str], None]
-# These belong to one start, and are not kept for the next.
-PER_START = ("run.dir", "run.allow_changes", "run.time_limit_minutes", "train.profile")
-# A run keeps its layout while that suits the ranks. If it does not, these go first, and then all of the layout.
-CUTS = tuple(f"parallel.{key}" for key in ("tp", "ep", "pp", "schedule", "split", "shard_size"))
-LAYOUT = ("parallel.", "train.micro_batch_size")
 MOST_SAMPLES = 2**62
 
 
 @dataclass(frozen=True)
 class Resolved:
+    """What a command means: its config, and the run or the weights that it goes on from."""
+
     config: Config
     request: ConfigRequest
-    earlier: Earlier | None
+    earlier: EarlierRun | None
     """The run that the folder holds already."""
     source: init_from.SourceModel | None
     """What `train.resume_from` or `train.init_from` names, unless the run has a checkpoint of its own by now."""
@@ -45,49 +40,68 @@ class Resolved:
 
     @property
     def run_dir(self) -> Path:
+        """The folder that `run.dir` names."""
         return expand_home(self.config.run.dir)
 
     @property
     def is_branching(self) -> bool:
+        """Whether this start loads `train.resume_from`. Later starts of a branch are ordinary resumes."""
         return bool(self.source and self.config.train.resume_from)
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        """The one that training goes on from: the run's newest, or the one that it branches from."""
+        """The checkpoint that training goes on from: the run's newest, or the one that it branches from."""
         if self.source and self.is_branching:
             return self.source.checkpoint
         return self.earlier.checkpoint if self.earlier else None
 
     def describe_kept(self) -> str:
         """Names the values that come from the run which is continued, where this command alone would give others."""
-        if self.earlier or self.is_branching:
-            with suppress(UserError):  # the command alone need not be valid
-                configs = validate(Config, self.request.tree), self.config
-                alone, values = (flatten(config.model_dump(mode="json")) for config in configs)
-                keys = [key for key in values if values[key] != alone.get(key) and not key.startswith("model.")]
-                kept = " ".join(f"{key}={changes.spell(values[key])}" for key in keys)
-                return kept and f"keeping the run's {kept}"
-        return ""
+        if not (self.earlier or self.is_branching):
+            return ""
+        try:
+            alone = flatten(validate(Config, self.request.tree).model_dump(mode="json"))
+        except UserError:  # the command alone need not be valid
+            return ""
+        kept = [
+            changes.as_override(key, value)
+            for key, value in flatten(self.config.model_dump(mode="json")).items()
+            if value != alone.get(key) and not key.startswith("model.")
+        ]
+        return f"keeping the run's {' '.join(kept)}" if kept else ""
 
     def review(self) -> changes.Changes:
-        """The keys that differ from those of the run that is continued. Raises UserError if they may not."""
+        """Returns the keys that differ from those of the run that is continued. Raises UserError if they may not."""
         if self.earlier:
             ownership.check_owner(self.request, self.run_dir, changes.between(self.earlier.config, self.config))
             return changes.review_resume(self.earlier, self.config)
         return changes.review_branch(self.checkpoint, self.config) if self.checkpoint else {}
 
+    def identity(self) -> Identity:
+        """Returns what `run.json` should say after this start. A new run gets a random id, so only rank 0 asks."""
+        request, earlier = self.request, self.earlier
+        identity = settle_identity(self.run_dir, earlier.checkpoint) if earlier else new_identity(self.run_dir)
+        starters = identity.starters
+        names_a_config = request.preset or (request.file and not ownership.run_that_saved(request.file))
+        if names_a_config or not (earlier or self.is_branching):
+            starters = tuple(dict.fromkeys([*starters, ownership.starter_of(request, self.run_dir)]))
+        source = self.source.record() if self.source else identity.source
+        return replace(identity, starters=starters, preset=self.preset, source=source)
+
 
 def read_command(arguments: Sequence[str]) -> ConfigRequest:
-    """CONFIG may also be a run folder, a checkpoint or a published config.json.
+    """Reads `[CONFIG] [section.key=value ...]`. CONFIG may also be a run folder, a checkpoint or a config.json.
 
     A config that a run saved means that run, wherever its folder lies now.
     """
-    saved_in = None
-    if names_folder := names_config(arguments) and ((path := expand_home(arguments[0])) / folder.CONFIG).is_file():
-        arguments = [str(path / folder.CONFIG), *arguments[1:]]
-        saved_in = None if folder.is_checkpoint(path) else path
+    named = expand_home(arguments[0]) if names_config(arguments) else None
+    names_folder = named is not None and (named / folder.CONFIG).is_file()
+    named_run = None
+    if named and names_folder:
+        arguments = [str(named / folder.CONFIG), *arguments[1:]]
+        named_run = None if folder.is_checkpoint(named) else named
     request = read_request(arguments, lambda file: read_model_config(file).model_dump(mode="json"))
-    if request.file and (run_dir := ownership.run_of(request.file) or saved_in):
+    if request.file and (run_dir := ownership.run_that_saved(request.file) or named_run):
         return replace(request, own=merge(request.own, {"run": {"dir": str(run_dir)}}), names_folder=names_folder)
     return request
 
@@ -95,62 +109,68 @@ def read_command(arguments: Sequence[str]) -> ConfigRequest:
 def resolve(
     request: ConfigRequest, say: Say, ranks: int | None = None, weights: bool = True, anew: bool = False
 ) -> Resolved:
-    """With `ranks`, a saved layout that does not suit them gives way.
+    """Works out whether a command resumes a run, branches one or begins one, and with which config.
 
-    Without `weights`, only the config of a model on the hub is fetched. With `anew`, the folder is taken to be empty.
+    With `ranks`, a saved layout that does not suit them gives way. Without `weights`, only the config of a model on the
+    hub is fetched. With `anew`, the folder is taken to be empty.
     """
     run = validate(Config, {"run": request.tree["run"]}).run
     run_dir = expand_home(run.dir)
-    earlier = None if anew else changes.find_earlier(run_dir)
+    earlier = None if anew else find_earlier_run(run_dir)
     branch_point = flatten(request.given).get("train.resume_from")
-    source, preset = None, request.preset or (None if request.file else "tiny")
+    source = None
+    checkpoint = None
     if earlier:
-        request = _without_what_the_run_saved(request, run_dir)
-        config, preset = _continue(request, run, earlier.last_start, run_dir, ranks, say)
-        config = _keep_checkpoints(config, request, earlier.last_start, run_dir, say)
-        _explain_newest(request, earlier, say)
+        checkpoint = earlier.checkpoint
+        request = without_what_the_run_saved(request, run_dir)
+        config, preset = continued_config(request, run, earlier.last_start, run_dir, ranks, say)
+        config = protect_checkpoints(config, request, earlier.last_start, run_dir, say)
+        notices.explain_newest(request, earlier, say)
     elif isinstance(branch_point, str):
-        source = init_from.open_branch_point(branch_point, run_dir)
-        assert source.checkpoint is not None
-        saved_in = folder.run_folder_of(source.path)
-        config, preset = _continue(request, run, source.checkpoint.config, saved_in, ranks, say)
+        checkpoint = init_from.open_branch_point(branch_point, run_dir)
+        source = init_from.SourceModel.of(checkpoint)
+        saved_in = folder.run_folder_of(checkpoint.path)
+        config, preset = continued_config(request, run, checkpoint.config, saved_in, ranks, say)
     else:
         config = validate(Config, request.tree)
-    checkpoint = source.checkpoint if source else earlier.checkpoint if earlier else None
-    if checkpoint and config.train.init_from and checkpoint.config.train.init_from:
+        preset = request.preset or (None if request.file else "tiny")
+
+    given = given_keys(request)
+    if config.train.init_from and checkpoint and checkpoint.config.train.init_from:
         # The checkpoint has all that came from train.init_from, which may be gone by now.
-        config = init_from.adopt(config, init_from.SourceModel.of(checkpoint), _given_keys(request), say)
+        config = init_from.adopt(config, init_from.SourceModel.of(checkpoint), given, say)
     elif config.train.init_from and not checkpoint:
         source = init_from.open_source(config.train.init_from, weights)
-        config = init_from.adopt(config, source, _given_keys(request), say)
-        if not config.data.path and "data.path" not in _given_keys(request):
+        config = init_from.adopt(config, source, given, say)
+        if not config.data.path and "data.path" not in given:
             say("the source gives no data: this run reads the embedded corpus, unless you set data.path")
     elif not (earlier or source):
-        _explain_random_weights(request, say)
+        notices.explain_random_weights(request, say)
+
     if not (earlier or anew):
-        _explain_unused_start(request, config, run_dir, say)
+        notices.explain_unused_start(request, config, run_dir, say)
     if config.train.samples_before(config.train.steps + 1) > MOST_SAMPLES:
         raise UserError(f"train.steps={config.train.steps} would read more than 2^62 sequences; try fewer steps")
     return Resolved(config, request, earlier, source, preset)
 
 
 def resolve_to_look_at(request: ConfigRequest, say: Say, weights: bool = True, allow_changes: bool = False) -> Resolved:
-    """Resolves and reviews for `plan` and `batch`, which write nothing.
+    """Resolves and reviews a command for `plan` and `batch`, which write nothing.
 
     If no folder was asked for, a default one that happens to hold another run does not stand in their way.
     """
-    notes: list[str] = []
+    notes: list[str] = []  # held back, as the first attempt may be thrown away
     asked_for_folder = "run.dir" in flatten(request.given)
     try:
         resolved = resolve(request, notes.append, weights=weights)
         config = resolved.config.with_keys("run", allow_changes=True) if allow_changes else resolved.config
         changed = replace(resolved, config=config).review()
-        is_another = not asked_for_folder and resolved.earlier is not None and "data.path" in changed
+        holds_another_run = not asked_for_folder and resolved.earlier is not None and "data.path" in changed
     except UserError:
         if asked_for_folder:
             raise
-        is_another = True
-    if is_another:
+        holds_another_run = True
+    if holds_another_run:
         notes = []
         resolved = resolve(request, notes.append, weights=weights, anew=True)
         resolved.review()
@@ -158,128 +178,3 @@ def resolve_to_look_at(request: ConfigRequest, say: Say, weights: bool = True, a
     for note in notes:
         say(note)
     return resolved
-
-
-def _without_what_the_run_saved(request: ConfigRequest, run_dir: Path) -> ConfigRequest:
-    """Naming a run's folder asks for that run, and not for the layout or the time limit of its last start.
-
-    A checkpoint's config may be older than the run's, so none of it counts. The run's own may have been edited.
-    """
-    own = flatten(request.own)
-    if not (request.names_folder and request.file and Path(own["run.dir"]).resolve() == run_dir.resolve()):
-        return request
-    if folder.is_checkpoint(request.file.parent):
-        return replace(request, own={"run": {"dir": own["run.dir"]}})
-    last_start = (*LAYOUT, "run.time_limit_minutes", "train.profile")
-    return replace(request, own=_nested({key: value for key, value in own.items() if not key.startswith(last_start)}))
-
-
-def _continue(
-    request: ConfigRequest, run: RunConfig, saved: Config, saved_in: Path | None, ranks: int | None, say: Say
-) -> tuple[Config, str | None]:
-    """The saved config under the keys that the user gave, and the preset that the result is built on."""
-    identity = read_identity(saved_in) if saved_in else None
-    preset = identity.preset if identity else None
-    given = _given_keys(request)
-    # Naming only a preset or a file may well mean a new experiment, whose default folder happens to be taken.
-    means_this_run = run.allow_changes or bool({"run.dir", "train.resume_from"} & given)
-    kept = {key: value for key, value in flatten(saved.model_dump(mode="json")).items() if key not in PER_START}
-    if not means_this_run or (request.preset and preset and request.preset != preset):
-        kept = {key: value for key, value in kept.items() if changes.is_free(key) and not key.startswith("data.")}
-    elif saved.train.init_from or (request.preset and not preset):
-        # The shape is then the source's, which `init_from.adopt` restores, or the preset's, which must match.
-        kept = {key: value for key, value in kept.items() if not key.startswith("model.")}
-    return _with_layout(request, kept, saved.model, ranks, say), request.preset or preset
-
-
-def _with_layout(request: ConfigRequest, kept: Tree, model: ModelConfig, ranks: int | None, say: Say) -> Config:
-    """The layout must suit the run's `model`, which under `train.init_from` the config does not have yet."""
-
-    def without(prefixes: tuple[str, ...]) -> Config:
-        tree = _nested({key: value for key, value in kept.items() if not key.startswith(prefixes)})
-        # A complete saved model leaves no room for a preset's keys, nor for their other spellings.
-        defaults = {name: keys for name, keys in request.defaults.items() if name != "model" or name not in tree}
-        return validate(Config, merge(defaults, tree, request.given))
-
-    for dropped in ((), CUTS, LAYOUT):
-        with suppress(UserError):
-            config = without(dropped)
-            if ranks is None or not layout_problem(config.model_copy(update={"model": model}), ranks):
-                if dropped:
-                    say("the run's last layout does not suit this start, which takes the command's own")
-                return config
-    try:
-        return without(())
-    except UserError as error:
-        names = set(re.findall(r"\w+", str(error)))
-        blamed = [key for key in kept.keys() - flatten(request.given).keys() if key.rpartition(".")[2] in names]
-        defaults = flatten(Config().model_dump(mode="json"))
-        undo = [f"{key}={changes.spell(defaults.get(key))}" for key in sorted(blamed) if kept[key] != defaults.get(key)]
-        hint = f". Keys that you do not give keep the run's values; to drop them, give {' '.join(undo)}" if undo else ""
-        raise UserError(f"{error}{hint}") from None
-
-
-def _keep_checkpoints(config: Config, request: ConfigRequest, saved: Config, run_dir: Path, say: Say) -> Config:
-    """A file may be older than an override of `checkpoint.keep`, so it cannot by itself have checkpoints deleted."""
-    keep, was = config.checkpoint.keep, saved.checkpoint.keep
-    would_delete = keep < was and bool(folder.list_checkpoints(run_dir))  # now, or as newer ones are saved
-    if would_delete and "checkpoint.keep" not in flatten(request.overrides):
-        say(f"checkpoint.keep stays {was}; to delete checkpoints, give checkpoint.keep={keep} on the command line")
-        return config.with_keys("checkpoint", keep=was)
-    return config
-
-
-def _explain_newest(request: ConfigRequest, earlier: Earlier, say: Say) -> None:
-    """Naming an older checkpoint's config is easily taken to go back to that checkpoint."""
-    named = request.file.parent if request.file else None
-    if named and earlier.checkpoint and folder.is_checkpoint(named) and not named.samefile(earlier.checkpoint.path):
-        say(f"a run resumes its newest checkpoint; to go on from {named}, give it as train.resume_from")
-
-
-def _explain_unused_start(request: ConfigRequest, config: Config, run_dir: Path, say: Say) -> None:
-    """A start that ended before its first step may have failed over a key, so its config is not kept.
-
-    It may as well have been killed, and then the user takes this start for a resume.
-    """
-    if not (folder.is_run_folder(run_dir) and (run_dir / folder.CONFIG).is_file()):
-        return
-    with suppress(UserError):
-        changed = changes.between(folder.read_saved_config(run_dir / folder.CONFIG), config)
-        given = {*_given_keys(request), *PER_START}
-        if lost := [f"{key}={changes.spell(was)}" for key, (was, _) in changed.items() if key not in given]:
-            say(
-                f"warning: the last start in {run_dir} ended before its first step, so this is a new run and not a "
-                f"resume. It does not keep {' '.join(lost)}"
-            )
-
-
-def _explain_random_weights(request: ConfigRequest, say: Say) -> None:
-    """A config that lies beside weights is easily taken to bring them along."""
-    if not request.file:
-        return
-    beside = request.file.parent
-    if request.file.name == folder.CONFIG and folder.find_checkpoint(beside):
-        say(f"this run starts from random weights; to go on from those in {beside}, add train.resume_from={beside}")
-    elif request.file.suffix == ".json" and any(beside.glob("*.safetensors")):
-        say(f"this run starts from random weights; to start from those in {beside}, add train.init_from={beside}")
-
-
-def _given_keys(request: ConfigRequest) -> set[str]:
-    """Dotted, and with transformers' other spellings turned into ours."""
-    spellings = {
-        "model.num_mtp_layers": "model.num_nextn_predict_layers",
-        "model.rope_theta": "model.rope_parameters.rope_theta",
-        "model.rope_scaling.type": "model.rope_parameters.rope_type",
-    }
-    return {spellings.get(key, key.replace(".rope_scaling.", ".rope_parameters.")) for key in flatten(request.given)}
-
-
-def _nested(dotted: Tree) -> Tree:
-    tree: Tree = {}
-    for key, value in dotted.items():
-        *sections, name = key.split(".")
-        section = tree
-        for part in sections:
-            section = section.setdefault(part, {})
-        section[name] = value
-    return tree

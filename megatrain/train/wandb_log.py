@@ -1,4 +1,4 @@
-"""The optional copy of a run's metrics in Weights & Biases. Training goes on whatever becomes of it."""
+"""Sends a copy of a run's metrics to Weights & Biases, if the user asks. Training goes on whatever becomes of that."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,28 +12,44 @@ from megatrain.config import Config
 from megatrain.errors import UserError
 from megatrain.files import digest
 
-Log = Callable[[dict[str, Any]], None]
-PATIENCE = 60  # seconds, to connect and for the last upload
+LogScalars = Callable[[dict[str, Any]], None]
+TIMEOUT = 60  # seconds, to connect and for the last upload
 
 
 def check_wandb(config: Config) -> None:
+    """Refuses `run.wandb_project` without the package. It does not import it, which is slow."""
     if config.run.wandb_project and not any(metadata.distributions(name="wandb")):
         raise UserError("run.wandb_project needs the wandb package: pip install 'megatrain[wandb]'")
 
 
 @contextmanager
-def wandb_log(config: Config, run_dir: Path, rank: int, say: Callable[[str], None]) -> Iterator[Log]:
-    """All starts in one folder add to one W&B run. Neither the console, which shows text, nor any code is sent."""
+def wandb_log(config: Config, run_dir: Path, rank: int, say: Callable[[str], None]) -> Iterator[LogScalars]:
+    """Yields a function that logs a row's scalars. It does nothing unless this is rank 0 and W&B is asked for.
+
+    All starts in one folder add to one W&B run. Neither the console, which shows text, nor any code is sent.
+    """
     if rank or not config.run.wandb_project:
         yield lambda _: None
         return
     import wandb
 
-    settings: Any = {"console": "off", "disable_git": True, "save_code": False, "x_save_requirements": False}
-    settings |= {"quiet": True, "init_timeout": PATIENCE, "finish_timeout": PATIENCE}
     folder = run_dir.resolve()
-    keys: Any = {"id": digest(str(folder), next(read_journal(folder))), "name": folder.name, "dir": folder}
-    keys |= {"project": config.run.wandb_project, "config": config.model_dump(mode="json"), "settings": settings}
+    keys: Any = {
+        "id": digest(str(folder), next(read_journal(folder))),  # the journal's first row holds the first start's time
+        "name": folder.name,
+        "dir": folder,
+        "project": config.run.wandb_project,
+        "config": config.model_dump(mode="json"),
+        "settings": {
+            "console": "off",
+            "disable_git": True,
+            "save_code": False,
+            "x_save_requirements": False,
+            "quiet": True,
+            "init_timeout": TIMEOUT,
+            "finish_timeout": TIMEOUT,
+        },
+    }
     try:
         run = wandb.init(**keys, resume="allow", allow_val_change=True)
     except wandb.Error as error:
@@ -43,7 +59,7 @@ def wandb_log(config: Config, run_dir: Path, rank: int, say: Callable[[str], Non
     working = True
 
     def attempt(call: Callable[..., None], *arguments: Any) -> None:
-        """A preemption signals W&B's own process too, and the run must still get as far as saving."""
+        """Calls W&B until it first fails. A preemption ends its process too, and the run must still be saved."""
         nonlocal working
         try:
             if working:

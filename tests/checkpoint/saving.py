@@ -3,7 +3,7 @@
 import torch
 
 from megatrain.checkpoint.folder import CONFIG, open_checkpoint, rank_file
-from megatrain.checkpoint.tensors import outline, tabulate, write_pieces
+from megatrain.checkpoint.tensors import TensorReader, outline, tabulate, write_pieces
 from megatrain.checkpoint.writer import write_index
 from megatrain.model.pieces import Piece
 
@@ -30,7 +30,7 @@ def save(folder, ranks, config=SAVED_CONFIG):
 
 
 def read_all(folder):
-    tensors = open_checkpoint(folder).tensors
+    tensors = TensorReader(open_checkpoint(folder))
     return {name: tensors.read(name) for name in tensors.shapes}
 
 

@@ -30,7 +30,7 @@ def test_any_rectangle_comes_back_from_any_cut(tmp_path_factory, down, across, r
     with patch.object(tensors, "BLOCK_BYTES", block):
         folder = save(tmp_path_factory.mktemp("cut"), [*ranks, []])
     piece = part("w", torch.full((13, 7), torch.nan), rows, columns)
-    open_checkpoint(folder).tensors.fill(piece)
+    tensors.TensorReader(open_checkpoint(folder)).fill(piece)
     assert torch.equal(piece.data, whole[rows, columns].float())
 
 
@@ -60,7 +60,7 @@ def test_a_reader_needs_only_the_blocks_that_it_asks_for(tmp_path):
     (tmp_path / "rank-00001.safetensors").unlink()
     file = tmp_path / "rank-00000.safetensors"
     file.write_bytes(file.read_bytes()[:-1])
-    reader = open_checkpoint(tmp_path).tensors
+    reader = tensors.TensorReader(open_checkpoint(tmp_path))
     assert torch.equal(reader.read("w", range(200, 512)), whole[200:512])
     with pytest.raises(DamagedCheckpoint, match="cut short"):
         reader.read("w", range(200, 513))
@@ -71,7 +71,7 @@ def test_a_reader_needs_only_the_blocks_that_it_asks_for(tmp_path):
     [("v", (4, 2), "no tensor v"), ("w", (4, 3), r"is \(4, 2\)"), ("w", (4, 2), "6 of the 8")],
 )
 def test_missing_values_are_an_error(tmp_path, name, shape, message):
-    reader = open_checkpoint(save(tmp_path, [[part("w", numbers(4, 2), slice(0, 3))]])).tensors
+    reader = tensors.TensorReader(open_checkpoint(save(tmp_path, [[part("w", numbers(4, 2), slice(0, 3))]])))
     with pytest.raises(UserError, match=message):
         reader.fill(Piece(name, shape, 0, 0, torch.empty(shape)))
 

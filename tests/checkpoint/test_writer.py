@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatrain.checkpoint.folder import list_checkpoints, step_of
-from megatrain.checkpoint.writer import Save, Writer
+from megatrain.checkpoint.writer import CheckpointWriter, SaveRequest
 from megatrain.model.pieces import Piece
 from tests.checkpoint.saving import describe, read_all
 
@@ -15,7 +15,7 @@ FILE_OPERATIONS = {"open", "write", "writelines", "flush", "close", "fsync", "mk
 
 def save(writer, step, device="cpu", keep=1, **options):
     value = torch.full((3, 2), float(step), device=device)
-    writer.save([Piece("w", (3, 2), 0, 0, value)], Save(step, {}, keep, **options))
+    writer.save([Piece("w", (3, 2), 0, 0, value)], SaveRequest(step, {}, keep, **options))
     return value
 
 
@@ -28,7 +28,7 @@ def steps(run_dir):
 
 def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(tmp_path):
     """What lies in the folder before and after each operation is what a kill there would leave."""
-    writer, seen = Writer(tmp_path, describe, lambda _: None), []
+    writer, seen = CheckpointWriter(tmp_path, describe, lambda _: None), []
     save(writer, 1)
 
     def look(_, event, function):
@@ -44,7 +44,7 @@ def test_a_kill_at_any_file_operation_leaves_a_whole_checkpoint(tmp_path):
 
 
 def test_all_is_synced_before_the_rename_and_that_before_the_pruning(tmp_path, monkeypatch):
-    writer, synced = Writer(tmp_path, describe, lambda _: None), {}
+    writer, synced = CheckpointWriter(tmp_path, describe, lambda _: None), {}
     save(writer, 1)
     writer.wait()
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.update({os.fstat(descriptor).st_ino: steps(tmp_path)}))
@@ -57,7 +57,7 @@ def test_all_is_synced_before_the_rename_and_that_before_the_pruning(tmp_path, m
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_training_goes_on_during_a_save_and_the_buffers_are_reused(tmp_path, device):
-    writer, release = Writer(tmp_path, describe, lambda _: None), threading.Event()
+    writer, release = CheckpointWriter(tmp_path, describe, lambda _: None), threading.Event()
     writer.thread.submit(release.wait)
     save(writer, 1, device).fill_(-1)
     buffer = writer.staged[0].data
@@ -68,10 +68,10 @@ def test_training_goes_on_during_a_save_and_the_buffers_are_reused(tmp_path, dev
     assert steps(tmp_path) == [1, 2] and writer.staged[0].data is buffer
 
 
-def test_milestones_and_spared_steps_outlive_the_newest(tmp_path):
+def test_milestones_and_anchors_outlive_the_newest(tmp_path):
     committed = []
-    writer = Writer(tmp_path, describe, committed.append)
+    writer = CheckpointWriter(tmp_path, describe, committed.append)
     for step in range(1, 8):
-        save(writer, step, keep=2, milestone=step == 2, spare=[4])
+        save(writer, step, keep=2, milestone=step == 2, anchors=[4])
     writer.wait()
     assert steps(tmp_path) == [2, 4, 6, 7] and committed == list(range(1, 8))

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from megatrain.cli import main
-from megatrain.train.watchdog import Watchdog
+from megatrain.recovery.watchdog import Watchdog
 
 
 class SlowToFinalize:

@@ -22,8 +22,8 @@ from benchmarks.chaos import DATA, MODEL, Job, result
 from megatrain.checkpoint.folder import list_checkpoints, step_of
 from megatrain.cli import main
 from megatrain.config import load_config
+from megatrain.recovery.stops import SIGNALS
 from megatrain.train.batches import BatchLoader
-from megatrain.train.stops import SIGNALS
 from megatrain.train.trainer import Trainer
 
 BASE = f"{MODEL} precision.recipe=fp32 train.steps=12 train.validate_every=0 optimizer.warmup_steps=2"

@@ -8,7 +8,8 @@ import pytest
 
 from benchmarks.chaos import DATA
 from megatrain.config import load_config
-from megatrain.train import lock
+from megatrain.errors import UserError
+from megatrain.recovery import run_lock as lock
 from tests.recovery.runs import arguments, before, contents, events, rows, saved, train
 
 
@@ -83,7 +84,7 @@ def test_a_refusal_imports_no_torch(killed):
 
 
 HOLD = """
-import sys, pathlib, megatrain.train.lock as lock
+import sys, pathlib, megatrain.recovery.run_lock as lock
 lock.BEAT = float(sys.argv[2])
 with lock.lock_run(pathlib.Path(sys.argv[1]), print):
     print("locked", flush=True)
@@ -112,7 +113,7 @@ def no_locks(*_):
     raise OSError(errno.ENOSYS, "this file system has no locks")
 
 
-@pytest.mark.parametrize("faults", [[], [before(fcntl, "lockf", no_locks)]])
+@pytest.mark.parametrize("faults", [[], [before(fcntl, "flock", no_locks)]])
 def test_a_live_job_keeps_the_folder_and_a_dead_one_does_not(run, hold, faults, monkeypatch):
     holder = hold(0.02)
     assert f"process {holder.pid} on " in train(run, "train.steps=1", *faults, code=2)
@@ -121,6 +122,17 @@ def test_a_live_job_keeps_the_folder_and_a_dead_one_does_not(run, hold, faults, 
     monkeypatch.setattr(lock, "STALE", 0.1)
     train(run, "train.steps=1", *faults)
     assert saved(run) == [1]
+
+
+def test_a_job_whose_lock_does_not_reach_this_node_is_known_by_its_heartbeat(run, monkeypatch):
+    run.mkdir()
+    (run / ".lock").write_text("process 7 on other-node\n1.0")
+    monkeypatch.setattr(lock.time, "sleep", lambda _: (run / ".lock").write_text("process 7 on other-node\n1.5"))
+    with pytest.raises(UserError, match="process 7 on other-node is training"), lock.lock_run(run, print):
+        pass
+    with lock.lock_run(run, print):  # the file is still now, so that job has died
+        assert lock.has_heartbeat(run)
+    assert not lock.has_heartbeat(run)
 
 
 def test_a_lock_without_signs_of_life_is_waited_for(run, hold, monkeypatch):

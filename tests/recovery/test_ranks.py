@@ -16,9 +16,9 @@ from megatrain.checkpoint import writer
 from megatrain.data import Corpus
 from megatrain.model.layers.latent_attention import LatentAttention
 from megatrain.parallel.world import join
+from megatrain.recovery.rank_checks import LocalWorkTimer
+from megatrain.recovery.watchdog import Watchdog
 from megatrain.train import hardware, job, setup
-from megatrain.train.ranks import OwnWork
-from megatrain.train.watchdog import Watchdog
 from tests.ranks import run_ranks
 from tests.recovery.runs import (
     at_step,
@@ -143,7 +143,7 @@ def _hardware_row():
     counts = [{"layers.0.a": [1, 10], "layers.0.b": [2, 10]}, {"layers.0.a": [3, 20], "layers.2.a": [4, 10]}, {}]
     with join() as world, mock.patch.object(hardware, "_peak_memory", lambda _: (2, 5, 3)[world.rank] * 10**9):
         underflow = {name: torch.tensor(count) for name, count in counts[world.rank].items()}
-        return hardware.hardware(small_config(), world, 1.0, 1.0, underflow)
+        return hardware.hardware_metrics(small_config(), world, 1.0, 1.0, underflow)
 
 
 def test_the_hardware_metrics_cover_all_ranks():
@@ -155,7 +155,7 @@ def test_the_hardware_metrics_cover_all_ranks():
 def slow_parts(patch):
     """Time passes only where this says: rank 1's attention takes half as long again, and rank 0 waits for data."""
     rank, now, log = int(os.environ["RANK"]), [0.0], job.Loop._log
-    patch(OwnWork, "_now", lambda _: now[0])
+    patch(LocalWorkTimer, "_now", lambda _: now[0])
     before(LatentAttention, "forward", lambda *_: now.insert(0, now[0] + 1 + rank / 2))(patch)
 
     def log_a_wait(loop, *arguments):

@@ -14,8 +14,8 @@ from benchmarks.chaos import result
 from megatrain.checkpoint import writer
 from megatrain.data import Corpus
 from megatrain.errors import UserError
+from megatrain.recovery.checkpoint_manager import CheckpointManager
 from megatrain.train import setup
-from megatrain.train.history import CheckpointManager
 from megatrain.train.trainer import Trainer
 from tests.recovery.runs import (
     at_step,
@@ -59,12 +59,12 @@ def test_the_schedule_goes_on_where_it_was(run):
 
 
 def test_a_resume_replaces_every_value(calm, killed):
-    def spoil(history):
-        for piece in history.trainer.pieces():
+    def spoil(checkpoints):
+        for piece in checkpoints.trainer.pieces():
             piece.data.fill_(torch.nan)
-        history.trainer.restore({"updates": torch.nan, "mean_grad_norm": torch.nan})
+        checkpoints.trainer.restore({"updates": torch.nan, "mean_grad_norm": torch.nan})
 
-    assert "at step 8" in train(killed, "", before(CheckpointManager, "start", spoil))
+    assert "at step 8" in train(killed, "", before(CheckpointManager, "resume", spoil))
     assert result(killed) == result(calm)
     assert not list(killed.glob("checkpoints/partial-*"))
 
@@ -146,7 +146,7 @@ def test_saving_by_steps_and_minutes_and_milestones(run, tmp_path, monkeypatch):
     train(run, "checkpoint.every=2 checkpoint.milestone_every=5")
     assert [event["step"] for event in events(run, "saved")] == [2, 4, 5, 6, 8, 10, 12]
     assert saved(run) == [5, 10, 12]
-    a_long_step = at_step(14, lambda _: monkeypatch.setattr(writer.Writer, "idle_seconds", lambda _: 61))
+    a_long_step = at_step(14, lambda _: monkeypatch.setattr(writer.CheckpointWriter, "idle_seconds", lambda _: 61))
     train(run, "train.steps=16 checkpoint.every_minutes=1 checkpoint.keep=1", a_long_step)
     assert [event["step"] for event in events(run, "saved")][7:] == [14, 15, 16]
     assert saved(run) == [5, 10, 12, 15, 16] and (tmp_path / "progress").read_text() == "16\n"

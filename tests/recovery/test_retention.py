@@ -15,13 +15,17 @@ def validation_losses(losses):
     """The fault of validating to these losses, by step."""
 
     def apply(patch):
-        learning, by_depth, steps = metrics.learning, metrics.by_depth, []
-        patch(metrics, "learning", lambda config, now, out: steps.append(now.step) or learning(config, now, out))
-        patch(
-            metrics,
-            "by_depth",
-            lambda out, prefix="": by_depth(out, prefix) | ({"val_loss": losses[steps[-1]]} if prefix else {}),
-        )
+        training, by_depth, steps = metrics.training_metrics, metrics.loss_metrics, []
+
+        def note_step(config, progress, outcome):
+            steps.append(progress.step)
+            return training(config, progress, outcome)
+
+        def with_loss(outcome, prefix=""):
+            return by_depth(outcome, prefix) | ({"val_loss": losses[steps[-1]]} if prefix else {})
+
+        patch(metrics, "training_metrics", note_step)
+        patch(metrics, "loss_metrics", with_loss)
 
     return apply
 

@@ -18,7 +18,7 @@ from benchmarks.chaos import DATA
 from megatrain.checkpoint.folder import checkpoint_path, list_checkpoints, step_of
 from megatrain.config import load_config
 from megatrain.data import open_corpus
-from megatrain.train.history import CheckpointManager
+from megatrain.recovery.checkpoint_manager import CheckpointManager
 from megatrain.train.trainer import Trainer
 from tests.recovery.runs import (
     at_step,

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from megatrain.errors import UserError
 from megatrain.parallel.world import join
-from megatrain.train.ranks import RankChecks
+from megatrain.recovery.rank_checks import ReplicaCheck, SlowRankCheck, rank_names
+from megatrain.recovery.watchdog import MachineFault
 from megatrain.train.trainer import Trainer
-from megatrain.train.watchdog import Fault
 from tests.launch.jobs import free_port
 from tests.ranks import run_ranks
 from tests.small import small_config
@@ -40,13 +40,14 @@ def _join_as_a_launcher_would(port):
         trainer.initialise()
     assert wait_event.call_count == 1, "ZeRO 3's gathers must wait for the writes"
 
-    checks = RankChecks(trainer)
-    checks.compare_copies(step=1)
-    assert checks.slow_ranks(waited=0.0, elapsed=1.0) == []
+    names = rank_names(world)
+    replicas = ReplicaCheck(world, trainer.engine.shards, names)
+    replicas.compare(step=1)
+    assert SlowRankCheck(trainer.config, trainer.model, world, names).newly_slow(waited=0.0, elapsed=1.0) == []
     if world.rank == 1:
         next(router for _, router in trainer.model.routers()).e_score_correction_bias.view(torch.int32)[1] ^= 1
-    with pytest.raises(Fault, match="e_score_correction_bias on rank"):
-        checks.compare_copies(step=2)
+    with pytest.raises(MachineFault, match="e_score_correction_bias on rank"):
+        replicas.compare(step=2)
     return str(world.device)
 
 

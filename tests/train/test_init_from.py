@@ -5,7 +5,8 @@ import torch
 
 from megatrain.config import ModelConfig, load_config
 from megatrain.errors import UserError
-from megatrain.train.init_from import SourceModel, adopt, load_weights
+from megatrain.train.init_from import SourceModel, adopt
+from megatrain.train.initial_weights import load_weights
 from tests.infer.models import save_model
 from tests.small import new_trainer, small_config
 

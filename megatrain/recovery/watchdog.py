@@ -1,6 +1,9 @@
-"""Ends every rank when one fails or hangs, and has the first cause shown once.
+"""Ends every rank when one of them fails or hangs, and shows the first cause once.
 
-The ranks talk through the launcher's key-value store, which works while their main threads are stuck in collectives.
+Each rank runs two threads. The timer ends the job if the main thread's current activity takes too long. The listener
+ends it if another rank has failed. The ranks talk through the launcher's key-value store, which works while their main
+threads are stuck in collectives. The first rank to set the key `failure` prints its message and decides the exit code.
+Each rank then adds itself to the key `answered`, so that those which stay silent can be named as frozen or dead.
 """
 
 import faulthandler
@@ -21,53 +24,67 @@ import torch.distributed as dist
 from megatrain.errors import TemporaryError, UserError
 from megatrain.parallel.launchers import Launch
 from megatrain.parallel.world import LONGEST_TIME_LIMIT, World, join
-from megatrain.train.display import refuse_once
-from megatrain.train.stops import leave
+from megatrain.recovery.refusal import refuse_once
+from megatrain.recovery.stops import exit_now
 
-HUNG, TICK, LONG = 70, 0.25, 6
-SMALLER = (
+HUNG = 70  # the exit code after a hang
+BAD_INPUT = 2  # the exit code of a UserError
+TICK = 0.25  # seconds between two looks of the timer
+LONG = 6  # times `recovery.hang_minutes`, for slow activities such as compiling, validating and saving
+HOW_TO_SAVE_MEMORY = (
     "lower train.micro_batch_size; set train.recompute=blocks, optimizer.moments=bf16 or parallel.zero_stage=3; "
     "or raise parallel.ep, parallel.pp or parallel.tp. `megatrain plan CONFIG --gpus N` lists the layouts that fit"
 )
 
 
-class Fault(RuntimeError):
-    """The machine's fault, told in full by the message. A restart may cure it."""
+class MachineFault(RuntimeError):
+    """A fault of the hardware, which the message tells in full. A restart may cure it."""
 
 
 def explain(error: BaseException) -> tuple[int, str]:
-    """An exit code, and the message. Only an error that nobody foresaw gets a traceback."""
+    """Returns the exit code and the message for an error. Only one that nobody foresaw gets a traceback."""
     if isinstance(error, UserError):
-        return 2, str(error)
+        return BAD_INPUT, str(error)
     if isinstance(error, TemporaryError):
         return error.exit_code, str(error)
     if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
-        return 1, f"out of memory. To need less, {SMALLER}.\n{error}"
-    if isinstance(error, Fault | OSError):
+        return 1, f"out of memory. To need less, {HOW_TO_SAVE_MEMORY}.\n{error}"
+    if isinstance(error, MachineFault | OSError):
         return 1, str(error)
     return 1, f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}"
 
 
 class Watchdog:
+    """A context manager around one rank's whole job. An activity may take `minutes`; with 0, nothing is timed.
+
+    Call `connect` once the ranks have met, `expect` before each activity, and `disconnect` at a good end.
+    """
+
     def __init__(self, launch: Launch, run_dir: Path, minutes: float) -> None:
-        self.launch, self.run_dir, self.limit = launch, run_dir, minutes * 60
+        self.launch = launch
+        self.run_dir = run_dir
+        self.limit = minutes * 60  # seconds
         self.store: Any = None
-        self.listener: threading.Thread | None = None
-        self.disconnecting = threading.Event()
-        self.closed, self.failing = threading.Event(), threading.Lock()
         self.timer = threading.Thread(target=self._time, daemon=True)
+        self.listener: threading.Thread | None = None
+        self.closed = threading.Event()  # ends the timer
+        self.disconnecting = threading.Event()  # ends the listener
+        self.failing = threading.Lock()
         self.expect("starting", LONG)
 
     def expect(self, activity: str, slack: int = 1) -> None:
-        """The main thread starts something, and will call again within the limit."""
-        self.activity, self.allowed, self.waited = activity, self.limit * slack, 0.0
+        """Notes that the main thread begins an activity, and will call again within `slack` times the limit."""
+        self.activity = activity
+        self.waited = 0.0
+        self.allowed = self.limit * slack
 
     def join_ranks(self) -> AbstractContextManager[World]:
-        """Collectives may wait a minute longer than this watchdog ever does, so that it speaks first, with stacks."""
-        seconds = min(self.limit * LONG + 60 if self.limit else math.inf, LONGEST_TIME_LIMIT.total_seconds())
+        """Joins the other ranks. Collectives wait longer than the watchdog, so that it speaks first, with stacks."""
+        seconds = min(self._last_resort_seconds, LONGEST_TIME_LIMIT.total_seconds())
         return join(timedelta(seconds=seconds))
 
     def connect(self, world: World) -> None:
+        """Starts to listen for the failure of another rank."""
         if world.size > 1:
             # A connection of its own, because the main thread's may be waiting for a key.
             self.store = dist.group.WORLD.get_group_store().clone()  # type: ignore[union-attr]
@@ -75,7 +92,7 @@ class Watchdog:
             self.listener.start()
 
     def disconnect(self, world: World) -> None:
-        """The store may go with rank 0, so none leaves before all have stopped listening.
+        """Stops listening, on all ranks together. The store may go with rank 0, so none leaves before all have stopped.
 
         The listener has to end, too: a thread that returns from C++ while the interpreter finalizes aborts the process.
         """
@@ -94,7 +111,7 @@ class Watchdog:
     def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
         refused_before_meeting = isinstance(error, UserError) and not self.listener
         if error and self.launch.size > 1 and not refused_before_meeting:
-            self._fail(*explain(error))
+            self._fail(*explain(error))  # does not return
         self.closed.set()
         if self.limit:
             self.timer.join()
@@ -106,12 +123,17 @@ class Watchdog:
             print(f"error: {message}", file=sys.stderr)
             raise SystemExit(exit_code) from error
 
+    @property
+    def _last_resort_seconds(self) -> float:
+        """A minute longer than the watchdog ever waits."""
+        return self.limit * LONG + 60 if self.limit else math.inf
+
     def _time(self) -> None:
-        """Counts ticks and not the clock, so that a suspended job does not count as hung."""
+        """The timer's thread. It counts ticks and not the clock, so that a suspended job does not count as hung."""
         while not self.closed.wait(TICK):
             self.waited += TICK
             if not os.isatty(1):  # for a hang that holds the interpreter's lock, and so stops this thread too
-                faulthandler.dump_traceback_later(min(self.limit * LONG + 60, 1e6), file=2, exit=True)
+                faulthandler.dump_traceback_later(min(self._last_resort_seconds, 1e6), file=2, exit=True)
             if self.waited > self.allowed:
                 self._fail(
                     HUNG,
@@ -121,6 +143,7 @@ class Watchdog:
         faulthandler.cancel_dump_traceback_later()
 
     def _listen(self, store: Any) -> None:
+        """The listener's thread."""
         try:
             while not store.check(["failure"]):
                 if self.disconnecting.wait(2 * TICK):
@@ -131,48 +154,56 @@ class Watchdog:
         self._fail(1, "another rank failed")
 
     def _fail(self, exit_code: int, message: str) -> None:
+        """Ends this process. If another rank has failed before, its exit code and its message count."""
         self.failing.acquire()  # for good: any other thread that fails waits here for the end
-        rank, size = self.launch.rank, self.launch.size
+        rank = self.launch.rank
         try:
             claim = f"{rank} {exit_code}"
-            first, exit_code = map(int, self._ask(lambda store: store.compare_set("failure", "", claim), claim).split())
-            if first == rank:
-                who = f"rank {rank}: " if size > 1 and exit_code != 2 else ""
+            first_claim = self._ask(lambda store: store.compare_set("failure", "", claim), default=claim)
+            first_rank, exit_code = map(int, first_claim.split())
+            is_first = first_rank == rank
+            if is_first:
+                who = f"rank {rank}: " if self.launch.size > 1 and exit_code != BAD_INPUT else ""
                 print(f"error: {who}{message}", file=sys.stderr, flush=True)
             if exit_code == HUNG:
-                self._dump_stacks(show=first == rank)
+                self._dump_stacks(show=is_first)
             self._ask(lambda store: store.append("answered", f"{rank} "))
-            silent = self._roll_call() if rank in (0, first) else []  # the store may go with rank 0
-            if rank != first:
+            # Rank 0 waits for the others too, as the store may go with it.
+            silent = self._roll_call() if is_first or rank == 0 else []
+            if not is_first:
                 time.sleep(4 * TICK)  # so that the launcher sees the culprit exit first
             elif silent:
                 print(f"no answer from rank {', '.join(map(str, silent[:16]))}: frozen or dead", file=sys.stderr)
         finally:
-            leave(exit_code)
+            exit_now(exit_code)
 
     def _roll_call(self) -> list[int]:
-        """Waits a few seconds for all ranks to hear of the failure, and gives those that have not."""
+        """Waits a few seconds for all ranks to hear of the failure, and returns those that have not."""
         silent: list[int] = []
         for _ in range(16):
-            if answered := self._ask(lambda store: store.get("answered")).split():
-                silent = sorted(set(range(self.launch.size)) - set(map(int, answered)))
-            if not (answered and silent):
+            answered = self._ask(lambda store: store.get("answered")).split()
+            if not answered:  # the store is gone
+                break
+            silent = sorted(set(range(self.launch.size)) - set(map(int, answered)))
+            if not silent:
                 break
             time.sleep(TICK)
         return silent
 
     def _ask(self, question: Callable[[Any], bytes | None], default: str = "") -> str:
-        """The store's answer. Its host may be the one that froze."""
+        """Returns the store's answer, or `default` if none comes. The store's host may be the one that froze."""
         answers = [default]
 
         def ask() -> None:
             with suppress(Exception):
                 answers.append((question(self.store) or b"").decode())
 
-        _briefly(ask)
+        _run_briefly(ask)
         return answers[-1]
 
     def _dump_stacks(self, show: bool) -> None:
+        """Writes the stacks of all this rank's threads into `RUN/stacks/`, and with `show` to standard error too."""
+
         def write() -> None:
             with suppress(OSError):
                 (self.run_dir / "stacks").mkdir(exist_ok=True)
@@ -181,10 +212,11 @@ class Watchdog:
 
         if show:
             faulthandler.dump_traceback(2)
-        _briefly(write)  # the disk may be what hangs
+        _run_briefly(write)  # the disk may be what hangs
 
 
-def _briefly(action: Callable[[], None]) -> None:
+def _run_briefly(action: Callable[[], None]) -> None:
+    """Runs something that may never return, and waits five seconds for it at most."""
     thread = threading.Thread(target=action, daemon=True)
     thread.start()
     thread.join(5)
