@@ -1,4 +1,4 @@
-"""The exceptions that the command line reports without a traceback."""
+"""Defines the exceptions that the command line reports without a traceback, and a hint for misspelt names."""
 
 import difflib
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ class TemporaryError(Exception):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or all of them if none is near."""
+    """Returns a sentence that names the nearest choice, or all of them if none is near."""
     choices = list(choices)
     near = difflib.get_close_matches(word.lower(), choices, n=1)
     return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(choices)}."

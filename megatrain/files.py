@@ -1,4 +1,8 @@
-"""Files that are whole or absent, the checksums that name them, and the formats that several layers write."""
+"""Reads and writes files in the ways that several packages need.
+
+`write_atomically` makes a file that is whole or absent, whenever the process or the machine dies. The rest expands the
+user's paths, computes checksums, and writes the header of a safetensors file.
+"""
 
 import hashlib
 import json
@@ -13,7 +17,7 @@ from megatrain.removal import temporary_beside
 
 
 def expand_home(path: str | Path) -> Path:
-    """A path as the user typed it, with a leading `~` or `~user` replaced by that home folder.
+    """Returns a path that the user typed, with a leading `~` or `~user` replaced by that home folder.
 
     It need not exist. One that cannot even be looked up, as its name is too long or its folder closed, is refused.
     """
@@ -30,6 +34,7 @@ def expand_home(path: str | Path) -> Path:
 
 
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
+    """Writes a temporary file, syncs it to disk, and renames it to `path`, which it replaces."""
     with temporary_beside(path) as temporary:
         with temporary.open("wb") as file:
             file.writelines(chunks)
@@ -39,10 +44,12 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
 
 
 def write_json(path: Path, tree: Any) -> None:
+    """Writes indented JSON, atomically."""
     write_atomically(path, [json.dumps(tree, indent=2).encode(), b"\n"])
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Reads a JSON object. Anything else, or a missing file, is a UserError that names the path."""
     try:
         tree = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -53,7 +60,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def sync(*paths: Path) -> None:
-    """Files or folders."""
+    """Waits until these files are on the disk. For a folder, that means the names in it."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -65,25 +72,31 @@ def sync(*paths: Path) -> None:
 def safetensors_header(
     tensors: Iterable[tuple[str, str, Sequence[int], int]], metadata: dict[str, str]
 ) -> tuple[bytes, dict[str, int]]:
-    """For (name, dtype, shape, bytes), widest dtype first to keep all aligned: the header, and where each starts.
+    """Returns the header of a safetensors file, and the offset in that file at which each tensor's bytes belong.
+
+    Each tensor is given as (name, dtype, shape, size in bytes). Give the widest dtypes first, to keep all aligned.
 
     The library's own writer needs all of a file's tensors at once, may copy each, and holds the interpreter's lock.
     """
     header: dict[str, Any] = {"__metadata__": metadata}
-    starts, end = {}, 0
+    starts = {}
+    end = 0
     for name, dtype, shape, size in tensors:
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
-        starts[name], end = end, end + size
+        starts[name] = end
+        end += size
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + start for name, start in starts.items()}
+    encoded = len(text).to_bytes(8, "little") + text
+    return encoded, {name: len(encoded) + start for name, start in starts.items()}
 
 
 def checksum(path: str | Path) -> str:
+    """Returns the SHA-256 of a file, in hexadecimal."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def digest(*values: Any) -> str:
-    """A short name for JSON values."""
+    """Returns a short hash of JSON values, to name a file or an id after them."""
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]

@@ -18,6 +18,7 @@ WORK_MARKER = ".megatrain-work"
 
 
 def is_work_folder(folder: Path) -> bool:
+    """Whether `make_work_folder` has marked this folder as megatrain's own."""
     return not folder.is_symlink() and (folder / WORK_MARKER).is_file()
 
 
@@ -46,7 +47,7 @@ def remove_work(path: Path) -> None:
                 _remove_tree(entry)
         (path / WORK_MARKER).unlink(missing_ok=True)
         remove_if_empty(path)
-    elif any(is_work_folder(parent) for parent in (path.parent.resolve() / path.name).parents) and path.name != "..":
+    elif _is_inside_work_folder(path):
         _remove_tree(path)
     else:
         raise UserError(f"{path} is in the way, and megatrain has no record of having made it; move it elsewhere")
@@ -67,18 +68,25 @@ def remove_recorded(folder: Path, names: Iterable[str]) -> None:
 
 
 def remove_if_empty(folder: Path) -> None:
+    """Deletes a folder if there is nothing in it, and otherwise does nothing."""
     with suppress(OSError):
         folder.rmdir()
 
 
 @contextmanager
 def temporary_beside(path: Path) -> Iterator[Path]:
-    """Gives an unused file name next to `path`, and deletes that file at the end unless it has been renamed."""
+    """Yields an unused file name next to `path`, and deletes that file at the end unless it has been renamed."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         yield temporary
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _is_inside_work_folder(path: Path) -> bool:
+    """Links on the way to `path` are resolved, as they may lead out of the folder. `path` itself may be a link."""
+    real_path = path.parent.resolve() / path.name
+    return path.name != ".." and any(is_work_folder(parent) for parent in real_path.parents)
 
 
 def _remove_tree(path: Path) -> None:

@@ -1,4 +1,8 @@
-"""The command line. Each command is the function of that name in the module of that name."""
+"""The command line. Each command is the function of that name in the module of that name.
+
+Only the module of the command that is run gets imported, and it imports torch inside its function, if at all. That
+keeps `--help` and refusals quick.
+"""
 
 import sys
 from importlib import import_module
@@ -12,6 +16,7 @@ COMMANDS = ("train", "prepare", "batch", "eval", "generate", "export", "plan", "
 
 
 def build_app(commands: tuple[str, ...]) -> typer.Typer:
+    """Returns the Typer application with just these commands."""
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(help="Pretrain DeepSeek-style models (MLA, MoE, MTP) in fine-grained FP8.")(lambda: None)
     for name in commands:
@@ -30,6 +35,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _run(args: list[str]) -> None:
+    """Runs a command, and turns the errors that a user can mend into a message and an exit code."""
     # The deepspeed launcher adds this flag; it also sets LOCAL_RANK, which is what we read.
     if args and args[0].startswith("--local_rank="):
         args = args[1:]

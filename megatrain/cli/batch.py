@@ -1,4 +1,4 @@
-"""`megatrain batch`: the text that a step trains on."""
+"""`megatrain batch`: prints the text that a step trains on, by resolving the command as `train` would."""
 
 import json
 import sys
@@ -28,9 +28,10 @@ def batch(
     resolved = resolve_to_look_at(read_command(arguments or []), say, allow_changes=True)
     if step > (last := resolved.config.train.steps):
         raise UserError(f"--step {step} is past the run's last step, {last}; add train.steps={step}")
-    run = resolved.run_dir
-    is_own = resolved.earlier or "run.dir" in flatten(resolved.request.given)
-    corpus = open_data(resolved, say, load_tokenizer(run) if is_own and tokenizer_file(run) else None, verify=False)
+    # A run without a checkpoint has its tokenizer in its folder, unless that is a default folder of another run.
+    is_own_folder = resolved.earlier or "run.dir" in flatten(resolved.request.given)
+    tokenizer = load_tokenizer(resolved.run_dir) if is_own_folder and tokenizer_file(resolved.run_dir) else None
+    corpus = open_data(resolved, say, tokenizer, verify=False)
     indices = corpus.reading.samples(step)
     samples = [
         {"sample": index, **corpus.origin(index), "text": corpus.tokenizer.spell(ids), "tokens": ids}

@@ -1,4 +1,4 @@
-"""`megatrain export`: a checkpoint to a Hugging Face folder."""
+"""`megatrain export`: writes a saved model as a Hugging Face folder."""
 
 import json
 from dataclasses import asdict
@@ -32,7 +32,8 @@ def export(
 
     if read_launch().rank:  # one process reads any layout
         return
-    saved, out = open_model(model), expand_home(out)
+    saved = open_model(model)
+    out = expand_home(out)
     written = export_folder(saved, out, format, int(shard_gb * 1e9))
     if as_json:
         print(json.dumps({"out": str(out), "source": str(saved.path), "format": format, **asdict(written)}))

@@ -1,4 +1,4 @@
-"""`megatrain report`: one HTML page that compares runs."""
+"""`megatrain report`: writes one HTML page that compares runs."""
 
 import json
 from pathlib import Path
@@ -26,8 +26,11 @@ def report(
 
     found = [read_run(run) for run in dict.fromkeys(runs)]
 
-    from megatrain.report.page import summarise, write_page
+    from megatrain.report.page import summarise, write_page  # matplotlib is slow to import, so refusals come first
 
     write_page(found, expand_home(out))
+    if as_json:
+        print(json.dumps({"out": str(out), "runs": [summarise(run) for run in found]}))
+        return
     states = "; ".join(f"{run.name} is {run.state} at step {run.last('step') or 0:.0f}" for run in found)
-    print(json.dumps({"out": str(out), "runs": [summarise(run) for run in found]}) if as_json else f"{out}: {states}")
+    print(f"{out}: {states}")

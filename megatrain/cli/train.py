@@ -1,4 +1,7 @@
-"""`megatrain train`: train a model, or resume one."""
+"""`megatrain train`: trains a model or resumes one, and then prints a sample of what it writes.
+
+The imports are staged. Signals are caught first, a bad config is refused next, and only then is torch loaded.
+"""
 
 import typer
 
@@ -6,7 +9,9 @@ from megatrain.cli.options import Settings
 from megatrain.cli.output import printable
 from megatrain.recovery.stops import catch_signals
 
-LARGEST_SAMPLED_MODEL = 10**9
+LARGEST_SAMPLED_MODEL = 10**9  # parameters
+PROMPT_TOKENS = 8  # from the start of the validation split
+SAMPLE_TOKENS = 48
 
 
 def train(arguments: Settings = None) -> None:
@@ -30,8 +35,8 @@ def train(arguments: Settings = None) -> None:
     if launch.rank == 0 and count_parameters(setup.config.model, mtp=True) <= LARGEST_SAMPLED_MODEL:
         from megatrain.infer.text import sample
 
-        prompt = setup.corpus.tokenizer.decode(setup.corpus.validation([0])[0, :8].tolist())
+        prompt = setup.corpus.tokenizer.decode(setup.corpus.validation([0])[0, :PROMPT_TOKENS].tolist())
         try:
-            display.say(f"sample:\n{printable(sample(setup.run_dir, prompt, 48))}")
+            display.say(f"sample:\n{printable(sample(setup.run_dir, prompt, SAMPLE_TOKENS))}")
         except Exception as error:  # whatever it is, the run itself has succeeded
             display.say(f"no sample: {error}")

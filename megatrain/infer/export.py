@@ -1,4 +1,9 @@
-"""A Hugging Face folder from a saved model. It appears whole, and replaces nothing but the same run's last export."""
+"""Exports a saved model as a Hugging Face folder, which appears whole and replaces only the same run's last export.
+
+The files are written into a work folder inside `out`, under a lock, and are then moved into place. The index of an
+export records which model it came from and the checksums of its small files. So a later export can tell that all in
+the folder is its own and unedited, and it refuses any folder of which that is not true.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -14,20 +19,24 @@ from megatrain.files import checksum, digest, read_json, sync, write_json
 from megatrain.hf.config import CONFIG, INDEX
 from megatrain.hf.writer import Written, write_model
 from megatrain.infer.saved import SavedModel
-from megatrain.removal import WORK_MARKER, make_work_folder, remove_if_empty, remove_recorded, remove_work
+from megatrain.removal import make_work_folder, remove_if_empty, remove_recorded, remove_work
 
-STAGING, LOCK, NEW = ".unfinished-export", "lock", "new"
-# Keys of the index's metadata: which model this is, and the checksum of each file that is not a shard.
-ORIGIN, SMALL_FILES = "megatrain_origin", "megatrain_files"
+STAGING = ".unfinished-export"  # the work folder, which holds these two:
+LOCK = "lock"
+NEW = "new"
+# Keys of the index's metadata:
+ORIGIN = "megatrain_origin"  # which model this is
+SMALL_FILES = "megatrain_files"  # the checksum of each file that is neither a shard nor the index
 
 
 def export(saved: SavedModel, out: Path, format: str, shard_bytes: int) -> Written:
-    origin, staging, created = _origin(saved), out / STAGING, not out.exists()
+    """Writes the model into `out`, in shards of at most `shard_bytes`. If writing fails, the last export stays."""
+    origin = _origin(saved)
+    staging = out / STAGING
+    created = not out.exists()
     try:
-        _replaceable_files(out, origin)
-        if staging.is_dir() and {path.name for path in staging.iterdir()} <= {LOCK, NEW}:
-            (staging / WORK_MARKER).touch()  # earlier releases did not mark it
-        with FileLock(make_work_folder(staging) / LOCK, timeout=0):
+        _replaceable_files(out, origin)  # refuses now, and not after hours of writing
+        with FileLock(make_work_folder(staging) / LOCK, blocking=False):
             try:
                 remove_work(staging / NEW)
                 written = _write(saved, staging / NEW, format, shard_bytes, origin)
@@ -44,9 +53,11 @@ def export(saved: SavedModel, out: Path, format: str, shard_bytes: int) -> Writt
 
 
 def _write(saved: SavedModel, folder: Path, format: str, shard_bytes: int, origin: str) -> Written:
+    """Writes the tokenizer, the configs and the weights into a new folder, and records them in its index."""
     tokenizer = saved.tokenizer()
     notes = tokenizer.save_huggingface(folder, saved.trained_on.get("seq_len", 0))
-    write_json(folder / "generation_config.json", generation := tokenizer.generation_config(saved.model.vocab))
+    generation = tokenizer.generation_config(saved.model.vocab)
+    write_json(folder / "generation_config.json", generation)
     settings = {"bos_token_id": generation["bos_token_id"], "eos_token_id": tokenizer.eos_id}
     settings["trained_on"] = saved.trained_on
     read = partial(_read_finite, saved)
@@ -65,7 +76,7 @@ def _read_finite(saved: SavedModel, name: str, rows: range) -> Tensor:
 
 
 def _origin(saved: SavedModel) -> str:
-    """What the exports of one run have in common, and no export of another model has."""
+    """Returns an id that the exports of one run have in common, and no export of another model has."""
     if saved.checkpoint:
         return run_id(saved.checkpoint)
     metadata = read_json(saved.path / INDEX).get("metadata") if (saved.path / INDEX).is_file() else None
@@ -76,27 +87,30 @@ def _origin(saved: SavedModel) -> str:
 
 
 def _replaceable_files(out: Path, origin: str) -> set[str]:
-    """All the files in `out`, provided that they are an export with this origin, as it was written."""
+    """Returns the files in `out` if they are an unedited export with this origin, and otherwise raises UserError."""
     advice = "and is left as it is; give --out a new or empty folder"
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file; give --out a new or empty folder")
     found = {path.name for path in out.iterdir()} - {STAGING} if out.exists() else set()
     index = read_json(out / INDEX) if INDEX in found else {}
     metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
-    if ORIGIN in metadata and SMALL_FILES not in metadata:
-        raise UserError(f"{out} holds an export by an earlier release, which does not say which run made it, {advice}")
-    if metadata.get(ORIGIN, origin) != origin:
-        raise UserError(f"{out} holds an export of another model, {advice}")
     small = metadata.get(SMALL_FILES, {})
-    if others := sorted(found - {INDEX, *small, *index["weight_map"].values()} if small else found):
+    recorded = {INDEX, *small, *index["weight_map"].values()} if small else set()
+    if others := sorted(found - recorded):
         raise UserError(f"{out} holds something other than an export of this run ({', '.join(others[:3])}), {advice}")
+    if found and metadata.get(ORIGIN) != origin:
+        raise UserError(f"{out} holds an export of another model, {advice}")
     if edited := [name for name in small if name in found and checksum(out / name) != small[name]]:
         raise UserError(f"{out / edited[0]} was edited after the last export, {advice}, or delete that file")
     return found
 
 
 def _move_in(new: Path, out: Path, old: set[str]) -> None:
-    """At any moment the index owns every file in the folder, and config.json is there only if all of them are."""
+    """Replaces the `old` files of `out` with those in `new`, in an order that is safe to interrupt.
+
+    The index comes first and goes last, so it records every file in the folder at any moment. config.json comes last
+    and goes first, so no loader takes half an export for a model.
+    """
     order = {INDEX: -1, CONFIG: 1}
     sync(*new.iterdir())
     remove_recorded(out, sorted(old, key=lambda name: -order.get(name, 0)))

@@ -14,6 +14,7 @@ from megatrain.hf import shards
 from megatrain.infer.export import STAGING
 from megatrain.model import Model
 from megatrain.precision import Precision
+from megatrain.removal import make_work_folder
 from tests.hf.oracle import IDS, open_stock, tensors_in, theirs, worst_error
 from tests.infer.models import command, letters, refusal, result, save_model, write_checkpoint
 from tests.ranks import run_ranks
@@ -274,6 +275,22 @@ def test_a_folder_that_now_holds_another_model_does_not_replace_its_export(tmp_p
     assert "another model" in refusal(capsys, "export", source, "--out", out)
 
 
+def test_an_export_that_does_not_record_its_files_is_left_alone(export, tmp_path, capsys):
+    """Release 0.2 wrote such ones, and an unmarked work folder if it was killed."""
+    _, out = export()
+    (out / STAGING / "new").mkdir(parents=True)
+    (out / STAGING / "new" / "config.json").write_text("{}")
+    before = contents(out)
+    assert STAGING in refusal(capsys, "export", tmp_path / "run", "--out", out)
+    assert contents(out) == before
+    index = json.loads((file := out / "model.safetensors.index.json").read_text())
+    del index["metadata"]["megatrain_files"]
+    file.write_text(json.dumps(index))
+    before = contents(out)
+    assert "something other than an export" in refusal(capsys, "export", tmp_path / "run", "--out", out)
+    assert contents(out) == before
+
+
 def test_a_file_that_the_user_edited_is_not_replaced(export, tmp_path, capsys):
     _, out = export()
     (out / "generation_config.json").write_text('{"temperature": 0.3}')
@@ -298,8 +315,7 @@ def test_weights_that_are_not_finite_are_refused(format, name, value, tmp_path, 
 def test_a_failed_or_concurrent_export_leaves_the_last_one(export, tmp_path, capsys):
     _, out = export()
     before = contents(out)
-    (out / STAGING).mkdir()
-    with FileLock(out / STAGING / "lock"):
+    with FileLock(make_work_folder(out / STAGING) / "lock"):
         assert "another export" in refusal(capsys, "export", tmp_path / "run", "--out", out)
     weights = tmp_path / "run" / "rank-00000.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

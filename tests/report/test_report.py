@@ -159,6 +159,22 @@ def test_runs_with_unequal_steps_are_compared_by_tokens(tmp_path, capsys, drawn)
     assert list(gap.get_xdata()) == [10]
 
 
+def test_any_layers_auxiliary_loss_gets_a_figure(tmp_path, capsys, drawn):
+    logged = [{"step": step, "loss": 5, "balance_loss": 1, "gate_entropy_loss": 1 / step} for step in (1, 2, 4)]
+    result(capsys, "report", write_rows(tmp_path / "run", logged), "--out", out := tmp_path / "page.html")
+    figures = titled(drawn, out)
+    assert list(figures["Gate entropy loss"].lines[0].get_ydata()) == [1, 0.5, 0.25]
+    assert "Balance loss" not in figures
+
+
+def test_a_run_that_release_0_1_began_with_fewer_counted_layers_opens(tmp_path):
+    lists = {1: [0.5], 2: [0.1, None, 0.3], 3: [0.2, None, 0.4]}
+    logged = [{"step": step, "loss": 9 - step, "fp8_underflow_by_layer": shares} for step, shares in lists.items()]
+    series = read_run(write_rows(tmp_path / "run", logged)).series
+    assert series["loss"].values.tolist() == [[8], [7], [6]]
+    assert series["fp8_underflow_by_layer"].steps.tolist() == [2, 3]
+
+
 def test_mistakes_are_named_and_no_other_file_is_replaced(calm, tmp_path, capsys):
     run, out = shutil.copytree(calm, tmp_path / "run"), tmp_path / "page.html"
     before = contents(tmp_path)
