@@ -1,4 +1,13 @@
-"""Requests, and the MTP chain's drafts for them."""
+"""Drafts tokens for speculative decoding, with the model's MTP modules.
+
+At position i, the module of depth k reads the output of the depth before it and token i + k, and predicts token
+i + k + 1. So at a request's last cached position, depth 1 reads the newest token and drafts the next, depth 2 reads
+that draft and drafts the one after, and so on.
+
+Each module has attention, and so a KV cache of its own. That lags behind the trunk's, because the modules run only when
+they draft, and because a position that has read a draft must be read again once the true token is known. The modules
+therefore run over all positions from the first that is not settled, and not only over the last.
+"""
 
 from collections.abc import Iterator
 
@@ -7,55 +16,67 @@ from torch import Tensor
 
 from megatrain.infer.request import Request
 from megatrain.infer.sampling import Sampling
-from megatrain.infer.stage import InferenceStage, Row
+from megatrain.infer.stage import InferenceStage, Segment, padded_width
 from megatrain.model.model import StageOutput
 
 
-def _chain(stage: InferenceStage, windows: list[Row], sequences: list[list[int]], depth: int) -> Iterator[Tensor]:
-    """Each depth's states [B·S, d] over windows of positions. Depth k at position i reads token i + k."""
-    context = stage.context(windows)
-    assert context.window is not None
-    out = StageOutput(stage.outputs[context.window.write])
-    for k in range(1, depth + 1):
-        rows = [
-            Row(slot, start, first, tokens[first + k : first + k + len(ids)])
-            for (slot, start, first, ids), tokens in zip(windows, sequences, strict=True)
-        ]
-        stage.model.run_depth(k, stage.ids(rows), context, out)
-        yield out.head_inputs[k]
-
-
-def _window(request: Request, depth: int, count: int) -> Row:
-    first = request.cached - request.mtp_lag(depth)
-    return Row(request.slot, request.start, first, request.tokens[first : first + count])
-
-
 def catch_up(stage: InferenceStage, requests: list[Request], depth: int, chunk: int) -> None:
-    """Brings the chain near the end of each sequence that it is far behind on, after a prompt or plain decoding."""
-    while behind := [request for request in requests if request.mtp_lag(depth) > 3 * depth + 1]:
+    """Runs the first `depth` modules over what they have not read of a prompt, or of a stretch of plain decoding.
+
+    It works in passes of at most `chunk` tokens, and leaves a short lag, which `draft` reads as it goes.
+    """
+    short_lag = 3 * depth + 1  # more than one pass of drafting can leave
+    while behind := [request for request in requests if request.mtp_lag(depth) > short_lag]:
         behind.sort(key=lambda request: -request.mtp_lag(depth))
         group = behind[: max(1, chunk // behind[0].mtp_lag(depth))]
-        windows = [_window(request, depth, min(chunk, request.mtp_lag(depth) - depth)) for request in group]
-        list(_chain(stage, windows, [request.tokens for request in group], depth))
-        for request, window in zip(group, windows, strict=True):
-            request.settled[:depth] = [window.cached + len(window.ids)] * depth
+        # These stop `depth` positions early, so that even the deepest module reads only tokens that are known.
+        segments = [_unread(request, depth, min(chunk, request.mtp_lag(depth) - depth)) for request in group]
+        for _ in _run_modules(stage, group, segments, depth):
+            pass  # only their KV caches are wanted
+        for request, segment in zip(group, segments, strict=True):
+            request.settled[:depth] = [segment.end] * depth
 
 
 def draft(
     stage: InferenceStage, requests: list[Request], depth: int, sampling: Sampling, vocab: int
 ) -> tuple[list[list[int]], Tensor]:
-    """Each request's next `depth` tokens, and the weights [B, depth, V] that they were drawn from."""
-    windows = [_window(request, depth, request.mtp_lag(depth)) for request in requests]
-    width = max(len(window.ids) for window in windows)
-    last = [i * width + len(window.ids) - 1 for i, window in enumerate(windows)]
-    sequences, weights = [request.tokens for request in requests], []
-    for k, hidden in enumerate(_chain(stage, windows, sequences, depth)):
-        weights.append(sampling.distribution(stage.logits(hidden, last, vocab)))
-        picks = sampling.draw(weights[-1], [(request.number, len(request.tokens)) for request in requests])
+    """Returns `depth` drafts for each of B requests, and the distributions [B, depth, vocab] that they came from."""
+    segments = [_unread(request, depth, request.mtp_lag(depth)) for request in requests]
+    width = padded_width(segments)
+    last_rows = [index * width + len(segment.ids) - 1 for index, segment in enumerate(segments)]
+    distributions = []
+    for k, hidden in enumerate(_run_modules(stage, requests, segments, depth)):
+        distributions.append(sampling.distribution(stage.logits(hidden, last_rows, vocab)))
+        picks = sampling.draw(distributions[-1], [(request.number, len(request.tokens)) for request in requests])
         for request, token in zip(requests, picks.tolist(), strict=True):
-            request.tokens.append(token)  # for the next depth to read
-            request.settled[k] = max(0, request.cached - k)
-    drafts = [tokens[-depth:] for tokens in sequences]
-    for tokens in sequences:
-        del tokens[-depth:]
-    return drafts, torch.stack(weights, 1)
+            request.tokens.append(token)  # for the next depth to read; it is taken off again below
+            request.settled[k] = max(0, request.cached - k)  # this module's last k positions have read drafts
+    drafts = [request.tokens[-depth:] for request in requests]
+    for request in requests:
+        del request.tokens[-depth:]
+    return drafts, torch.stack(distributions, 1)
+
+
+def _unread(request: Request, depth: int, count: int) -> Segment:
+    """Returns the first `count` positions that any of the first `depth` modules has not settled."""
+    first = request.cached - request.mtp_lag(depth)
+    return Segment(request.slot, request.start, first, request.tokens[first : first + count])
+
+
+def _run_modules(
+    stage: InferenceStage, requests: list[Request], segments: list[Segment], depth: int
+) -> Iterator[Tensor]:
+    """Runs depths 1 to `depth` over the segments' positions, and yields each one's input to the head [B·S, d].
+
+    A depth looks up its tokens only when it is asked for, so it sees what the caller has appended to the requests.
+    """
+    context = stage.context(segments)
+    assert context.window is not None
+    out = StageOutput(stage.trunk_outputs[context.window.write])
+    for k in range(1, depth + 1):
+        future_ids = [
+            request.tokens[segment.position + k : segment.end + k]
+            for request, segment in zip(requests, segments, strict=True)
+        ]
+        stage.model.run_depth(k, stage.padded_ids(future_ids), context, out)
+        yield out.head_inputs[k]

@@ -1,4 +1,9 @@
-"""Loss and accuracy at each depth. Ranks share the sequences out, and a model too large for one shares its layers."""
+"""Scores a model on token sequences: loss, perplexity, bits per byte, and accuracy at each MTP depth.
+
+Under a launcher, the ranks form copies of the model, which take the sequences in turn. A copy is one rank, or for a
+model too large for that, a pipeline of neighbouring ranks. Each rank adds up sums over its own targets, and the sums
+are all-reduced once, at the end.
+"""
 
 import math
 import sys
@@ -25,16 +30,21 @@ TOKENS_PER_PASS = {"cpu": 1024, "cuda": 16384}
 
 @dataclass(frozen=True)
 class Scores:
+    """What `megatrain eval` prints. The fields' names are the keys of its JSON."""
+
     loss: float
-    """Nats for each next token."""
+    """The cross-entropy of the next token, in nats."""
     perplexity: float
     bits_per_byte: float | None
+    """None if the targets stand for no text."""
     mtp_loss: list[float | None]
-    """For depths 1 and up. A depth without targets has None."""
+    """The loss at depths 1 and up. A depth without targets has None."""
     accuracy: list[float | None]
-    """For the trunk, then each depth."""
+    """The share of targets that are the likeliest token: for the trunk, and then for each depth."""
     tokens: int
+    """The number of the trunk's targets."""
     bytes: int
+    """The size of their text."""
 
 
 @torch.no_grad()
@@ -47,46 +57,73 @@ def evaluate(
     stages: int = 1,
     recipe: str | None = None,
 ) -> Scores:
-    """`sequences` have up to seq_len + 1 tokens. Every rank is given all of them, and gets the totals."""
+    """Scores sequences of up to seq_len + 1 tokens. Every rank is given all of them, and gets the same scores.
+
+    Each copy of the model is split over `stages` ranks. It runs in `recipe`, or in the one that it was trained in.
+    """
     if world.size % stages:
         raise UserError(f"--stages {stages} does not divide the job's {world.size} ranks; start {stages} with torchrun")
-    (copy, stage), depths = divmod(world.rank, stages), saved.model.num_nextn_predict_layers
+    copies = world.size // stages
+    copy, stage = divmod(world.rank, stages)
     span = split_units(saved.model, stages)[stage]
-    masks = saved.trained_on.get("mask_documents", False)
-    model = load_frozen(saved, world.device, recipe or saved.precision.recipe, span, masks)
-    tally, counts = Tally(saved.model, world.device), torch.zeros(depths + 2, dtype=torch.int64, device=world.device)
-    transport = StageTransport(model, world.device, None, max_pending=0)
-    mine = islice(sequences, copy, None, world.size // stages)
-    for samples, lengths in _batches(mine, max(1, TOKENS_PER_PASS[world.device.type] // seq_len), depths + 2):
-        separator = tokenizer.eos_id if masks else None
+    mask_documents = saved.trained_on.get("mask_documents", False)
+    separator = tokenizer.eos_id if mask_documents else None
+    model = load_frozen(saved, world.device, recipe or saved.precision.recipe, span, mask_documents)
+    objective = Objective(model)
+    transport = StageTransport(model, world.device, group=None, max_pending=0)
+
+    depths = saved.model.num_nextn_predict_layers
+    tally = Tally(saved.model, world.device)
+    target_counts = torch.zeros(depths + 1, dtype=torch.int64, device=world.device)
+    target_bytes = torch.zeros(1, dtype=torch.int64, device=world.device)
+    no_weights = torch.zeros(depths + 1, device=world.device)  # only the tally is wanted, and not the weighted loss
+
+    own_sequences = islice(sequences, copy, None, copies)
+    batch_size = max(1, TOKENS_PER_PASS[world.device.type] // seq_len)
+    for samples, lengths in _padded_batches(own_sequences, batch_size, min_width=depths + 2):
         batch = Batch.from_samples(samples.to(world.device), depths, separator, lengths.to(world.device))
-        hidden = transport.receive(batch.ids.numel(), world.rank - 1)() if stage else None
-        unweighted = MicroBatch(batch, torch.zeros(depths + 1, device=world.device), 0.0, tally)
-        hidden, targets = Objective(model)(unweighted, span, hidden)[0], batch.targets
+        hidden = None
+        if stage > 0:
+            wait = transport.receive(batch.ids.numel(), world.rank - 1)
+            hidden = wait()
+        hidden, _ = objective(MicroBatch(batch, no_weights, 0.0, tally), span, hidden)
         if stage < stages - 1:
             transport.send(hidden, world.rank + 1)
-            continue
-        counts[:-1] += (targets != IGNORE).sum((1, 2))
-        counts[-1] += tokenizer.count_bytes(targets[0][targets[0] != IGNORE].cpu().numpy())
-    world.sum(tally.all)
-    return _scores(tally.loss.tolist(), tally.correct.tolist(), world.sum(counts).tolist())
+        else:  # one stage counts for the whole copy
+            is_target = batch.targets != IGNORE
+            target_counts += is_target.sum((1, 2))
+            target_bytes += tokenizer.count_bytes(batch.targets[0][is_target[0]].cpu().numpy())
+
+    for sums in (tally.all, target_counts, target_bytes):
+        world.sum(sums)
+    return _scores(tally.loss.tolist(), tally.correct.tolist(), target_counts.tolist(), int(target_bytes))
 
 
-def _batches(sequences: Iterator[np.ndarray], size: int, shortest: int) -> Iterator[tuple[Tensor, Tensor]]:
+def _padded_batches(sequences: Iterator[np.ndarray], size: int, min_width: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields up to `size` sequences at a time as samples [B, width], padded on the right, with their lengths [B]."""
     while rows := list(islice(sequences, size)):
-        width = max(shortest, *map(len, rows))
+        width = max(min_width, *map(len, rows))
         padded = np.stack([np.pad(row.astype(np.int64), (0, width - len(row))) for row in rows])
         yield torch.from_numpy(padded), torch.tensor([len(row) for row in rows])
 
 
-def _scores(nats: list[float], correct: list[float], counts: list[int]) -> Scores:
-    *targets, size = counts
+def _scores(nats: list[float], correct: list[float], targets: list[int], target_bytes: int) -> Scores:
+    """Turns the sums into means. The three lists are by depth, with the trunk first."""
     if not targets[0]:
         raise UserError("the data has no token to predict; give --data some text")
     if not math.isfinite(sum(nats)):
         raise UserError("the loss is not finite, so the model's weights are damaged; try an earlier checkpoint")
-    losses, accuracy = ([x / n if n else None for x, n in zip(sums, targets, strict=True)] for sums in (nats, correct))
+
+    def means(sums: list[float]) -> list[float | None]:
+        return [total / count if count else None for total, count in zip(sums, targets, strict=True)]
+
     loss = nats[0] / targets[0]
-    perplexity = math.exp(min(loss, math.log(sys.float_info.max)))
-    bits_per_byte = nats[0] / math.log(2) / size if size else None
-    return Scores(loss, perplexity, bits_per_byte, losses[1:], accuracy, targets[0], size)
+    return Scores(
+        loss=loss,
+        perplexity=math.exp(min(loss, math.log(sys.float_info.max))),  # exp raises an error on overflow
+        bits_per_byte=nats[0] / math.log(2) / target_bytes if target_bytes else None,
+        mtp_loss=means(nats)[1:],
+        accuracy=means(correct),
+        tokens=targets[0],
+        bytes=target_bytes,
+    )

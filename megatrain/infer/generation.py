@@ -130,7 +130,7 @@ class Generator:
         self.world.gather(None)  # a barrier: the clock starts once every stage is ready
         if self.world.rank != 0:
             ring.serve()
-            self.world.gather(stage.busy)
+            self.world.gather(stage.busy_seconds)
             return None
 
         adaptive = not self.options.draft_depth
@@ -142,7 +142,7 @@ class Generator:
         seconds = time.perf_counter() - start
         ring.stop()
 
-        last_stage, *earlier_stages = self.world.gather(stage.busy)
+        last_stage, *earlier_stages = self.world.gather(stage.busy_seconds)
         counts = scheduler.counts
         return GenerationReport(
             requests,

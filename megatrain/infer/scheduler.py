@@ -21,7 +21,7 @@ from megatrain.infer.pacing import Pacer
 from megatrain.infer.request import Request
 from megatrain.infer.ring import Ring
 from megatrain.infer.sampling import Place, Sampling
-from megatrain.infer.stage import Row
+from megatrain.infer.stage import Segment
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _PassInFlight:
     """A forward pass that has been formed and not yet sampled from. Its lists have one entry for each request."""
 
     requests: list[Request]
-    rows: list[Row]
+    segments: list[Segment]
     drafts: list[list[int]]
     draft_distributions: Tensor | None = None  # [requests, depth, vocab]
     is_decode: bool = False
@@ -106,13 +106,13 @@ class Scheduler:
             while self.ready and len(in_flight) < self.ring.max_in_flight:
                 with self.stage.working():
                     newest = self._form_prefill() or self._form_decode()
-                newest.wait_for_input = self.ring.submit(newest.rows)
+                newest.wait_for_input = self.ring.submit(newest.segments)
                 in_flight.append(newest)
             oldest = in_flight.popleft()
             start = time.perf_counter()
             hidden = oldest.wait_for_input()
             with self.stage.working():
-                grown = self._finish(oldest, self.stage.run(oldest.rows, hidden), start)
+                grown = self._finish(oldest, self.stage.run(oldest.segments, hidden), start)
             yield from grown
 
     def _admit(self) -> None:
@@ -122,7 +122,7 @@ class Scheduler:
             request = self.waiting[0]
             # Gap i lies before running request i, and the last gap ends at the spare row.
             starts = [0, *(other.start + other.max_length + depths for other in self.running)]
-            ends = [*(other.start for other in self.running), self.stage.spare]
+            ends = [*(other.start for other in self.running), self.stage.spare_row]
             gap = next((i for i, end in enumerate(ends) if end - starts[i] >= request.max_length + depths), None)
             if gap is None:
                 return
@@ -137,25 +137,25 @@ class Scheduler:
         """Takes the next chunks of as many prompts as fit into one pass, padding included. None if no prompt is due."""
         chunk = self.policy.prefill_chunk
         requests: list[Request] = []
-        rows: list[Row] = []
+        segments: list[Segment] = []
         width = 0
         for request in self.ready:
             if request.cached < request.prompt_length:
                 ids = request.tokens[request.cached : request.cached + chunk]
-                if (len(rows) + 1) * max(width, len(ids)) <= chunk:
+                if (len(segments) + 1) * max(width, len(ids)) <= chunk:
                     requests.append(request)
-                    rows.append(Row(request.slot, request.start, request.cached, ids))
+                    segments.append(Segment(request.slot, request.start, request.cached, ids))
                     width = max(width, len(ids))
         if not requests:
             return None
         self.ready = [request for request in self.ready if request not in requests]
-        return _PassInFlight(requests, rows, drafts=[[] for _ in requests])
+        return _PassInFlight(requests, segments, drafts=[[] for _ in requests])
 
     def _form_decode(self) -> _PassInFlight:
         """Takes an even share of the running requests, so that there are some for every pass in flight, and drafts."""
         share = math.ceil(len(self.running) / self.ring.max_in_flight)
         requests, self.ready = self.ready[:share], self.ready[share:]
-        batch = _PassInFlight(requests, rows=[], drafts=[[] for _ in requests], is_decode=True)
+        batch = _PassInFlight(requests, segments=[], drafts=[[] for _ in requests], is_decode=True)
         batch.compilations_before = self._compilations()
         if depth := self._draft_depth(requests):
             policy = self.policy
@@ -166,7 +166,7 @@ class Scheduler:
             batch.catch_up_seconds = caught_up - start
             batch.draft_seconds = time.perf_counter() - caught_up
         for request, drafts in zip(requests, batch.drafts, strict=True):
-            batch.rows.append(Row(request.slot, request.start, request.cached, [request.tokens[-1], *drafts]))
+            batch.segments.append(Segment(request.slot, request.start, request.cached, [request.tokens[-1], *drafts]))
         return batch
 
     def _draft_depth(self, requests: list[Request]) -> int:
@@ -186,16 +186,16 @@ class Scheduler:
 
         `hidden` [requests · width, d] is the trunk's output, and `start` is when rank 0 began to wait for the pass.
         """
-        width = len(hidden) // len(batch.rows)
+        width = len(hidden) // len(batch.segments)
         predictions = batch.depth + 1  # for each request: one to check each draft, and one more
         grown: list[Request] = []
         wanted: list[int] = []  # rows of `hidden`
         places: list[Place] = []
-        for index, (request, row) in enumerate(zip(batch.requests, batch.rows, strict=True)):
-            request.cached += len(row.ids)
+        for index, (request, segment) in enumerate(zip(batch.requests, batch.segments, strict=True)):
+            request.cached += len(segment.ids)
             if request.cached >= request.prompt_length:
                 grown.append(request)
-                end = index * width + len(row.ids)
+                end = index * width + len(segment.ids)
                 wanted += range(end - predictions, end)
                 places += ((request.number, len(request.tokens) + ahead) for ahead in range(predictions))
         if grown:

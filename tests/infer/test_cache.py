@@ -5,7 +5,7 @@ import torch
 
 from megatrain.infer.frozen import load_frozen
 from megatrain.infer.saved import open_model
-from megatrain.infer.stage import InferenceStage, Row
+from megatrain.infer.stage import InferenceStage, Segment
 from megatrain.model import Model
 from megatrain.model.kv_cache import Storage
 from megatrain.precision import Linear, Precision
@@ -24,7 +24,7 @@ def stepwise_logits(model, format):
         model, range(model.config.num_hidden_layers + 2), Storage(49, 2, 0, format, model.precision.device), 24
     )
     spans = [(0, 10), *((i, i + 1) for i in range(10, 24))]
-    passes = [stage.run([Row(b, 24 * b, i, IDS[b, i:j].tolist()) for b in (0, 1)], None) for i, j in spans]
+    passes = [stage.run([Segment(b, 24 * b, i, IDS[b, i:j].tolist()) for b in (0, 1)], None) for i, j in spans]
     return stage, torch.cat([model.head(hidden).view(2, -1, 67) for hidden in passes], 1).cpu()
 
 
