@@ -1,0 +1,42 @@
+"""Rules of docs/architecture.md that hold for the source as a whole."""
+
+import ast
+import re
+from collections import defaultdict
+from graphlib import TopologicalSorter
+
+import grimp
+import pytest
+
+from tests.manual import ROOT
+
+SOURCES = {str(path.relative_to(ROOT)): path.read_text(encoding="utf-8") for path in ROOT.glob("megatrain/**/*.py")}
+# The names of a layer's classes, config keys and tensors. The words "linear attention" alone are the field's, and
+# `place` uses them for any layer that has a state of fixed size.
+LAYER_WORDS = {
+    "delta attention": r"delta.?(attention|rule)|\bkda|linear_(attention|num_heads|head_dim|conv)|A_log|dt_bias",
+    "sparse attention": r"sparse.?(attention|run)|indexer|\bindex_(topk|n_heads|head_dim)",
+    "Engram": r"engram",
+}
+
+
+@pytest.mark.parametrize("layer", LAYER_WORDS)
+def test_at_most_six_files_know_of_an_optional_layer(layer):
+    knowing = [name for name, text in SOURCES.items() if re.search(LAYER_WORDS[layer], text, re.IGNORECASE)]
+    assert 3 <= len(knowing) <= 6, knowing
+
+
+def test_no_modules_import_each_other():
+    """The graph includes imports inside functions, and those for type checking."""
+    graph = grimp.build_graph("megatrain", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(SOURCES)
+
+
+def test_no_two_classes_share_a_name():
+    files = defaultdict(list)
+    for name, text in SOURCES.items():
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.ClassDef):
+                files[node.name.lstrip("_")].append(name)
+    assert {name: where for name, where in files.items() if len(where) > 1} == {}
