@@ -93,7 +93,7 @@ def test_the_file_is_a_command_line_of_its_own():
 
 @pytest.mark.parametrize("missing", ["init", "group"])
 def test_a_parameter_spec_needs_an_initialiser_and_an_optimizer_group(missing):
-    with pytest.raises(TypeError, match="w has no (initialiser|optimizer group)"):
+    with pytest.raises(TypeError, match=r"w has no (initialiser|optimizer group)"):
         ParameterSpec("w", (2, 2), **{"init": Normal(1), "group": MATRICES} | {missing: None})
 
 

@@ -15,7 +15,7 @@ SOURCES = {str(path.relative_to(ROOT)): path.read_text(encoding="utf-8") for pat
 # `place` uses them for any layer that has a state of fixed size.
 LAYER_WORDS = {
     "delta attention": r"delta.?(attention|rule)|\bkda|linear_(attention|num_heads|head_dim|conv)|A_log|dt_bias",
-    "sparse attention": r"sparse.?(attention|run)|indexer|\bindex_(topk|n_heads|head_dim)",
+    "sparse attention": r"sparse.?(attention|run)|indexer(?!ror)|\bindex_(topk|n_heads|head_dim)",
     "Engram": r"engram",
 }
 

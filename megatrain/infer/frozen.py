@@ -26,6 +26,7 @@ from megatrain.precision.interfaces import LinearLayer
 from megatrain.quant import pack_mxfp4
 from megatrain.recipes import MXFP4
 from megatrain.schema.precision import PrecisionConfig
+from megatrain.spec.model import model_spec
 
 CHUNK_VALUES = 1 << 26
 """The most values of a layer's experts that are read in FP32 at once, unless a single expert has more."""
@@ -83,8 +84,11 @@ def _settings(saved: SavedModel, device: torch.device, recipe: str | None, masks
     Without a `recipe`, they have the nearest to the model's own that need not be emulated, which would only cost time.
     """
     settings = saved.precision.replace(recipe=recipe or saved.precision.recipe)
-    if recipe is not None and settings.formats.qat:  # as in an export, an indexer stays in the format of its training
-        settings = settings.replace(fp4_indexer=saved.precision.rounds_indexer)
+    if recipe is not None and settings.formats.qat:  # as in an export, other layers keep the formats of their training
+        for layer in model_spec(saved.model).layers:
+            settings = settings.replace(
+                **layer.read_quantization_config(layer.write_quantization_config(saved.precision))
+            )
     if recipe is not None or settings.backend == "triton":
         return checked_backend(settings, saved.model, device, masks_documents)
     if device.type != "cuda":

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatrain.kernels.matmul import compute_dtype
 from megatrain.kernels.rows import add_rows
-from megatrain.spec.sizes import SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU
+from megatrain.spec.layers.sparse_attention import SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU
 
 
 def _runs(x: Tensor, length: int, per_query: int) -> Iterator[tuple[slice, slice]]:

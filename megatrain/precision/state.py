@@ -58,10 +58,6 @@ class Precision:
         summary = f"{self.config.recipe} on {self.device.type}, {self.kernels.describe(self.device)}"
         return "\n".join([summary, *self.notes])
 
-    @property
-    def fp4_indexer(self) -> bool:
-        return self.recipe.qat if self.config.fp4_indexer is None else self.config.fp4_indexer
-
     def at_step(self, step: int) -> None:
         """Takes the recipe of this step: before `fp4_from_step`, that is the one which precedes QAT."""
         recipe = self.config.at_step(step).formats

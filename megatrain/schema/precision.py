@@ -5,17 +5,16 @@ from typing import Annotated, Literal, Self
 from pydantic import model_validator
 
 from megatrain.recipes import RECIPES, Recipe, RecipeName
-from megatrain.schema.fields import AnyCase, Section, Size
+from megatrain.schema.fields import AnyCase, Size
+from megatrain.schema.layer_keys import ExtensibleSection
 
 
-class PrecisionConfig(Section):
+class PrecisionConfig(ExtensibleSection):
     recipe: Annotated[RecipeName, AnyCase] = "fp8"
     """Format of the linear layers' operands. Master weights and their gradients are always FP32.
-    `fp4_qat` is `fp8` with the routed experts' weights, and the indexer, rounded to MXFP4."""
+    `fp4_qat` is `fp8` with the routed experts' weights rounded to MXFP4."""
     fp4_from_step: Size = 1
     """Under `fp4_qat`, the first step in FP4. Earlier steps are plain `fp8`."""
-    fp4_indexer: bool | None = None
-    """Round the indexer's queries and keys to MXFP4. By default it follows the experts."""
     backend: Annotated[Literal["auto", "torch", "triton", "transformer_engine"], AnyCase] = "auto"
     """What runs the layers. `auto` prefers Transformer Engine, then Triton, then torch, and takes the first that
     passes a self-check; it does not time them. One that is named must pass."""
@@ -40,10 +39,6 @@ class PrecisionConfig(Section):
     def formats(self) -> Recipe:
         """The recipe that `recipe` names. For the one in force before `fp4_from_step`, ask `at_step` first."""
         return RECIPES[self.recipe]
-
-    @property
-    def rounds_indexer(self) -> bool:
-        return self.formats.qat if self.fp4_indexer is None else self.fp4_indexer
 
     def at_step(self, step: int) -> Self:
         """The settings in force at this step, which are also those of a checkpoint made after it."""

@@ -34,7 +34,7 @@ class Footprint(NamedTuple):
 NO_FOOTPRINT = Footprint(0, 0, 0)
 
 
-class ExpertExchange(NamedTuple):
+class ExpertTraffic(NamedTuple):
     """The bytes that one rank sends in a layer's all-to-alls for one micro-batch."""
 
     tokens: float

@@ -13,7 +13,7 @@ from megatrain.schema.config import Config
 from megatrain.schema.layer_keys import LayerKeys, add_keys
 from megatrain.schema.model import ModelConfig
 from megatrain.schema.precision import PrecisionConfig
-from megatrain.spec.costs import NO_FOOTPRINT, ExpertExchange, Footprint, Workload
+from megatrain.spec.costs import NO_FOOTPRINT, ExpertTraffic, Footprint, Workload
 from megatrain.spec.parameters import MATRICES, Cut, Normal, ParameterSpec
 
 
@@ -192,7 +192,7 @@ class LayerSpec(ABC):
         """What a rank sends to its tensor-parallel peers in forward, besides `collectives`, that has no gradient."""
         return 0
 
-    def expert_exchange(self, work: Workload) -> ExpertExchange:
+    def expert_exchange(self, work: Workload) -> ExpertTraffic:
         """What a rank sends to other ranks' experts, and back. Only a layer with expert-parallel weights is asked."""
         raise TypeError(f"{type(self).__name__} has experts; override expert_exchange to say what they are sent")
 

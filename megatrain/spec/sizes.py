@@ -6,5 +6,3 @@ ELEMENTS_AT_ONCE = 1 << 19
 """Of an emulated operation. They fit in a CPU's cache."""
 HEAD_CHUNK_ON_CPU, HEAD_CHUNK_ON_GPU = 256, 4096
 """Tokens whose logits exist at once. Ranks with unequal shards of the vocabulary must cut at the same places."""
-SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU = 1 << 20, 1 << 28
-"""Values in the largest temporary of sparse attention."""

@@ -230,7 +230,7 @@ def test_an_indexer_stays_in_the_format_that_it_trained_in(tmp_path, capsys, rec
     keys = f"model.hidden_size=32 model.moe_intermediate_size=32 model.index_topk=4 precision.recipe={recipe}"
     save_model(tmp_path / "run", *keys.split())
     command(capsys, "export", tmp_path / "run", "--out", tmp_path / "out", "--format", format)
-    assert megatrain.load(tmp_path / "out").precision.fp4_indexer == (recipe == "fp4_qat")
+    assert megatrain.load(tmp_path / "out").layers["0"].self_attn.indexer.in_fp4 == (recipe == "fp4_qat")
 
 
 def contents(folder):

@@ -25,7 +25,7 @@ from megatrain.model.layer import LayerOutput
 from megatrain.model.layers.latent_attention import LatentAttention, LatentCache
 from megatrain.precision import Linear, RMSNorm
 from megatrain.quant import mxfp4, quantize
-from megatrain.spec.layers.sparse_attention import SparseAttentionSpec, warms_up
+from megatrain.spec.layers.sparse_attention import SparseAttentionSpec, rounds_indexer, warms_up
 
 
 class Index(NamedTuple):
@@ -51,7 +51,7 @@ class Indexer(nn.Module):
     @property
     def in_fp4(self) -> bool:
         """Whether its queries and keys are rounded to MXFP4 at this step."""
-        return self.precision.fp4_indexer
+        return rounds_indexer(self.precision.config, self.precision.recipe)
 
     def forward(self, x: Tensor, q_latent: Tensor, context: Context) -> Index:
         """Both inputs are normed already."""

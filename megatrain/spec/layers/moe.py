@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from megatrain.schema.fields import nearest_divisor
 from megatrain.schema.model import ModelConfig
-from megatrain.spec.costs import FP32_BYTES, ExpertExchange, Footprint, Workload, share_sent
+from megatrain.spec.costs import FP32_BYTES, ExpertTraffic, Footprint, Workload, share_sent
 from megatrain.spec.layer import Collective, LayerSpec, Slot
 from megatrain.spec.parameters import MATRICES, NOT_OPTIMIZED, Constant, Cut, Exported, ParameterSpec, linear_weight
 from megatrain.spec.routing import ranks_visited
@@ -97,14 +97,14 @@ class MoESpec(LayerSpec):
         delayed = routed.delayed + (shared.delayed if model.n_shared_experts else 0)
         return Footprint(saved + routed.saved, peak, delayed)
 
-    def expert_exchange(self, work: Workload) -> ExpertExchange:
+    def expert_exchange(self, work: Workload) -> ExpertTraffic:
         """Tokens and output gradients go out in the recipe's format, and sums come back unquantised."""
         model, tokens = self.model, work.tokens / work.tp
         width, chosen = model.hidden_size, model.num_experts_per_tok
         rows = tokens * ranks_visited(model, work.ep) * share_sent(work.ep)
         routing_weights, expert_ids = FP32_BYTES * chosen, 2 * chosen
         shared_flops = 6 * width * model.moe_intermediate_size * model.n_shared_experts
-        return ExpertExchange(
+        return ExpertTraffic(
             tokens=rows * (work.recipe.activations.nbytes(1, width) + routing_weights + expert_ids),
             outputs=rows * width * work.value_bytes,
             output_gradients=rows * work.recipe.gradients.nbytes(1, width),

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from megatrain.errors import UserError
+from megatrain.recipes import Recipe
 from megatrain.schema.config import Config
 from megatrain.schema.fields import AnyCase, OptionalSize, Size
 from megatrain.schema.layer_keys import LayerKeys
@@ -18,7 +19,9 @@ from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
 from megatrain.spec.layer import Addition, Collective
 from megatrain.spec.layers.latent_attention import LatentAttentionSpec
 from megatrain.spec.parameters import SCALARS, Compute, Constant, ParameterSpec, linear_weight, norm_weight
-from megatrain.spec.sizes import SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU
+
+SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU = 1 << 20, 1 << 28
+"""The kernels take a run of queries at a time, so that their largest temporary has at most this many values."""
 
 
 class IndexerKeys(LayerKeys):
@@ -40,6 +43,19 @@ class IndexerTrainingKeys(LayerKeys):
     """In `warmup`, attention is dense and only the indexers train. In `sparse`, everything trains."""
 
 
+class IndexerPrecisionKeys(LayerKeys):
+    extends = PrecisionConfig
+
+    fp4_indexer: bool | None = None
+    """Round the indexer's queries and keys to MXFP4. By default it follows the experts, and so `fp4_qat`."""
+
+
+def rounds_indexer(settings: PrecisionConfig, recipe: Recipe) -> bool:
+    """Whether the indexer's queries and keys are rounded to MXFP4 while `recipe` is in force."""
+    asked = IndexerPrecisionKeys.of(settings).fp4_indexer
+    return recipe.qat if asked is None else asked
+
+
 def warms_up(config: Config) -> bool:
     """Whether this run trains the indexers alone, to imitate dense attention."""
     return IndexerTrainingKeys.of(config.train).indexer_stage == "warmup"
@@ -47,7 +63,7 @@ def warms_up(config: Config) -> bool:
 
 class SparseAttentionSpec(LatentAttentionSpec):
     module = "megatrain.model.layers.sparse_attention:SparseAttention"
-    config_keys = (IndexerKeys, IndexerTrainingKeys)
+    config_keys = (IndexerKeys, IndexerTrainingKeys, IndexerPrecisionKeys)
     auxiliary_loss = "indexer_loss"
     compiles = False
     recomputed_projections = ()
@@ -84,7 +100,8 @@ class SparseAttentionSpec(LatentAttentionSpec):
             raise UserError(
                 "train.indexer_stage=warmup trains the indexers: set model.index_topk, and not freeze_trunk"
             )
-        if keys.index_topk and config.precision.rounds_indexer and keys.index_head_dim.bit_count() > 1:
+        in_fp4 = rounds_indexer(config.precision, config.precision.formats)
+        if keys.index_topk and in_fp4 and keys.index_head_dim.bit_count() > 1:
             size = 1 << keys.index_head_dim.bit_length()
             raise UserError(f"fp4_qat rotates the indexer by a Hadamard matrix; try model.index_head_dim={size}")
 
@@ -100,7 +117,7 @@ class SparseAttentionSpec(LatentAttentionSpec):
         return {"fp4_indexer": settings.get("indexer_dtype") == "fp4"}
 
     def write_quantization_config(self, precision: PrecisionConfig) -> dict[str, Any]:
-        return {"indexer_dtype": "fp4"} if precision.rounds_indexer else {}
+        return {"indexer_dtype": "fp4"} if rounds_indexer(precision, precision.formats) else {}
 
     def parameters(self) -> Sequence[ParameterSpec]:
         width, normal, heads, size = self.model.hidden_size, self.normal, self.index_heads, self.index_head_dim
