@@ -18,7 +18,7 @@ from megatrain.schema.model import ModelConfig
 from megatrain.schema.parallel import ParallelConfig
 from megatrain.spec.layer import LAYER_KINDS
 from megatrain.spec.model import model_spec
-from megatrain.spec.parameters import Compute, Cut, ParameterSpec
+from megatrain.spec.parameters import ComputeFormat, Cut, ParameterSpec
 
 DEFAULT_MICRO_BATCH_TOKENS = 4096
 
@@ -170,7 +170,11 @@ def _what_tp_cuts(model: ModelConfig) -> tuple[list[tuple[str, int]], list[tuple
     layers = sorted(model_spec(model).layers, key=lambda layer: LAYER_KINDS.index(type(layer)))
     heads = [pair for layer in layers for pair in layer.tensor_parallel_heads().items()]
     sides = [
-        (weight.cut_side or f"the cut side of {layer.path}.{weight.name}", width, weight.compute is Compute.QUANTISED)
+        (
+            weight.cut_side or f"the cut side of {layer.path}.{weight.name}",
+            width,
+            weight.compute is ComputeFormat.QUANTISED,
+        )
         for layer in layers
         for weight in layer.parameters()
         for width in _cut_widths(weight)

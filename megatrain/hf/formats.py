@@ -12,7 +12,7 @@ from megatrain.export_formats import SCALE_SUFFIX, ExportFormat
 from megatrain.hf.storage import FileEntry, file_entries
 from megatrain.recipes import FP8_BLOCKS, FP32, MXFP4, Format, Recipe
 from megatrain.spec.family import Family, PublishedTensor
-from megatrain.spec.parameters import Compute, Exported, ParameterSpec
+from megatrain.spec.parameters import ComputeFormat, Exported, ParameterSpec
 from megatrain.spec.sizes import TILE
 
 
@@ -74,13 +74,13 @@ class FormatChoice:
         """What `--format` and the tensor's spec ask for, before the loaders' limits."""
         if parameter.exported is Exported.FP32 or not parameter.is_optimized:
             return FP32
-        if parameter.exported is Exported.UNQUANTISED or parameter.compute is not Compute.QUANTISED:
+        if parameter.exported is Exported.UNQUANTISED or parameter.compute is not ComputeFormat.QUANTISED:
             return self._format.dtype
         return self._format.expert_weights if parameter.experts else self._format.weights
 
     def _trained_format(self, parameter: ParameterSpec) -> Format | None:
         """What the recipe rounds the tensor to. None if recipes leave it alone."""
-        if parameter.compute is not Compute.QUANTISED:
+        if parameter.compute is not ComputeFormat.QUANTISED:
             return None
         return self._recipe.expert_weights if parameter.experts else self._recipe.weights
 

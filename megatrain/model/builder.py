@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from megatrain.model.lookup_table import LookupTable
 from megatrain.precision import Linear, Precision, RMSNorm
-from megatrain.spec.parameters import Compute, Cut, ParameterSpec
+from megatrain.spec.parameters import ComputeFormat, Cut, ParameterSpec
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Builder:
     def linear(self, path: str) -> Linear:
         """A linear layer, which runs in the recipe's formats unless its spec says that it is never quantised."""
         weight = self.spec_of(f"{path}.weight")
-        outputs, protected = weight.rows // (weight.experts or 1), weight.compute is not Compute.QUANTISED
+        outputs, protected = weight.rows // (weight.experts or 1), weight.compute is not ComputeFormat.QUANTISED
         return Linear(weight.columns, outputs, self.precision, weight.experts or None, protected)
 
     def norm(self, path: str, eps: float | None = None) -> RMSNorm:

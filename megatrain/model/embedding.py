@@ -9,7 +9,7 @@ from megatrain.kernels.rows import add_rows
 from megatrain.precision import Linear, Precision
 
 
-class _Lookup(torch.autograd.Function):
+class _Embed(torch.autograd.Function):
     """Its backward adds into the rows that were read, where torch's builds a new table for each micro-batch."""
 
     @staticmethod
@@ -45,6 +45,6 @@ class Vocabulary(Linear):
         if held == self.size and not torch.is_grad_enabled():  # a Function's call costs more than one token's lookup
             return nn.functional.embedding(ids, self.weight).to(self.precision.dtype)
         if held == self.size:
-            return _Lookup.apply(self.weight, ids, self.precision)
+            return _Embed.apply(self.weight, ids, self.precision)
         row = ids - self.first_id
-        return _Lookup.apply(self.weight, row.clamp(0, held - 1), self.precision) * ((row >= 0) & (row < held))[:, None]
+        return _Embed.apply(self.weight, row.clamp(0, held - 1), self.precision) * ((row >= 0) & (row < held))[:, None]

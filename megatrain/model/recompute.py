@@ -20,7 +20,9 @@ def attend_recomputing_inputs(
     """attend(*project(*latents)), keeping for backward nothing that `project` makes."""
     if torch.compiler.is_compiling():  # the compiler recomputes a checkpoint's outputs wherever backward needs them
         return attend(*checkpoint(project, *latents, use_reentrant=False, preserve_rng_state=False))
-    inputs = checkpoint(lambda *x: _Save.apply(*project(*x)), *latents, use_reentrant=False, preserve_rng_state=False)
+    inputs = checkpoint(
+        lambda *x: _SaveForBackward.apply(*project(*x)), *latents, use_reentrant=False, preserve_rng_state=False
+    )
     node = inputs[0].grad_fn
     if node is None:  # all that comes before is frozen
         return attend(*inputs)
@@ -39,7 +41,7 @@ def attend_recomputing_inputs(
         return attend(*inputs)
 
 
-class _Save(torch.autograd.Function):
+class _SaveForBackward(torch.autograd.Function):
     """Passes tensors on, and saves them, so that the checkpoint around it can give them back."""
 
     @staticmethod

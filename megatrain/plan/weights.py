@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megatrain.plan.units import PlannedUnit
-from megatrain.spec.parameters import Compute, Cut, ParameterSpec
+from megatrain.spec.parameters import ComputeFormat, Cut, ParameterSpec
 
 
 class WeightSharding(NamedTuple):
@@ -66,7 +66,7 @@ def rank_weights(weights: Iterable[ParameterSpec], sharding: WeightSharding, sha
             columns //= sharding.tp
         local += rows * columns
         shard += -(-rows // shards) * columns
-        if weight.compute is not Compute.FP32:
+        if weight.compute is not ComputeFormat.FP32:
             cast += rows * columns
     gathered = shard * shards if shards * sharding.replicas > 1 else 0
     return RankWeights(local, shard, gathered, cast)

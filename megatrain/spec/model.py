@@ -14,7 +14,7 @@ from megatrain.schema.config import Config
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.block import BlockSpec
 from megatrain.spec.layer import LayerSpec
-from megatrain.spec.parameters import EMBEDDINGS, Compute, Cut, Normal, ParameterSpec, norm_weight
+from megatrain.spec.parameters import EMBEDDINGS, ComputeFormat, Cut, Normal, ParameterSpec, norm_weight
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -76,7 +76,7 @@ class Unit:
             size
             for parameter, size in self._active_sizes()
             if parameter.cut is not Cut.LOOKUP_TABLE
-            and (parameter.columns > 1 or parameter.compute is not Compute.FP32)
+            and (parameter.columns > 1 or parameter.compute is not ComputeFormat.FP32)
         )
 
     def _active_sizes(self) -> Iterator[tuple[ParameterSpec, int]]:
@@ -117,7 +117,7 @@ class ModelSpec:
 
     def _vocabulary(self, name: str) -> ParameterSpec:
         shape, init = (self.model.vocab, self.model.hidden_size), Normal(self.model.initializer_range)
-        return ParameterSpec(name, shape, init, EMBEDDINGS, Cut.COLUMN_PARALLEL, Compute.UNQUANTISED)
+        return ParameterSpec(name, shape, init, EMBEDDINGS, Cut.COLUMN_PARALLEL, ComputeFormat.UNQUANTISED)
 
     @cached_property
     def parameters(self) -> dict[str, ParameterSpec]:

@@ -79,7 +79,7 @@ class Cut(Enum):
     """All ranks of the stage share the rows. It is never gathered, and only the rows that were read get a gradient."""
 
 
-class Compute(Enum):
+class ComputeFormat(Enum):
     """The format in which a tensor is used. Its master copy is always FP32."""
 
     FP32 = auto()
@@ -128,7 +128,7 @@ class ParameterSpec:
     init: Initialiser
     group: OptimizerGroup
     cut: Cut = Cut.WHOLE
-    compute: Compute = Compute.FP32
+    compute: ComputeFormat = ComputeFormat.FP32
     stacks: tuple[LogicalMatrix, ...] = ()
     """The logical matrices from top to bottom, of one expert if it has experts. By default it is one, named alike."""
     experts: int = 0
@@ -194,7 +194,7 @@ def linear_weight(
     init: Initialiser,
     cut: Cut = Cut.WHOLE,
     cut_side: str = "",
-    compute: Compute = Compute.QUANTISED,
+    compute: ComputeFormat = ComputeFormat.QUANTISED,
     experts: int = 0,
 ) -> ParameterSpec:
     """The weight [outputs, inputs] of the linear layer at `name`, or one such for each of several experts.

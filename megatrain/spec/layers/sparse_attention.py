@@ -18,7 +18,7 @@ from megatrain.schema.training import TrainConfig
 from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
 from megatrain.spec.layer import Addition, Collective
 from megatrain.spec.layers.latent_attention import LatentAttentionSpec
-from megatrain.spec.parameters import SCALARS, Compute, Constant, ParameterSpec, linear_weight, norm_weight
+from megatrain.spec.parameters import SCALARS, ComputeFormat, Constant, ParameterSpec, linear_weight, norm_weight
 
 SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU = 1 << 20, 1 << 28
 """The kernels take a run of queries at a time, so that their largest temporary has at most this many values."""
@@ -126,7 +126,7 @@ class SparseAttentionSpec(LatentAttentionSpec):
             linear_weight("wk", width, size, normal),
             norm_weight("k_norm", size),
             ParameterSpec("k_norm.bias", (size,), Constant(0), SCALARS),
-            linear_weight("weights_proj", width, heads, normal, compute=Compute.UNQUANTISED),
+            linear_weight("weights_proj", width, heads, normal, compute=ComputeFormat.UNQUANTISED),
         ]
         return [*super().parameters(), *(parameter.under("indexer") for parameter in indexer)]
 
