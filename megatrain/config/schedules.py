@@ -24,7 +24,7 @@ from typing import Generic, NamedTuple, TypeVar
 T = TypeVar("T", covariant=True)
 
 
-class Compute(StrEnum):
+class ComputeKind(StrEnum):
     """What a stage can do with a micro-batch."""
 
     FORWARD = "F"
@@ -33,13 +33,13 @@ class Compute(StrEnum):
     WGRAD = "W"
 
 
-FORWARD, BACKWARD, DGRAD, WGRAD = Compute.FORWARD, Compute.BACKWARD, Compute.DGRAD, Compute.WGRAD
+FORWARD, BACKWARD, DGRAD, WGRAD = ComputeKind.FORWARD, ComputeKind.BACKWARD, ComputeKind.DGRAD, ComputeKind.WGRAD
 
 
 class Computation(NamedTuple):
     """One kind of computation on one of a rank's model chunks, for the next micro-batch that is due for it."""
 
-    kind: Compute
+    kind: ComputeKind
     chunk: int
 
 

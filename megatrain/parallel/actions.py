@@ -20,7 +20,7 @@ from megatrain.config.schedules import (
     FORWARD,
     WGRAD,
     Computation,
-    Compute,
+    ComputeKind,
     Pair,
     rank_schedule,
     unpaired,
@@ -30,7 +30,7 @@ from megatrain.config.schedules import (
 class StageWork(NamedTuple):
     """One stage's computation on one micro-batch."""
 
-    kind: Compute
+    kind: ComputeKind
     stage: int
     micro_batch: int
 

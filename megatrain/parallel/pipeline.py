@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from megatrain.config.layout import Layout
-from megatrain.config.schedules import Compute, unpaired
+from megatrain.config.schedules import ComputeKind, unpaired
 from megatrain.model.objective import MicroBatch, Objective
 from megatrain.parallel.actions import Message, Receive, Send, StageWork, input_of, output_of, rank_actions
 from megatrain.parallel.mesh import Axis
@@ -60,7 +60,7 @@ class StageRunner:
         actions: list[StageWork | Send | Receive] = unpaired(rank_actions(self.layout, self.pp.rank, len(self.batches)))
         if not torch.is_grad_enabled():
             actions = [action for action in actions if _belongs_to_forward(action)]
-        last_backward = StageWork(Compute.BACKWARD, 0, len(self.batches) - 1) if self.pp.size == 1 else None
+        last_backward = StageWork(ComputeKind.BACKWARD, 0, len(self.batches) - 1) if self.pp.size == 1 else None
         for action in actions:
             if action == last_backward:
                 before_last_backward()
@@ -75,13 +75,13 @@ class StageRunner:
                 # Between blocks, each tensor-parallel rank holds a slice of the tokens.
                 tokens = self.batches[message.micro_batch].batch.ids.numel() // self.layout.parallel.tp
                 self.arriving[message] = self.transport.receive(tokens, source)
-            case StageWork(Compute.FORWARD):
+            case StageWork(ComputeKind.FORWARD):
                 self._forward(action)
-            case StageWork(Compute.BACKWARD):
+            case StageWork(ComputeKind.BACKWARD):
                 self._backward(action)
-            case StageWork(Compute.DGRAD):
+            case StageWork(ComputeKind.DGRAD):
                 self._dgrad(action)
-            case StageWork(Compute.WGRAD):
+            case StageWork(ComputeKind.WGRAD):
                 self._wgrad(action)
 
     def _forward(self, work: StageWork) -> None:
@@ -135,5 +135,5 @@ class StageRunner:
 
 def _belongs_to_forward(action: StageWork | Send | Receive) -> bool:
     if isinstance(action, StageWork):
-        return action.kind is Compute.FORWARD
+        return action.kind is ComputeKind.FORWARD
     return action.message.content == "residual"

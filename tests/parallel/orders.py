@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from megatrain.config.layout import Layout
-from megatrain.config.schedules import Compute, Pair
+from megatrain.config.schedules import ComputeKind, Pair
 from megatrain.parallel.actions import Message, Receive, Send, StageWork
 from megatrain.schema.parallel import ParallelConfig
 
@@ -58,8 +58,8 @@ def _translate(action, layout):
     if action.sub_actions:
         return Pair(*(_translate(part, layout) for part in action.sub_actions))
     kind, stage, batch = action.computation_type.value, action.stage_index, action.microbatch_index
-    if kind in list(Compute):
-        return StageWork(Compute(kind), stage, batch)
+    if kind in list(ComputeKind):
+        return StageWork(ComputeKind(kind), stage, batch)
     if kind == "RECV_F":
         return Receive(Message("residual", stage, batch), layout.pipeline_rank(stage - 1))
     if kind == "RECV_B":
