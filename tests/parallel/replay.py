@@ -29,8 +29,7 @@ class _Identity:
     """Stands in for the objective. Each stage passes on one number."""
 
     def __init__(self):
-        precision = mock.MagicMock(dtype=torch.float32)
-        self.model = SimpleNamespace(config=SimpleNamespace(hidden_size=1), precision=precision)
+        self.model = SimpleNamespace(precision=mock.MagicMock(), empty_residual=lambda *_: torch.zeros(1, 1))
 
     def __call__(self, batch, units, hidden):
         hidden = torch.zeros(1, 1) if hidden is None else hidden.clone()
@@ -63,7 +62,7 @@ class _Recorder(pipeline.StageRunner):
 
 def record(layout, micro_batches):
     """Each pipeline rank's calls in one pass. As in a run, it goes backward only if gradients are enabled."""
-    pp, batches = layout.parallel.pp, [SimpleNamespace(ids=torch.zeros(1, 1))] * micro_batches
+    pp, batches = layout.parallel.pp, [SimpleNamespace(batch=SimpleNamespace(ids=torch.zeros(1, 1)))] * micro_batches
     return [_Recorder(_Identity(), layout, Axis(rank, pp), batches).record() for rank in range(pp)]
 
 
