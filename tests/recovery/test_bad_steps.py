@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from benchmarks.chaos import result
 from megatrain.data import Corpus
-from megatrain.train.batches import Batches
+from megatrain.train.batches import BatchLoader
 from megatrain.train.guard import Guard
 from megatrain.train.trainer import Trainer
 from tests.recovery.runs import at_step, bad_samples, before, crash, events, rows, samples_at, saved, signal_at, train
@@ -53,7 +54,7 @@ def test_a_step_that_is_not_finite_changes_nothing_and_names_the_layer(settings,
 
 @given(st.lists(st.sampled_from([0.01, 0.3, 0.9, 2.0, 7.0, 45.0, 1e4, math.inf, math.nan]), min_size=30, max_size=90))
 def test_the_spike_rule_is_the_stated_one(norms):
-    guard, applied, mean = Guard(small_config(), torch.nn.Module(), torch.device("cpu")), 0, 0.0
+    guard, applied, mean = Guard(small_config(), SimpleNamespace(blocks=tuple), torch.device("cpu")), 0, 0.0
     for norm in norms:
         skips = not math.isfinite(norm) or (applied >= 10 and norm > 10 * mean and norm > 1)
         value = torch.tensor(norm, dtype=torch.float64)
@@ -102,7 +103,7 @@ def test_a_rollback_equals_a_run_that_never_saw_those_batches(rolled_back, run):
 
 
 def on_sample(first, action):
-    return before(Batches, "take", lambda _, samples, __: samples.start == first and action(None))
+    return before(BatchLoader, "take", lambda _, samples, __: samples.start == first and action(None))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@ import json
 import os
 import shutil
 import signal
+import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +18,7 @@ from megatrain.data import Corpus
 from megatrain.errors import UserError
 from megatrain.recovery.checkpoint_manager import CheckpointManager
 from megatrain.train import setup
+from megatrain.train.metrics_log import MetricsLog
 from megatrain.train.trainer import Trainer
 from tests.recovery.runs import (
     at_step,
@@ -78,6 +81,19 @@ def test_each_step_is_logged_once_after_torn_writes(calm, killed):
     assert json.loads((killed / "journal.jsonl").read_bytes().splitlines()[-3])["event"] == "start"
     scalars = EventAccumulator(str(killed)).Reload().Scalars("loss")
     assert [(x.step, x.value) for x in scalars] == [(row["step"], pytest.approx(row["loss"])) for row in rows(calm)]
+
+
+def test_tensorboard_forgets_the_steps_that_a_rewind_takes_back_and_leaves_no_thread(tmp_path):
+    threads, log = set(threading.enumerate()), MetricsLog(tmp_path, True, lambda _: None)
+    for start, losses in ((0, [5, 4, 3]), (1, [2])):
+        log.rewind(start)
+        for step, loss in enumerate(losses, start + 1):
+            log.write({"step": step, "mtp_loss": [loss]})
+        time.sleep(1 - time.time() % 1)  # files of the same second would sort by a counter that has no leading zeros
+    log.close()
+    assert set(threading.enumerate()) <= threads
+    scalars = EventAccumulator(str(tmp_path)).Reload().Scalars("mtp_loss/1")
+    assert [(scalar.step, scalar.value) for scalar in scalars] == [(1, 5), (2, 2)]
 
 
 def test_a_crash_before_the_first_checkpoint_starts_again(calm, run):

@@ -83,12 +83,12 @@ class Watcher:
     def __call__(self, patch):
         step = Trainer.step
 
-        def watched(trainer, samples):
-            self.check(samples.tolist())
+        def watched(trainer, batch):
+            self.check(torch.cat([batch.ids, batch.targets[0, :, -1:]], 1).tolist())
             factor = torch.nan if self.step in self.bad else 1
             self.bad.discard(self.step)
             with trainer.model.norm.weight.register_hook(lambda grad: grad * factor):
-                return step(trainer, samples)
+                return step(trainer, batch)
 
         patch(Trainer, "step", watched)
         before(Trainer, "schedule", lambda _, step: setattr(self, "step", step))(patch)

@@ -107,13 +107,17 @@ def test_the_page_needs_nothing_else_and_names_stay_text(calm, tmp_path, capsys)
 def test_a_live_run_is_reported_and_left_alone(calm, tmp_path, capsys):
     run, seen = tmp_path / "run", []
 
+    def settled_contents():
+        """The run's own thread may still be appending to TensorBoard's file."""
+        return {path: None if "tfevents" in path.name else data for path, data in contents(run).items()}
+
     def look(_):
         from megatrain.report.page import summarise, write_page
 
-        before = contents(run)
+        before = settled_contents()
         write_page([found := read_run(run)], tmp_path / "page.html")
         seen.append(summarise(found))
-        assert contents(run) == before
+        assert settled_contents() == before
 
     train(run, "train.validate_every=4 checkpoint.keep_best=false", at_step(1, look), at_step(6, look))
     assert [(found["state"], found["step"]) for found in seen] == [("running", None), ("running", 5)]
