@@ -1,7 +1,8 @@
-"""`megatrain plan`: which layouts fit, and how fast they would be."""
+"""`megatrain plan` says which layouts fit, and how fast they would be. `plan/training.py` works it out."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,41 +32,71 @@ def plan(
     from megatrain.plan.training import plan_training
     from megatrain.train.planning import config_to_plan
 
-    config, notes = config_to_plan(arguments := arguments or [])
+    arguments = arguments or []
+    config, notes = config_to_plan(arguments)
     found = plan_training(config, arguments, gpus, find_device(device), doctor and expand_home(doctor), top)
-    found.assumptions[:0] = notes
+    found = replace(found, assumptions=notes + found.assumptions)
     print(json.dumps(asdict(found)) if as_json else "\n\n".join(_describe(found)))
 
 
 def _describe(found: "Plan") -> list[str]:
-    parts = [
+    """The paragraphs of the answer as text."""
+    hardware = f"{found.gpus:,} × {found.device['name']}"
+    paragraphs = [
         f"{found.parameters:,} parameters, {found.active_parameters:,} active, {found.mtp_parameters:,} more in MTP\n"
-        f"{found.tokens:,} tokens on {found.gpus:,} × {found.device['name']}"
+        f"{found.tokens:,} tokens on {hardware}"
     ]
-    if found.layouts:
-        parts += [*_tables(found.layouts), f"The fastest:\n  {found.command}"]
+    if layouts := found.layouts:
+        paragraphs += [_speed_table(layouts), _memory_table(layouts), _traffic_table(layouts)]
+        paragraphs.append(f"The fastest:\n  {found.command}")
     else:
-        parts.append(f"On {found.gpus:,} × {found.device['name']}, {found.problem}.")
-        parts += ["The leanest layout:", *_tables([found.leanest])[:2]] if found.leanest else []
-        fewest, whole = found.fewest_gpus, found.fewest_gpus_in_whole_nodes
-        nodes = f" ({whole:,} in whole nodes)" if whole and whole != fewest else ""
-        parts.append(
-            f"The fewest GPUs that fit: {fewest:,}{nodes}."
-            if fewest
-            else "No number of these GPUs fits. Try a shorter data.seq_len, a larger device, or fewer held keys."
-        )
-    return [*parts, "Assumptions:\n" + "\n".join(f"- {line}" for line in found.assumptions)]
+        paragraphs.append(f"On {hardware}, {found.problem}.")
+        if found.leanest:
+            paragraphs += ["The leanest layout:", _speed_table([found.leanest]), _memory_table([found.leanest])]
+        paragraphs.append(_fewest_gpus(found))
+    return [*paragraphs, "Assumptions:\n" + "\n".join(f"- {line}" for line in found.assumptions)]
 
 
-def _tables(layouts: list["Estimate"]) -> list[str]:
-    speed, memory, traffic = [], [], []
-    for number, row in enumerate(layouts, 1):
-        place: dict[str, object] = {"#": number}
-        cuts = {"tp": row.tp, "ep": row.ep, "pp": row.pp, "dp": row.dp, "schedule": row.schedule if row.pp > 1 else "-"}
-        rest: dict[str, object] = {"zero": row.zero_stage, "shard": row.shard_size, "micro": row.micro_batch_size}
-        rest |= {"recompute": row.recompute, "bubble": f"{row.bubble:.1%}", "tokens/s": amount(row.tokens_per_s)}
-        speed.append(place | cuts | rest | {"GPU-hours": amount(row.gpu_hours)})
-        memory.append(place | {kind.replace("_", " "): amount(size / 1e9) for kind, size in row.memory_bytes.items()})
-        traffic.append(place | {kind: amount(size / 1e3) for kind, size in row.bytes_per_token.items()})
-    sent = f"kB sent for each token, by all ranks:\n{table(traffic)}"
-    return [table(speed), f"GB on the fullest rank:\n{table(memory)}", sent]
+def _fewest_gpus(found: "Plan") -> str:
+    fewest, in_whole_nodes = found.fewest_gpus, found.fewest_gpus_in_whole_nodes
+    if not fewest:
+        return "No number of these GPUs fits. Try a shorter data.seq_len, a larger device, or fewer held keys."
+    if in_whole_nodes and in_whole_nodes != fewest:
+        return f"The fewest GPUs that fit: {fewest:,} ({in_whole_nodes:,} in whole nodes)."
+    return f"The fewest GPUs that fit: {fewest:,}."
+
+
+def _speed_table(layouts: list["Estimate"]) -> str:
+    return _numbered_table(
+        {
+            "tp": layout.tp,
+            "ep": layout.ep,
+            "pp": layout.pp,
+            "dp": layout.dp,
+            "schedule": layout.schedule if layout.pp > 1 else "-",
+            "zero": layout.zero_stage,
+            "shard": layout.shard_size,
+            "micro": layout.micro_batch_size,
+            "recompute": layout.recompute,
+            "bubble": f"{layout.bubble:.1%}",
+            "tokens/s": amount(layout.tokens_per_s),
+            "GPU-hours": amount(layout.gpu_hours),
+        }
+        for layout in layouts
+    )
+
+
+def _memory_table(layouts: list["Estimate"]) -> str:
+    return "GB on the fullest rank:\n" + _numbered_table(
+        {kind.replace("_", " "): amount(size / 1e9) for kind, size in layout.memory_bytes.items()} for layout in layouts
+    )
+
+
+def _traffic_table(layouts: list["Estimate"]) -> str:
+    return "kB sent for each token, by all ranks:\n" + _numbered_table(
+        {kind: amount(size / 1e3) for kind, size in layout.bytes_per_token.items()} for layout in layouts
+    )
+
+
+def _numbered_table(rows: Iterable[Mapping[str, object]]) -> str:
+    return table([{"#": number, **row} for number, row in enumerate(rows, 1)])

@@ -164,7 +164,7 @@ def data_traffic(job: Job, stages: RankStages) -> DataTraffic:
 
     dense, experts, replicas = map(sum, zip(*parts, strict=True))
     if parallel.pp == 1:  # the all-reduce among replicas then waits for the last micro-batch
-        replicas /= reductions
+        return DataTraffic(dense, experts, replicas / reductions)
     return DataTraffic(dense, experts, replicas)
 
 

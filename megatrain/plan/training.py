@@ -172,7 +172,8 @@ def _with_nearest_misses(plan: Plan, search: Search, device: Device, arguments: 
 
 def _estimate(job: Job, rates: Rates, device: Device, arguments: Sequence[str]) -> Estimate:
     config, layout = job.planned.config, job.layout
-    searched = settings(job) | {"split": tuple(map(len, layout.stages)), "shard_size": layout.shard_size}
+    searched = settings(job)
+    searched.update(split=tuple(map(len, layout.stages)), shard_size=layout.shard_size)  # with defaults worked out
     pipeline_rank, memory = fullest_rank(job)
     step = step_time(job, rates)
     tokens_per_s = job.batch_size * config.data.seq_len / step.seconds

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from megatrain.config import load_config, with_overrides
 from megatrain.config.balance import balanced_split
-from megatrain.config.layout import check_layout, resolve_layout
+from megatrain.config.layout import check_layout, layout_problem, resolve_layout
 from megatrain.errors import UserError
 from megatrain.spec.model import model_spec
 
@@ -40,6 +40,24 @@ def test_a_bad_layout_is_refused_with_ones_that_work(ranks, keys, message):
     assert offered
     for line in offered:
         check_layout(with_overrides(config, *line.split()), ranks)
+
+
+@pytest.mark.parametrize(
+    ("keys", "problem"),
+    [
+        ("model.linear_num_heads=6", "does not divide model.linear_num_heads=6"),
+        ("model.linear_num_heads=6 model.num_attention_heads=6", "does not divide model.num_attention_heads=6"),
+        ("model.intermediate_size=6", "does not divide model.intermediate_size, 6"),  # though gate and up have 12 rows
+        ("model.intermediate_size=6 model.first_k_dense_replace=0", None),
+        ("model.num_attention_heads=6 model.layer_types=[linear_attention] model.num_nextn_predict_layers=0", None),
+        ("model.vocab_size=1001", None),
+        ("model.vocab_size=3", "is more than model.vocab_size=3"),
+    ],
+)
+def test_tp_must_divide_what_the_models_own_layers_cut(keys, problem):
+    layers = "model.layer_types=[linear_attention,full_attention] model.engram_layers=[1]"
+    config = with_overrides(load_config(f"{layers} parallel.tp=4 precision.recipe=bf16".split()), *keys.split())
+    assert layout_problem(config, 4) == (problem and f"parallel.tp=4 {problem}")
 
 
 def test_compiled_blocks_are_refused_under_zero_3():
