@@ -132,7 +132,7 @@ def moment_bytes(planned: PlannedModel) -> int:
     return 4 if planned.config.optimizer.moments == "bf16" else 8
 
 
-class _Segment(NamedTuple):
+class _BackwardSegment(NamedTuple):
     """A part of a stage: a run of like units, or one use of the embedding or the head."""
 
     repeats: int
@@ -145,7 +145,7 @@ class _Segment(NamedTuple):
 class _StageMemory:
     """The bytes of one stage, for one micro-batch."""
 
-    def __init__(self, segments: list[_Segment]) -> None:
+    def __init__(self, segments: list[_BackwardSegment]) -> None:
         self.segments = segments
         """In the order of backward."""
         self.saved = sum([segment.repeats * segment.footprint.saved for segment in segments])
@@ -201,7 +201,7 @@ def _stage_memories(job: Job, rank: int, zero: int) -> list[_StageMemory]:
     on_rank: set[str] = set()
     in_stage: set[str] = set()
 
-    def use_of(matrix: str, footprint: Footprint) -> _Segment:
+    def use_of(matrix: str, footprint: Footprint) -> _BackwardSegment:
         """A rank holds the embedding or the head once, and each stage reduces its gradient once."""
         whole = _weight_memory(planned, planned.vocabulary, sharding, zero, matrix == "head")
         weights = _WeightMemory()
@@ -210,18 +210,18 @@ def _stage_memories(job: Job, rank: int, zero: int) -> list[_StageMemory]:
         gradient = 0 if matrix in in_stage else whole.reduction
         on_rank.add(matrix)
         in_stage.add(matrix)
-        return _Segment(1, footprint, weights, gradient)
+        return _BackwardSegment(1, footprint, weights, gradient)
 
     stages = []
     for stage in reversed(job.stages[rank]):  # the later one runs its backward first
         in_stage.clear()
-        segments = [_Segment(1, Footprint(output, 0, 0))]
+        segments = [_BackwardSegment(1, Footprint(output, 0, 0))]
         if stage.predicts:
             segments.append(use_of("head", head_footprint(planned, stage.predicts, work)))
         for unit, repeats in reversed(stage.runs):
             # Without a pipeline, no gradient comes back as far as a frozen unit.
             footprint = unit_footprint(unit, work) if unit.trains or pipelined else NO_FOOTPRINT
-            segments.append(_Segment(repeats, footprint, _weight_memory(planned, unit, sharding, zero)))
+            segments.append(_BackwardSegment(repeats, footprint, _weight_memory(planned, unit, sharding, zero)))
             if unit.embeds:
                 segments.append(use_of(embedding, NO_FOOTPRINT))
         stages.append(_StageMemory(segments))

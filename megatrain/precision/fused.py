@@ -47,7 +47,7 @@ class FusedLayers:
         """norm(x) @ weight.T, for x [T, K]."""
         gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
         if torch.is_grad_enabled():
-            return _Linear.apply(x, gain, layer.weight, layer, eps)
+            return _LinearFunction.apply(x, gain, layer.weight, layer, eps)
         rows, _ = _quantize_input(layer, x, gain, eps, None, False)
         return _forward_gemm(layer, rows, None, False)
 
@@ -237,7 +237,7 @@ class _Norm(torch.autograd.Function):
         return *ctx.kernels.norm_backward(grad, *ctx.saved_tensors), None, None
 
 
-class _Linear(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     """`weight` is an argument only so that autograd knows of it. The GEMMs read the layer's working copy."""
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""The whole config, and the checks that span its sections."""
+"""The whole config: one section for each part of a run, and the checks that span several sections."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -42,11 +42,14 @@ class Config(Section):
         return start if self.optimizer.schedule == "wsd" and 0 < start < self.train.steps else None
 
     def with_keys(self, section: str, **keys: Any) -> Self:
-        """`replace`, within one section."""
+        """A copy with other values in one section, which are not checked."""
         return self.replace(**{section: getattr(self, section).replace(**keys)})
 
     def suited_to_model(self) -> Self:
-        """Under `train.init_from`, these checks wait until the source has given the model's shape."""
+        """Checks the other sections against the model, and returns the config.
+
+        Under `train.init_from` this is called later, once the source has given the model's shape.
+        """
         length, depth = self.data.seq_len, self.model.num_nextn_predict_layers
         if length > self.model.max_position_embeddings:
             raise UserError(

@@ -1,4 +1,4 @@
-"""Where the tokens come from."""
+"""The `data` section: where the tokens come from, how raw text is read, and how sources are mixed."""
 
 from typing import Annotated, Any, Literal, Self
 

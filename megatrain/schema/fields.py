@@ -1,4 +1,8 @@
-"""Field types. YAML scalars arrive as text, and the field's type decides what the text means."""
+"""The types of the config's keys, and the base class of its sections.
+
+YAML scalars and command-line overrides both arrive as text, and a key's type decides what the text means. So `1e4` is
+an integer for a size and a float for a rate.
+"""
 
 import re
 from decimal import Decimal
@@ -74,11 +78,12 @@ StepwiseRate = Annotated[Stepwise, AfterValidator(lambda changes: {s: _fits_fp32
 
 
 def value_at(changes: dict[int, float], step: int) -> float:
+    """The value that a stepwise schedule has at this step."""
     return changes[max(start for start in changes if start <= step)]
 
 
 def divisors(number: int) -> list[int]:
-    """In order. All of them, for a number up to 10¹⁰."""
+    """The divisors in order. Above 10¹⁰ some are left out, so that a huge number does not hang an error message."""
     return sorted({d for i in range(1, min(isqrt(number), 10**5) + 1) if number % i == 0 for d in (i, number // i)})
 
 

@@ -174,11 +174,6 @@ class ModelConfig(ExtensibleSection):
             return FULL_ATTENTION
         return self.layer_types[block % len(self.layer_types)]
 
-    def attention_of(self, block: int) -> str:  # TEMPORARY
-        if self.layer_type_of(block) == "linear_attention":
-            return "linear"
-        return "sparse" if self.index_topk else "dense"
-
     @model_validator(mode="after")
     def _shape_is_possible(self) -> Self:
         layers = self.num_hidden_layers

@@ -1,4 +1,4 @@
-"""How the work is split over ranks."""
+"""The `parallel` section: how the work is split over ranks. `config/layout.py` checks that a split is possible."""
 
 from typing import Annotated, Literal
 
@@ -27,9 +27,13 @@ class ParallelConfig(Section):
 
     @property
     def stages(self) -> int:
+        """The pipeline's stages, over all ranks."""
         return self.pp if self.pp == 1 or self.schedule == "1f1b" else 2 * self.pp
 
     @property
     def splits_backward(self) -> bool:
-        """These schedules also lay the stages out as a V, so that the first rank holds the first and the last."""
+        """Whether the schedule runs the weight gradients (wgrad) later than the input gradients (dgrad).
+
+        These schedules also lay the stages out as a V, so that the first rank holds the first stage and the last.
+        """
         return self.pp > 1 and self.schedule in ("zero_bubble", "dualpipev")

@@ -1,4 +1,4 @@
-"""The run folder, its checkpoints, and how the run meets faults."""
+"""The `run`, `checkpoint` and `recovery` sections: the run's folder, what it saves, and how it meets faults."""
 
 from typing import Annotated
 

@@ -1,4 +1,7 @@
-"""The job: steps, batches, loss weights, the optimizer, and their schedules. Steps count from 1."""
+"""The `train` and `optimizer` sections: steps, batch sizes, loss weights, and the learning rate's schedule.
+
+Each schedule is a pure function of the step, which counts from 1, so a resumed run needs no state to follow it.
+"""
 
 import math
 from typing import Annotated, Literal, Self
@@ -21,6 +24,8 @@ from megatrain.schema.layer_keys import ExtensibleSection
 
 
 class BatchRamp(Section):
+    """A global batch size that rises evenly at the start of a run."""
+
     start: Size
     """Sequences in the first step."""
     increment: Size
@@ -132,6 +137,7 @@ class OptimizerConfig(ExtensibleSection):
         return self.warmup_steps
 
     def lr_at(self, step: int, steps: int) -> float:
+        """The learning rate at this step, in a run of this many steps."""
         if self.lr_from_step and step >= min(self.lr_from_step):
             return value_at(self.lr_from_step, step)
         if step <= self.warmup_steps:
