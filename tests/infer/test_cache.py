@@ -73,5 +73,5 @@ def test_fp4_experts_and_indexer_keys_stay_packed(tmp_path):
     assert worst_error(got, exact(IDS).logits) < 1e-5
     packed = frozen.layers["1"].mlp.experts.down_proj.pinned.rows
     assert 8 * (packed.data.nbytes + packed.scale.nbytes) == 4.25 * 8 * 64 * 32
-    keys = stage.states[frozen.layers["1"].self_attn].index_keys
+    keys = stage.states[frozen.layers["1"].self_attn].beside
     assert 8 * sum(pool[0].nbytes for pool in keys.pools) == 4.25 * 32
