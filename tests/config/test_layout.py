@@ -47,7 +47,7 @@ def test_a_bad_layout_is_refused_with_ones_that_work(ranks, keys, message):
     [
         ("model.linear_num_heads=6", "does not divide model.linear_num_heads=6"),
         ("model.linear_num_heads=6 model.num_attention_heads=6", "does not divide model.num_attention_heads=6"),
-        ("model.intermediate_size=6", "does not divide model.intermediate_size, 6"),  # though gate and up have 12 rows
+        ("model.intermediate_size=6", "does not divide model.intermediate_size, 6"),
         ("model.intermediate_size=6 model.first_k_dense_replace=0", None),
         ("model.num_attention_heads=6 model.layer_types=[linear_attention] model.num_nextn_predict_layers=0", None),
         ("model.vocab_size=1001", None),
