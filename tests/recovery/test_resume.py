@@ -4,12 +4,12 @@ import os
 import shutil
 import signal
 import threading
-import time
 from types import SimpleNamespace
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.summary.writer import event_file_writer
 
 import megatrain
 from benchmarks.chaos import result
@@ -83,13 +83,14 @@ def test_each_step_is_logged_once_after_torn_writes(calm, killed):
     assert [(x.step, x.value) for x in scalars] == [(row["step"], pytest.approx(row["loss"])) for row in rows(calm)]
 
 
-def test_tensorboard_forgets_the_steps_that_a_rewind_takes_back_and_leaves_no_thread(tmp_path):
+def test_tensorboard_forgets_the_steps_that_a_rewind_takes_back_and_leaves_no_thread(tmp_path, monkeypatch):
+    # Event files of the same second are told apart by a counter, which as text would sort 10 before 9.
+    monkeypatch.setattr(event_file_writer, "_global_uid", event_file_writer.AtomicCounter(0))
     threads, log = set(threading.enumerate()), MetricsLog(tmp_path, True, lambda _: None)
     for start, losses in ((0, [5, 4, 3]), (1, [2])):
         log.rewind(start)
         for step, loss in enumerate(losses, start + 1):
             log.write({"step": step, "mtp_loss": [loss]})
-        time.sleep(1 - time.time() % 1)  # files of the same second would sort by a counter that has no leading zeros
     log.close()
     assert set(threading.enumerate()) <= threads
     scalars = EventAccumulator(str(tmp_path)).Reload().Scalars("mtp_loss/1")
