@@ -65,7 +65,7 @@ class Wire(TorchDispatchMode):
             if module in ("tensor", "pipeline"):
                 return module
             if module == "torch_engine":
-                return "pipeline" if group in frame.f_locals["self"].table_groups.values() else "tensor"
+                return "pipeline" if group in frame.f_locals["self"].vocabulary_groups.values() else "tensor"
             if ".fsdp" in module or module == "tables":
                 return "data"
             if module == "megatrain.train.trainer":  # the loss and the experts' loads: a few kB a step
