@@ -1,8 +1,10 @@
-"""The five FP8 rules, each dropped in turn, at the last checkpoint of the `fp8` runs and on their next batches.
+"""What each rule of the FP8 recipe is worth, at the last checkpoint of the `fp8` runs and on their next batches.
 
-The first table is of single products. It takes the input, weight and output gradient of every linear layer but the
+The rules are mixed precision, fine-grained scales, promotion every 128, E4M3 everywhere and online scales.
+
+The first table is of single GEMMs. It takes the input, weight and output gradient of every linear layer but the
 routed experts, for 4096 tokens. An error is relative, in the Frobenius norm, against FP64; it is averaged over the
-layers. The accumulator's rows take a random 128 x 128 of each product's results. Delayed scales look back over the 8
+layers. The accumulator's rows take a random 128 x 128 of each GEMM's results. Delayed scales look back over the 8
 batches before.
 
 The 14-bit accumulator is a model, not a GPU: 32 products and the sum so far are aligned to the largest of them, and
@@ -99,7 +101,7 @@ def _cut(x: Tensor, largest: Tensor | None) -> Tensor:
 
 
 def operands(x: Tensor, weight: Tensor, grad: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Of the three products, each a @ b.T."""
+    """Of the three GEMMs, each a @ b.T."""
     return [(x, weight), (grad, weight.mT), (grad.mT, x.mT)]
 
 
@@ -110,16 +112,16 @@ def distance(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).norm() / expected.norm())
 
 
-def product_errors(scheme: Scheme, steps: list[tuple[Tensor, Tensor, Tensor]]) -> list[float]:
-    """For one layer: of each product; of the weight gradient's sum alone; and the gradient's share that is flushed."""
+def gemm_errors(scheme: Scheme, steps: list[tuple[Tensor, Tensor, Tensor]]) -> list[float]:
+    """For one layer: of each GEMM; of the weight gradient's sum alone; and the gradient's share that is flushed."""
     errors = []
 
     def sample(size: int) -> Tensor:
         order = torch.randperm(size, generator=torch.Generator().manual_seed(0))
         return order[:SAMPLE] if scheme.accumulator_span else order
 
-    for product, kinds in enumerate(KINDS):
-        histories = [[operands(*step)[product][side] for step in steps] for side in (0, 1)]
+    for gemm, kinds in enumerate(KINDS):
+        histories = [[operands(*step)[gemm][side] for step in steps] for side in (0, 1)]
         rounded = [scheme.round(history, kind) for history, kind in zip(histories, kinds, strict=True)]
         a, b, exact_a, exact_b = (x[sample(len(x))].double() for x in (*rounded, histories[0][-1], histories[1][-1]))
         result = accumulate(a, b, scheme.accumulator_span) if scheme.accumulator_span else a @ b.T
@@ -128,8 +130,8 @@ def product_errors(scheme: Scheme, steps: list[tuple[Tensor, Tensor, Tensor]]) -
     return [*errors, distance(result, a @ b.T), float(flushed)]
 
 
-class Fp8Product(torch.autograd.Function):
-    """x @ weight.T, with the three products in the recipe's FP8. `kind` says how the second operand is scaled."""
+class Fp8Gemm(torch.autograd.Function):
+    """x @ weight.T, with the three GEMMs in the recipe's FP8. `kind` says how the second operand is scaled."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, kind: str = "weight") -> Tensor:
@@ -152,18 +154,18 @@ def through_fp8(x: Tensor) -> Tensor:
 
 
 def fp8_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, _: None) -> Tensor:
-    scores = Fp8Product.apply(q, k, "input") * scale
-    return Fp8Product.apply((scores + torch.full_like(scores[0, 0], -torch.inf).triu(1)).softmax(-1), v.mT, "input")
+    scores = Fp8Gemm.apply(q, k, "input") * scale
+    return Fp8Gemm.apply((scores + torch.full_like(scores[0, 0], -torch.inf).triu(1)).softmax(-1), v.mT, "input")
 
 
 class PlainLayers(FusedLayers):
-    """The layers in FP32 under autograd, around any product."""
+    """The layers in FP32 under autograd, around any GEMM."""
 
-    def __init__(self, product: Callable[[Tensor, Tensor, Linear], Tensor]) -> None:
-        self.product = product
+    def __init__(self, gemm: Callable[[Tensor, Tensor, Linear], Tensor]) -> None:
+        self.gemm = gemm
 
     def linear(self, x: Tensor, layer: Linear, norm: RMSNorm | None) -> Tensor:
-        return self.product(x if norm is None else norm(x), layer.weight, layer)
+        return self.gemm(x if norm is None else norm(x), layer.weight, layer)
 
     def mlp(self, x: Tensor, gate_up: Linear, down: Linear, norm: RMSNorm | None) -> Tensor:
         return self._swiglu(x if norm is None else norm(x), gate_up, down, 0)
@@ -177,8 +179,8 @@ class PlainLayers(FusedLayers):
         return total
 
     def _swiglu(self, x: Tensor, gate_up: Linear, down: Linear, expert: int) -> Tensor:
-        gate, up = self.product(x, gate_up.by_expert(gate_up.weight)[expert], gate_up).chunk(2, 1)
-        return self.product(F.silu(gate) * up, down.by_expert(down.weight)[expert], down)
+        gate, up = self.gemm(x, gate_up.by_expert(gate_up.weight)[expert], gate_up).chunk(2, 1)
+        return self.gemm(F.silu(gate) * up, down.by_expert(down.weight)[expert], down)
 
 
 def open_run(run: Path) -> tuple[Model, list[Tensor]]:
@@ -201,7 +203,7 @@ def step(model: Model, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return log_p.detach(), chosen, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
-def single_products(model: Model, batches: list[Tensor]) -> dict[str, list[float]]:
+def single_gemms(model: Model, batches: list[Tensor]) -> dict[str, list[float]]:
     seen: dict[Linear, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
 
     def record(x: Tensor, weight: Tensor, layer: Linear) -> Tensor:
@@ -214,20 +216,20 @@ def single_products(model: Model, batches: list[Tensor]) -> dict[str, list[float
     for samples in batches:
         step(model, samples)
     return {
-        name: torch.tensor([product_errors(scheme, steps) for steps in seen.values()]).mean(0).tolist()
+        name: torch.tensor([gemm_errors(scheme, steps) for steps in seen.values()]).mean(0).tolist()
         for name, scheme in SCHEMES.items()
     }
 
 
 def whole_model(model: Model, samples: Tensor) -> Iterator[tuple[str, list[float]]]:
     def run(*parts: str) -> tuple[Tensor, Tensor, Tensor]:
-        def product(x: Tensor, weight: Tensor, layer: Linear) -> Tensor:
-            return Fp8Product.apply(x, weight) if ("head" if layer.protected else "linear") in parts else x @ weight.T
+        def gemm(x: Tensor, weight: Tensor, layer: Linear) -> Tensor:
+            return Fp8Gemm.apply(x, weight) if ("head" if layer.protected else "linear") in parts else x @ weight.T
 
-        model.precision.layers, embed, norm = PlainLayers(product), Model.embed, RMSNorm.forward
+        model.precision.layers, embed, norm = PlainLayers(gemm), Model.embed, RMSNorm.forward
         patches = {
             "embedding": patch.object(Model, "embed", lambda self, ids: through_fp8(embed(self, ids))),
-            "router": patch("megatrain.model.router._Logits", SimpleNamespace(apply=Fp8Product.apply)),
+            "router": patch("megatrain.model.router._Logits", SimpleNamespace(apply=Fp8Gemm.apply)),
             "norms": patch.object(RMSNorm, "forward", lambda self, x: through_fp8(norm(self, through_fp8(x)))),
             "attention core": patch("megatrain.model.layers.latent_attention.attention", fp8_attention),
         }
@@ -252,8 +254,8 @@ def main() -> None:
         for name in seeds[0]:
             yield [name, *map(spread, zip(*(seed[name] for seed in seeds), strict=True), forms)]
 
-    header = ["Products in", "Forward", "Input gradient", "Weight gradient", "Its sum alone", "Gradients flushed"]
-    table(header, rows([single_products(*run) for run in runs], [".2%"] * 5))
+    header = ["GEMMs in", "Forward", "Input gradient", "Weight gradient", "Its sum alone", "Gradients flushed"]
+    table(header, rows([single_gemms(*run) for run in runs], [".2%"] * 5))
     header = ["FP8 in", "Error of the whole gradient", "KL of the predictions, millinats", "Routings changed"]
     table(header, rows([dict(whole_model(model, batches[-1])) for model, batches in runs], [".1%", ".2f", ".1%"]))
 

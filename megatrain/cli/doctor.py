@@ -1,6 +1,7 @@
 """`megatrain doctor`: checks this machine, its back ends and its interconnect."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from typer import Exit
@@ -28,21 +29,27 @@ def doctor(
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    device, several = report["device"], report["ranks"] > 1
+    device, several_ranks = report["device"], report["ranks"] > 1
     lines = [f"{report['ranks']} × {device['type']} ({device['name']}), {device['memory_bytes'] / 1e9:.0f} GB", ""]
     lines += [f"{name:<20}{version}" for name, version in report["versions"].items()]
     lines += ["", *(f"{name:<26}{f'FAILED: {why}' if why else 'passed'}" for name, why in report["backends"].items())]
     lines += [f"{name:<26}left out: {why}" for name, why in report["left_out"].items()]
     for recipe, rows in report["kernels"].items():
-        title = f"{recipe} on {rows[0]['backend']}"
-        lines += ["", f"{title:<42}{'error':>10}{'rate':>10}{'slowest rank':>22}"[: None if several else 62]]
-        for row in rows:
-            error = "defines" if row["error"] is None else f"{row['error']:.1e}"
-            line = f"  {row['name']:<40}{error:>10}{row['rate']:>10.4g} {row['unit']:<8}"
-            lines.append((line + f"{row['slowest_rank']:>13}" * several).rstrip())
+        lines += ["", *_kernel_table(recipe, rows, several_ranks)]
     rates = ", ".join(f"{recipe} {rate:.4g}" for recipe, rate in report["matmul_tflops"].items())
     lines += ["", f"GEMMs, TFLOP/s: {rates}", f"memory copy: {report['memory_gb_per_s']:.4g} GB/s"]
     for span, found in report["collectives_gb_per_s"].items():
         lines.append(f"{span}, GB/s: " + ", ".join(f"{name} {rate:.4g}" for name, rate in found.items()))
-    lines += [] if several else ["To measure the collectives: torchrun --nproc-per-node N -m megatrain doctor"]
+    if not several_ranks:
+        lines.append("To measure the collectives: torchrun --nproc-per-node N -m megatrain doctor")
     return "\n".join([*lines, "", "All checks passed." if report["ok"] else "A back end FAILED: see above."])
+
+
+def _kernel_table(recipe: str, rows: list[dict[str, Any]], several_ranks: bool) -> Iterator[str]:
+    title = f"{recipe} on {rows[0]['backend']}"
+    header = f"{title:<42}{'error':>10}{'rate':>10}"
+    yield f"{header}{'slowest rank':>22}" if several_ranks else header
+    for row in rows:
+        error = "defines" if row["error"] is None else f"{row['error']:.1e}"
+        line = f"  {row['name']:<40}{error:>10}{row['rate']:>10.4g} {row['unit']:<8}"
+        yield f"{line}{row['slowest_rank']:>13}" if several_ranks else line.rstrip()

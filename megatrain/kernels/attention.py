@@ -1,4 +1,8 @@
-"""Causal attention through torch's fused kernels, with unequal head sizes and optional document masking."""
+"""Causal attention, with unequal head sizes for keys and values and optional document masking.
+
+This module picks the kernel. A GPU runs cuDNN or flash attention through `scaled_dot_product_attention`, or with a
+document mask FlexAttention (`masked_attention.py`). A CPU runs `blocked_attention.py`. None holds an S × S matrix.
+"""
 
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -19,7 +23,7 @@ WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 
 
 def document_mask(documents: Tensor) -> DocumentMask:
-    """What keeps `attention` inside each document, from ids [B, S] that never fall. One serves every layer."""
+    """The mask that keeps `attention` inside each document, from ids [B, S] that never fall. All layers share it."""
     if documents.is_cpu:
         return documents
     from megatrain.kernels.masked_attention import block_mask  # it imports the compiler, which takes seconds
@@ -28,19 +32,21 @@ def document_mask(documents: Tensor) -> DocumentMask:
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: "DocumentMask | None" = None) -> Tensor:
-    """q, k [B, H, S, dq] and v [B, H, S, dv] give [B, H, S, dv]."""
+    """softmax(scale · q kᵀ) v over the earlier tokens: q, k [B, H, S, dq] and v [B, H, S, dv] give [B, H, S, dv]."""
     if q.numel() == 0:
         return v.clone()
     if q.is_cpu:
         assert mask is None or isinstance(mask, Tensor)
         return blocked_attention(q, k, v, scale, mask)
-    size, (q, k, v) = v.shape[-1], pad_heads(q, k, v, mask is not None)
+    size = v.shape[-1]
+    q, k, v = pad_heads(q, k, v, mask is not None)
     if mask is not None:
         from megatrain.kernels.masked_attention import masked_attention
 
         assert not isinstance(mask, Tensor), "on a GPU, pass the ids through document_mask"
         return masked_attention(q, k, v, scale, mask)[..., :size]
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION] * _suits_cudnn(q) + WITHOUT_CUDNN, set_priority=True):
+    backends = [SDPBackend.CUDNN_ATTENTION, *WITHOUT_CUDNN] if _suits_cudnn(q) else WITHOUT_CUDNN
+    with sdpa_kernel(backends, set_priority=True):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)[..., :size]
 
 

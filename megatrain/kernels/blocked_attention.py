@@ -18,11 +18,13 @@ SCORES_AT_ONCE = 1 << 18  # so that they stay in the cache
 
 
 def blocked_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Tensor | None) -> Tensor:
+    """`attention` on a CPU, computed in FP32. `documents` [B, S] has each token's document, if they are masked."""
     run = _attention_op if torch.is_grad_enabled() or is_traced(q) else _attention
     return run(q, k, v, scale, documents)
 
 
 def _head_sets(q: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Slices of (sequences, heads) whose scores for one block of queries fit in the cache together."""
     batch, heads, length, _ = q.shape
     fit = max(1, SCORES_AT_ONCE // (QUERIES * length))
     rows = max(1, fit // heads)
@@ -31,6 +33,7 @@ def _head_sets(q: Tensor) -> Iterator[tuple[slice, slice]]:
 
 
 def _widen(x: Tensor) -> Tensor:
+    """An FP32 copy of x [B, H, S, d], as [B * H, S, d]."""
     return x.to(torch.float32, copy=True, memory_format=torch.contiguous_format).flatten(0, 1)
 
 
@@ -48,16 +51,17 @@ def _probabilities(q: Tensor, k: Tensor, documents: Tensor | None) -> Iterator[t
         yield rows, keys, scores.softmax(2)
 
 
-def _like(x: Tensor) -> Tensor:
-    """Stored as [B, S, H, d], which the projections on either side read without a copy."""
+def _empty_heads(x: Tensor) -> Tensor:
+    """Shaped like x [B, H, S, d] but stored as [B, S, H, d], which the projections read without a copy."""
     batch, heads, length, size = x.shape
     return x.new_empty(batch, length, heads, size).transpose(1, 2)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Tensor | None) -> Tensor:
-    out = _like(v)
+    out = _empty_heads(v)
     for at in _head_sets(q):
-        values, ids, part = _widen(v[at]), None if documents is None else documents[at[0]], out[at]
+        values, part = _widen(v[at]), out[at]
+        ids = None if documents is None else documents[at[0]]
         for rows, keys, p in _probabilities(_widen(q[at]).mul_(scale), _widen(k[at]), ids):
             part[:, :, rows] = (p @ values[:, keys]).unflatten(0, part.shape[:2])
     return out
@@ -66,7 +70,8 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Tensor 
 def _gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, documents: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    results = _like(q), _like(k), _like(v)
+    """The gradients of q, k and v. As in flash attention, the probabilities are recomputed."""
+    results = _empty_heads(q), _empty_heads(k), _empty_heads(v)
     for at in _head_sets(q):
         g, queries, all_keys, values = (_widen(x[at]) for x in (grad, q, k, v))
         mean = _widen(out[at]).mul_(g).sum(2, keepdim=True)  # of the probabilities' gradients, under the softmax
@@ -93,7 +98,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _register(name: str, function: Any, fake: Any) -> Any:
-    """As one operation, like a GPU's fused kernel: it saves only its inputs and output, and a graph is small.
+    """Makes `function` one operation, like a GPU's fused kernel, which saves little and keeps a graph small.
 
     `custom_op` would spend a second importing the compiler at its first call.
     """
@@ -103,6 +108,8 @@ def _register(name: str, function: Any, fake: Any) -> Any:
     return getattr(torch.ops.megatrain, name).default
 
 
-_attention_op = _register("attention", _attention, lambda q, k, v, *_: _like(v))
-_gradients_op = _register("attention_backward", _gradients, lambda grad, q, k, v, *_: (_like(q), _like(k), _like(v)))
+_attention_op = _register("attention", _attention, lambda q, k, v, *_: _empty_heads(v))
+_gradients_op = _register(
+    "attention_backward", _gradients, lambda grad, q, k, v, *_: (_empty_heads(q), _empty_heads(k), _empty_heads(v))
+)
 torch.library.register_autograd(_attention_op, _backward, setup_context=_save)

@@ -11,6 +11,7 @@ result.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -110,7 +111,12 @@ class TorchKernels:
         """Row tiles of RMSNorm(x) for x [M, K], computed in FP32 and rounded to x's dtype; and 1 / RMS, [M, 1]."""
         is_fp32 = x.dtype == torch.float32
         wide = x if is_fp32 else x.float()
-        rstd = torch.linalg.vector_norm(wide, 2, 1, True).square_().div_(x.shape[1]).add_(eps).rsqrt_()
+        sum_of_squares = torch.linalg.vector_norm(wide, 2, 1, True).square_()
+        if x.is_cpu and not is_traced(x):  # the same two roundings, in one call that converts no Python number
+            floor, width = _norm_constants(eps, x.shape[1], wide.dtype)
+            rstd = floor.addcdiv(sum_of_squares, width).rsqrt_()
+        else:
+            rstd = sum_of_squares.div_(x.shape[1]).add_(eps).rsqrt_()
         y = x.mul(rstd).mul_(gain) if is_fp32 else wide.mul_(rstd).mul_(gain).to(x.dtype)
         format = self.recipe.activations
         return self._round(y, format) if self.quantized else QuantizedTensor(y, None, format), rstd
@@ -309,6 +315,11 @@ class TorchKernels:
     ) -> tuple[QuantizedTensor | None, QuantizedTensor | None]:
         x = x.float()
         return self._round(x, format) if rows else None, self._round(x, format, by_columns=True) if columns else None
+
+
+@cache
+def _norm_constants(eps: float, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return torch.tensor(eps, dtype=dtype, device="cpu"), torch.tensor(width, dtype=dtype, device="cpu")
 
 
 def _with_data(x: QuantizedTensor, data: Tensor) -> QuantizedTensor:

@@ -2,7 +2,9 @@
 
     S ← diag(e^g)·S;   S ← S + β·k·(v − Sᵀk)ᵀ;   o = Sᵀq
 
-q, k, v and g are [B, S, H, D], β is [B, S, H], and the state is [B, H, D, D]. All but fla's kernel work in FP32.
+q, k, v and the log-decay g are [B, S, H, D], β is [B, S, H], and the state is [B, H, D, D]. `recurrent` is the rule as
+written, and serves decoding. `chunked` gives the same in GEMMs. Training calls `delta_rule`, which takes fla-core's
+fused kernel where that passes a check, and otherwise `chunked`. All but fla's kernel work in FP32.
 """
 
 import sys
@@ -33,8 +35,9 @@ def recurrent(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: T
 
 
 def chunked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The same in matrix products, a chunk at a time. Gives the output and the last state."""
-    length, dtype, size = q.shape[1], v.dtype, min(CHUNK, 1 << (q.shape[1] - 1).bit_length())
+    """The same in GEMMs, a chunk at a time. Gives the output and the last state."""
+    length, dtype = q.shape[1], v.dtype
+    size = min(CHUNK, 1 << (length - 1).bit_length())  # a power of two
     # Padding has β = 0 and g = 0, so it leaves the state alone. Each becomes [B, H, chunks, size, ·].
     q, k, v, g, beta = (
         F.pad(x.float().transpose(1, 2), (0, 0, 0, -length % size)).unflatten(2, (-1, size))
@@ -53,7 +56,10 @@ def chunked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Ten
 
 
 def _within_chunks(q: Tensor, k: Tensor, decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Decayed q·k and k·k between a chunk's tokens; q and k decayed from its start; k to its end; its whole decay.
+    """The terms that do not depend on the state, from q, k and each token's decay, all [B, H, chunks, size, D].
+
+    They are: the decayed q·k and k·k between a chunk's tokens, stacked; q and k decayed from the chunk's start,
+    stacked; k decayed to its end; and the decay over the whole chunk.
 
     Runs of tokens are merged in pairs. Across a pair, the decay is that to the boundary times that from it, so only
     factors up to 1 are ever multiplied, and nothing overflows however fast a channel forgets.
@@ -76,8 +82,9 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tens
     # Its steps hold many times the memory of its inputs, so backward recomputes them, a segment at a time.
     recomputed = partial(checkpoint, chunked, use_reentrant=False, preserve_rng_state=False)
     run: Any = recomputed if torch.is_grad_enabled() else chunked
+    segment_length = CHUNK * (4 if q.is_cpu else 64)
     state, outputs = _empty_state(q), []
-    for segment in zip(*(x.split(CHUNK * (4 if x.is_cpu else 64), 1) for x in (q, k, v, g, beta)), strict=True):
+    for segment in zip(*(x.split(segment_length, 1) for x in (q, k, v, g, beta)), strict=True):
         out, state = run(*segment, state)
         outputs.append(out)
     return torch.cat(outputs, 1)

@@ -23,7 +23,7 @@ BACKWARD_TILES = ((64, 32, 3, 8), (32, 32, 2, 8), (16, 16, 2, 4), (16, 16, 1, 4)
 
 
 def block_mask(documents: Tensor) -> BlockMask:
-    """For ids [B, S] that never fall along a sequence, so that a block's first and last id say what it holds."""
+    """The mask for document ids [B, S]. They never fall, so a block's first and last id say what it holds."""
     length = documents.shape[1]
     # The kernels test whole blocks, so the last id is repeated to the end of its block.
     ids = documents[:, torch.arange(length + -length % BLOCK, device=documents.device).clamp(max=length - 1)]
@@ -44,6 +44,7 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: BlockMask) -> Tensor:
+    """`attention` under a mask from `block_mask`."""
     run: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
     options = _kernel_options(q.device.index, q.dtype.itemsize, q.shape[-1], v.shape[-1])
     return run(q, k, v, block_mask=mask, scale=scale, kernel_options=dict(options))

@@ -1,4 +1,4 @@
-"""Adding into chosen rows, the same way on every run."""
+"""Adds rows into a table at given indices, in the same order on every run, as an embedding's gradient needs."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Every private API of torch that the kernels and the model use."""
+"""Every private API of torch that the kernels and the model use, so that an upgrade has one file to check."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -18,7 +18,10 @@ def is_traced(x: Tensor) -> bool:
 
 
 def allocate(module: nn.Module, device: torch.device, recurse: bool = True) -> None:
-    """`to_empty`, which for a plain meta tensor would spend a third of a second importing sympy."""
+    """Gives a module's tensors unwritten memory on `device`.
+
+    It is `to_empty`, which for a plain meta tensor would spend a third of a second importing sympy.
+    """
 
     def empty(x: Tensor) -> Tensor:
         plain = type(x) in (Tensor, nn.Parameter)
@@ -28,7 +31,7 @@ def allocate(module: nn.Module, device: torch.device, recurse: bool = True) -> N
 
 
 def version(x: Tensor) -> int:
-    """Grows with each edit in place."""
+    """A counter that grows with each in-place edit of x."""
     return 0 if x.is_inference() else x._version
 
 

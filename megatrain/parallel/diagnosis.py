@@ -1,4 +1,8 @@
-"""What `megatrain doctor` finds out: whether each back end is right, how fast it is, and how fast the ranks talk."""
+"""What `megatrain doctor` finds out: whether each back end is right, how fast it is, and how fast the ranks talk.
+
+For each recipe it runs the self-check of every back end that a run could take, and times the kernels' cases on the
+best one that passed. Then it times a memory copy and the collectives. docs/doctor.md describes the report's keys.
+"""
 
 import math
 import platform
@@ -30,7 +34,7 @@ ON_CPU = Shapes(256, 256, 128, 4, 2, ((256, 128),), (128,), (128, 48, 32))
 
 
 def diagnose(world: World, config: Config | None) -> dict[str, Any]:
-    """Of all ranks: each figure is the slowest rank's, and each error the largest. The same on every rank."""
+    """The report, which is the same on every rank: each rate is the slowest rank's, and each error the largest."""
     device, gpu = world.device, world.device.type == "cuda"
     shapes = ON_GPU if gpu else ON_CPU
     if config:
@@ -40,12 +44,11 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
         turn_off_tf32()
     for recipe in DIAGNOSED:
         for name, checks in _backends(recipe, shapes, device, config.precision if config else PrecisionConfig()):
-            if obstacle := next(filter(None, world.gather(checks if isinstance(checks, str) else None)), None):
+            obstacles = world.gather(checks if isinstance(checks, str) else None)
+            if obstacle := next(filter(None, obstacles), None):
                 left_out[f"{name}, {recipe}"] = obstacle
                 continue
-            problems = world.gather(first_problem(checks))
-            found = [f"rank {rank}: " * (world.size > 1) + problem for rank, problem in enumerate(problems) if problem]
-            backends[f"{name}, {recipe}"] = found[0] if found else None
+            backends[f"{name}, {recipe}"] = _first_of_any_rank(world.gather(first_problem(checks)))
         backend = "triton" if backends.get(f"triton, {recipe}", "untried") is None else "torch"
         precision = Precision(PrecisionConfig.model_validate({"recipe": recipe, "backend": backend}), device)
         kernels[recipe] = [_slowest(world.gather(row)) for row in _kernel_rows(precision, shapes)]
@@ -65,8 +68,15 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
     }
 
 
+def _first_of_any_rank(problems: list[str | None]) -> str | None:
+    for rank, problem in enumerate(problems):
+        if problem:
+            return f"rank {rank}: {problem}" if len(problems) > 1 else problem
+    return None
+
+
 def _backends(recipe: str, shapes: Shapes, device: torch.device, asked: PrecisionConfig) -> Iterator[tuple[str, Any]]:
-    """Those that `auto` would consider, and the one that the config names: its checks, or why it cannot run here."""
+    """Each back end that `auto` would consider or the config names, with its checks or why it cannot run here."""
     plain, triton = (asked.replace(recipe=recipe, backend=name) for name in ("torch", "triton"))
     formats = plain.formats
     named = asked.backend if formats == asked.formats else None
@@ -84,13 +94,15 @@ def _backends(recipe: str, shapes: Shapes, device: torch.device, asked: Precisio
 
 
 def _kernel_rows(precision: Precision, shapes: Shapes) -> Iterator[dict[str, Any]]:
-    defines = precision.config.backend == "torch"
+    """This rank's rate and error for each operation."""
+    is_definition = precision.config.backend == "torch"
     for case in shapes.cases(precision, ragged=False):
-        rate = (case.flops / 1e12 or case.bytes / 1e9) / best_seconds(case.run, precision.device)
+        work = case.flops / 1e12 if case.flops else case.bytes / 1e9
+        rate = work / best_seconds(case.run, precision.device)
         yield {
             "name": case.name,
             "backend": precision.config.backend,
-            "error": None if defines else case.error(),
+            "error": None if is_definition else case.error(),
             "rate": rate,
             "unit": "TFLOP/s" if case.flops else "GB/s",
         }
@@ -103,13 +115,13 @@ def _slowest(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _gemm_rate(rows: list[dict[str, Any]]) -> float:
-    """Over the GEMMs of a step, dense and routed, forward and backward, in equal parts."""
+    """The harmonic mean over the GEMMs of a step, dense and routed, forward and backward."""
     rates = [row["rate"] for row in rows if row["unit"] == "TFLOP/s" and "accumulated" not in row["name"]]
     return len(rates) / sum(1 / rate for rate in rates)
 
 
 def best_seconds(call: Callable[[], Any], device: torch.device) -> float:
-    """The best of three rounds. A short call to a GPU is repeated, so that the GPU does not wait for the host."""
+    """A call's best time in three rounds. A short one is repeated, so that a GPU does not wait for the host."""
     best = math.inf
     for _ in range(3):
         calls = 10 if device.type == "cuda" and best < 0.005 else 1
@@ -161,7 +173,7 @@ def _version(package: str) -> str | None:
 
 
 def _versions(world: World) -> dict[str, str]:
-    """Where ranks differ, all the versions that they have."""
+    """Each package's version, or where the ranks differ, all the versions that they have."""
     own = {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES}
     if world.device.type == "cuda":
         own |= {"cuda": torch.version.cuda, "nccl": ".".join(map(str, torch.cuda.nccl.version()))}

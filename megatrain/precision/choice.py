@@ -28,19 +28,19 @@ TOKENS_CHECKED_FOR_INFERENCE = 160  # more than one tile, and a partial one
 
 
 def accelerates(device: torch.device) -> bool:
-    """Whether `auto` looks beyond the definition."""
+    """Whether `auto` looks beyond the torch definitions on this device."""
     return device.type == "cuda"
 
 
 def turn_off_tf32() -> None:
-    """NVIDIA's containers turn it on, and FP32 products such as the router's would then keep only 10 bits."""
+    """Keeps FP32 GEMMs, such as the router's, in FP32. NVIDIA's containers turn on TF32, which has only 10 bits."""
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # Inductor's advice to turn it on
 
 
 def checked_precision(config: Config, micro_batch_size: int, device: torch.device, gather: Gather) -> Precision:
-    """For a training run. All ranks call this together."""
+    """The `Precision` of a training run, on the chosen back end. All ranks call this together."""
     if not _needs_checks(config.precision, device):
         return Precision(config.precision, device)
     choice = _Choice(config.precision, Shapes.of(config, micro_batch_size, device), device, gather)
@@ -74,6 +74,8 @@ def _needs_checks(settings: PrecisionConfig, device: torch.device) -> bool:
 
 
 class _Choice:
+    """Tries the back ends on all ranks together, and collects a note for each one that it passes over."""
+
     def __init__(self, asked: PrecisionConfig, shapes: Shapes, device: torch.device, gather: Gather) -> None:
         self.asked, self.shapes, self.device, self.gather = asked, shapes, device, gather
         self.notes: list[str] = []
@@ -112,7 +114,8 @@ class _Choice:
             return None
         layers = [("linear", *sizes) for sizes in shapes.linears]
         layers += [("MLP", shapes.hidden, width) for width in shapes.mlp_widths]
-        layers += [("experts", shapes.hidden, shapes.expert_width)] * named
+        if named:
+            layers.append(("experts", shapes.hidden, shapes.expert_width))
         left_out = [f"{name} {a} → {b}" for name, a, b in layers if not transformer_engine.fits(a, b)]
         if len(left_out) == len(layers):
             if named:
@@ -125,17 +128,19 @@ class _Choice:
         build = partial(transformer_engine.TransformerEnginePrecision, kernels, self.device, named, keeps_weights)
         if not self._passes("transformer_engine", lambda: layer_checks(build(), shapes), named):
             return None
-        self.notes += [f"our kernels run {', '.join(left_out)}: not in multiples of 128"] if left_out else []
+        if left_out:
+            self.notes.append(f"our kernels run {', '.join(left_out)}: not in multiples of 128")
         return build()
 
     def _on_any_rank(self, obstacle: str | None) -> str | None:
         return next(filter(None, self.gather(obstacle)), None)
 
     def _passes(self, backend: str, checks: Callable[[], Iterator[Check]], needed: bool) -> bool:
+        """Whether every rank passes the checks. If not, and the back end is `needed`, the command stops."""
         problems = self.gather(first_problem(checks))
         if not (ranks := [rank for rank, problem in enumerate(problems) if problem]):
             return True
-        where = f" on {len(ranks)} of {len(problems)} ranks, first on rank {ranks[0]}" * (len(problems) > 1)
+        where = f" on {len(ranks)} of {len(problems)} ranks, first on rank {ranks[0]}" if len(problems) > 1 else ""
         message = f"{backend} failed its self-check{where}: {problems[ranks[0]]}"
         if needed:
             raise UserError(f"{message}; {'try megatrain doctor' if backend == 'torch' else TRY_AUTO}")

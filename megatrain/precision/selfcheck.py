@@ -1,4 +1,8 @@
-"""The self-check: compares a back end with the plain torch definition, on this hardware and a model's shapes."""
+"""The self-check: compares a back end with the plain torch definitions, on this hardware and at a model's shapes.
+
+There are three sets of checks. `torch_checks` tests what every back end leaves to torch, against textbook formulas.
+`layer_checks` trains each shape of layer briefly on both sides. `kernel_checks` adds each kernel by itself.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,63 +20,82 @@ from megatrain.kernels.torch_private import is_traced
 from megatrain.precision.head import head_loss
 from megatrain.precision.layers import Linear, RMSNorm, routed_experts, swiglu_mlp
 from megatrain.precision.state import Precision
+from megatrain.spec.model import model_spec
+from megatrain.spec.parameters import ComputeFormat, Cut
 
-MOST_EXPERTS, MOST_TOKENS, MOST_TOKENS_INTERPRETED, LONGEST_SEQUENCE = 8, 4096, 150, 1024
+# More experts or tokens than these would only repeat the same work.
+MOST_EXPERTS = 8
+MOST_TOKENS = 4096
+MOST_TOKENS_INTERPRETED = 150
+LONGEST_SEQUENCE = 1024
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """What one rank computes with. Counts that only repeat the same work are capped."""
+    """The sizes that one rank computes with."""
 
     tokens: int
     hidden: int
     expert_width: int
     experts: int
     top_k: int
-    linears: tuple[tuple[int, int], ...]  # (in, out)
-    mlp_widths: tuple[int, ...]
+    linears: tuple[tuple[int, int], ...]  # (in, out) of each linear layer that is not part of an MLP
+    mlp_widths: tuple[int, ...]  # of each dense SwiGLU MLP, shared experts included
     attention: tuple[int, int, int]  # length, and a head's size for queries and for values
     masks_documents: bool = False
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
-        """Of a training run."""
+        """Those of a training run."""
         data, parallel = config.data, config.parallel
         shapes = cls.of_model(config.model, device, micro_batch_size, data.seq_len, parallel.tp, parallel.ep)
         return replace(shapes, masks_documents=data.mask_documents)
 
     @classmethod
     def of_model(
-        cls, m: ModelConfig, device: torch.device, sequences: int, seq_len: int, tp: int = 1, ep: int = 1
+        cls, model: ModelConfig, device: torch.device, sequences: int, seq_len: int, tp: int = 1, ep: int = 1
     ) -> "Shapes":
-        d = m.hidden_size
-        heads, q_rank = m.num_attention_heads // tp, m.q_lora_rank or 0
-        linears = [
-            (d, q_rank + m.kv_lora_rank + m.qk_rope_head_dim),
-            (q_rank or d, heads * m.qk_head_dim),
-            (m.kv_lora_rank, heads * (m.qk_nope_head_dim + m.v_head_dim)),
-            (heads * m.v_head_dim, d),
-            *([(2 * d, d)] if m.num_nextn_predict_layers else []),
-        ]
-        widths = m.intermediate_size // tp * bool(m.first_k_dense_replace), m.n_shared_experts * m.moe_intermediate_size
+        """Those of a model in a layout. Its linear layers and MLPs are read off the parameter specs."""
+        linears, mlp_widths = _dense_layers(model, tp)
         most_tokens = MOST_TOKENS if device.type == "cuda" else MOST_TOKENS_INTERPRETED
         return cls(
-            min(sequences * seq_len, most_tokens),
-            d,
-            m.moe_intermediate_size,
-            min(m.n_routed_experts // ep, MOST_EXPERTS),
-            m.num_experts_per_tok,
-            tuple(dict.fromkeys(linears)),
-            tuple(filter(None, dict.fromkeys(widths))),
-            (min(seq_len, LONGEST_SEQUENCE), m.qk_head_dim, m.v_head_dim),
+            tokens=min(sequences * seq_len, most_tokens),
+            hidden=model.hidden_size,
+            expert_width=model.moe_intermediate_size,
+            experts=min(model.n_routed_experts // ep, MOST_EXPERTS),
+            top_k=model.num_experts_per_tok,
+            linears=tuple(dict.fromkeys(linears)),
+            mlp_widths=tuple(dict.fromkeys(mlp_widths)),
+            attention=(min(seq_len, LONGEST_SEQUENCE), model.qk_head_dim, model.v_head_dim),
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
+        """Each kernel's case, at the experts' shape."""
         sizes = self.tokens, self.hidden, self.expert_width, self.experts, self.top_k
         return cases(precision.kernels, precision.device, *sizes, ragged)
 
 
+def _dense_layers(model: ModelConfig, tp: int) -> tuple[list[tuple[int, int]], list[int]]:
+    """A rank's part of each quantised weight but the experts': the linear layers' (in, out), and the MLPs' widths."""
+    sizes = {}
+    for name, weight in model_spec(model).parameters.items():
+        if weight.compute is ComputeFormat.QUANTISED and not weight.experts:
+            inputs = weight.columns // tp if weight.cut is Cut.ROW_PARALLEL else weight.columns
+            outputs = weight.rows // tp if weight.cut is Cut.COLUMN_PARALLEL else weight.rows
+            sizes[name] = inputs, outputs
+    mlp_widths = []
+    for gate_up in [name for name in sizes if name.endswith(".gate_up_proj.weight")]:
+        down = gate_up.replace(".gate_up_proj.", ".down_proj.")
+        inputs, outputs = sizes[gate_up]
+        if inputs == model.hidden_size and sizes.get(down) == (outputs // 2, inputs):
+            mlp_widths.append(outputs // 2)
+            del sizes[gate_up], sizes[down]
+    return list(sizes.values()), mlp_widths
+
+
 class Check(NamedTuple):
+    """One comparison: its relative error, and the largest that rounding explains."""
+
     name: str
     error: float
     tolerance: float
@@ -83,19 +106,23 @@ class Check(NamedTuple):
 
 
 def has_values(device: torch.device) -> bool:
-    """Not on the meta device, nor in a dry run on fake tensors."""
+    """Whether tensors here can be compared: not on the meta device, nor in a dry run on fake tensors."""
     return not is_traced(torch.empty(0, device=device))
 
 
 def first_problem(checks: Callable[[], Iterator[Check]]) -> str | None:
+    """Runs the checks until one fails or raises, and says what happened. None if all pass."""
     try:
         failed = next((check for check in checks() if not check.passed), None)
     except Exception as error:  # a missing library, a compiler's error, an unsupported GPU: all disqualify it
         return f"{type(error).__name__}: {error}".strip()
-    return failed and f"{failed.name} is off by {failed.error:.2g}, where at most {failed.tolerance:.2g} is expected"
+    if failed is None:
+        return None
+    return f"{failed.name} is off by {failed.error:.2g}, where at most {failed.tolerance:.2g} is expected"
 
 
 def kernel_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
+    """Each kernel against its definition, then the head's loss, then whole layers."""
     for case in shapes.cases(precision):
         yield Check(case.name, case.error(), case.tolerance)
     yield _head_check(precision, shapes)
@@ -103,8 +130,10 @@ def kernel_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
 
 
 def layer_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
-    """Whole layers. In an FP8 MLP each rounding that tips moves the next; a misplaced scale gives errors near 1."""
-    d, tight = shapes.hidden, 1e-4 if precision.dtype == torch.float32 else 2e-2
+    """Whole layers, forward and backward, against the same on the torch back end."""
+    d = shapes.hidden
+    tight = 1e-4 if precision.dtype == torch.float32 else 2e-2
+    # In a quantised MLP each rounding that tips moves the next. A misplaced scale still shows, with errors near 1.
     loose = 8e-2 if precision.recipe.quantized else tight
     definition = Precision(precision.config.replace(backend="torch"), precision.device)
 
@@ -121,20 +150,23 @@ def layer_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
 
 
 def _train_briefly(precision: Precision, shapes: Shapes, sizes: list[tuple[int, int]], experts: int) -> list[Tensor]:
-    """Results and gradients of what a run does: a validation, a change of weights, and two micro-batches."""
+    """The results and gradients of what a run does: a validation, a change of weights, and two micro-batches.
+
+    `sizes` has the (in, out) of one linear layer or of an MLP's two. With `experts`, the MLP is routed.
+    """
     random, tokens = _random(precision.device), shapes.tokens
     with precision.device:
         layers = [Linear(*size, precision, experts or None) for size in sizes]
         norm = RMSNorm(sizes[0][0], 1e-6, precision)
     x = random(tokens, sizes[0][0]).to(precision.dtype).requires_grad_()
-    weights = random(tokens, shapes.top_k).sigmoid().requires_grad_()
+    routing_weights = random(tokens, shapes.top_k).sigmoid().requires_grad_()
     # The first expert gets no token, and some slots belong to another rank.
-    ids = (random(tokens, shapes.top_k).sigmoid() * (experts + 1)).long().clamp_max(experts - 1)
-    ids = ids.where((ids > 0) | (experts == 1), -1)
+    expert_ids = (random(tokens, shapes.top_k).sigmoid() * (experts + 1)).long().clamp_max(experts - 1)
+    expert_ids = expert_ids.where((expert_ids > 0) | (experts == 1), -1)
 
     def forward() -> Tensor:
         if experts:
-            return routed_experts(x, ids, weights, layers[0], layers[1])
+            return routed_experts(x, expert_ids, routing_weights, layers[0], layers[1])
         return swiglu_mlp(x, layers[0], layers[1], norm) if len(layers) > 1 else layers[0](x, norm)
 
     def set_weights() -> None:
@@ -151,15 +183,18 @@ def _train_briefly(precision: Precision, shapes: Shapes, sizes: list[tuple[int, 
         for _ in range(2):
             y = forward()
             y.backward(random(*y.shape).to(y.dtype))
-    leaves = [x, weights if experts else norm.weight, *(layer.weight for layer in layers)]
+    leaves = [x, routing_weights if experts else norm.weight, *(layer.weight for layer in layers)]
     return [*results, y.detach(), *(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves)]
 
 
 def torch_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
     """What every back end leaves to torch's own fused kernels, against the textbook formulas in FP64."""
-    random, (length, qk_size, v_size) = _random(precision.device), shapes.attention
+    random = _random(precision.device)
+    length, qk_size, v_size = shapes.attention
     inputs = [random(2, 2, length, size).to(precision.dtype) for size in (qk_size, qk_size, v_size)]
-    documents = (random(2, length) > 2).cumsum(1) * shapes.masks_documents
+    documents = (random(2, length) > 2).cumsum(1)
+    if not shapes.masks_documents:
+        documents = torch.zeros_like(documents)
     unseen = ~(documents[:, None, :, None] == documents[:, None, None]).tril()
 
     def textbook(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -168,7 +203,8 @@ def torch_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
     mask = document_mask(documents) if shapes.masks_documents else None
     fused = partial(attention, scale=1 / math.sqrt(qk_size), mask=mask)
     grad = random(*inputs[2].shape).to(precision.dtype)
-    found, expected = _with_gradients(fused, inputs, grad), _with_gradients(textbook, map(Tensor.double, inputs), grad)
+    found = _with_gradients(fused, inputs, grad)
+    expected = _with_gradients(textbook, map(Tensor.double, inputs), grad)
     yield Check("attention", _distance(found, expected), _tolerance_of_dtype(precision.dtype))
     yield _head_check(precision, shapes)
 
@@ -209,6 +245,6 @@ def _with_gradients(function: Callable[..., Tensor], inputs: Any, grad: Tensor) 
 
 
 def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
-    """The largest relative one, or NaN. The floor spares results that are zero but for rounding."""
+    """The largest relative distance in any pair, or NaN. The floor spares results that are zero but for rounding."""
     pairs = ((a.float(), b.float()) for a, b in zip(found, expected, strict=True))
     return float(torch.stack([(a - b).norm() / b.norm().clamp_min(1.0) for a, b in pairs]).max())

@@ -1,7 +1,8 @@
-"""FP8 layers on Transformer Engine's `Linear` and `GroupedLinear`. This is the one module that calls it.
+"""Runs FP8 layers on Transformer Engine's `Linear` and `GroupedLinear`. This is the one module that calls it.
 
-Its modules own no weight and no gradient here. They are lent our FP32 masters for the length of a call, and the
-buffer of the FP32 gradient for the length of its GEMM, so sharding and checkpoints never see them.
+Each of our layers gets a *twin*, a module of Transformer Engine that owns no weight and no gradient. The twin is lent
+our FP32 master for the length of a call, and the FP32 gradient's buffer for the length of its wgrad, so sharding and
+checkpoints never see it. Norms, SwiGLU and the permutation of tokens stay on our kernels.
 """
 
 from collections import deque
@@ -43,7 +44,10 @@ def obstacle(device: torch.device) -> str | None:
 
 
 class TransformerEnginePrecision(Precision):
-    """Dense layers, and with `experts` those too. Unless it `keeps_weights`, no FP8 weight outlives its GEMM."""
+    """A `Precision` whose dense layers run on Transformer Engine, and with `experts` the routed ones too.
+
+    Unless it `keeps_weights`, no FP8 weight outlives its GEMM, as ZeRO 3 needs.
+    """
 
     def __init__(self, config: PrecisionConfig, device: torch.device, experts: bool, keeps_weights: bool) -> None:
         super().__init__(config, device)
@@ -54,7 +58,7 @@ class TransformerEnginePrecision(Precision):
         self.te_recipe = recipes.Float8BlockScaling(use_f32_scales=not config.power_of_two_scales)
         self.layers, self.keeps_weights = _Layers(experts), keeps_weights
         self.twins: dict[LinearLayer, _Twin] = {}
-        self.notes.append(f"Transformer Engine runs the dense layers{' and the experts' * experts}")
+        self.notes.append("Transformer Engine runs the dense layers" + (" and the experts" if experts else ""))
 
     def invalidate(self) -> None:
         super().invalidate()
@@ -63,10 +67,11 @@ class TransformerEnginePrecision(Precision):
 
 
 class _Twin:
-    """The module that runs one of our layers."""
+    """Transformer Engine's module for one of our layers."""
 
     def __init__(self, layer: LinearLayer, precision: TransformerEnginePrecision, grouped: bool) -> None:
-        self.layer, self.precision, self.stale = layer, precision, True
+        self.layer, self.precision = layer, precision
+        self.stale = True  # whether the master has changed since the module cached its FP8 weight
         _, rows, columns = layer.by_expert(layer.weight).shape
         kind = precision.te.GroupedLinear if grouped else precision.te.Linear
         if not precision.keeps_weights:  # a Linear under FSDP2 saves no FP8 weight, and quantises again in backward
@@ -84,24 +89,31 @@ class _Twin:
         )
         names = [f"weight{expert}" for expert in range(layer.experts)] if grouped else ["weight"]
         self.weights = [getattr(self.module, name).requires_grad_(layer.weight.requires_grad) for name in names]
+        # Between calls the module has weights of the right shape that take no memory, and spoil any result.
         self.lent = self.nothing = layer.weight.new_full((), torch.nan).expand(layer.experts, rows, columns)
         for weight in self.weights:
             weight.main_grad = weight.new_empty(0)
         self.overwrites: deque[bool] = deque()  # for each wgrad that waits in the module's queue
 
     def lend(self, weights: Tensor) -> None:
+        """Points the module's parameters at `weights` [E, out, in]."""
         self.lent = weights
         for weight, values in zip(self.weights, weights, strict=True):
             weight.data = values
 
     def __call__(self, x: Tensor, splits: list[int] | None) -> Tensor:
+        """The forward GEMM of x [T, in]. For experts, `splits` has the rows of each."""
         layer, precision, tokens = self.layer, self.precision, len(x)
         self.count_underflow(x)
-        if padding := -tokens % TILE if tokens else TILE:  # rows of zeros change no scale and no gradient
-            x, splits = F.pad(x, (0, 0, 0, padding)), splits and [*splits[:-1], splits[-1] + padding]
+        padding = -tokens % TILE if tokens else TILE
+        if padding:  # rows of zeros change no scale and no gradient
+            x = F.pad(x, (0, 0, 0, padding))
+            if splits:
+                splits = [*splits[:-1], splits[-1] + padding]
         # A "first micro-batch" renews the cached FP8 weight, and its gradient overwrites. None turns the cache off.
-        first, self.stale = self.stale if precision.keeps_weights else None, False
-        x = _HandOver.apply(x, layer.weight, self, bool(first))
+        first = self.stale if precision.keeps_weights else None
+        self.stale = False
+        x = _DeliverGradient.apply(x, layer.weight, self, bool(first))
         if splits and not precision.keeps_weights:  # GroupedLinear always saves its FP8 weights for backward
             y = checkpoint(self.forward, x, splits, first, use_reentrant=False, preserve_rng_state=False)
         else:
@@ -132,7 +144,12 @@ class _Twin:
     def weight_gradient(self, out: Tensor, accumulate: bool) -> None:
         """Runs the oldest wgrad in the module's queue."""
         overwrites = self.overwrites.popleft()
-        target = torch.zeros_like(out) if overwrites and accumulate else out if accumulate else out.zero_()
+        if not accumulate:
+            target = out.zero_()
+        elif overwrites:  # the module would wipe out the sum so far
+            target = torch.zeros_like(out)
+        else:
+            target = out
         for weight, grad in zip(self.weights, self.layer.by_expert(target), strict=True):
             weight.main_grad.data = grad  # the queue holds this very tensor object
         self.module.backward_dw()
@@ -142,7 +159,7 @@ class _Twin:
             out += target
 
 
-class _HandOver(torch.autograd.Function):
+class _DeliverGradient(torch.autograd.Function):
     """Stands before the module, so its backward follows the module's, which has queued the weight gradient."""
 
     @staticmethod
@@ -161,6 +178,8 @@ class _HandOver(torch.autograd.Function):
 
 
 class _SwiGlu(torch.autograd.Function):
+    """SwiGLU with the routing weights, on our unquantised kernels."""
+
     @staticmethod
     def forward(
         ctx: Any, h: Tensor, routing_weights: Tensor | None, groups: Groups | None, kernels: TorchKernels

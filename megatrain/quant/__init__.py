@@ -1,4 +1,4 @@
-"""Number formats and block scaling."""
+"""Quantisation in plain torch: narrow number formats, block scaling, and the MXFP4 packing of experts' weights."""
 
 from megatrain.quant.blocks import Quantized, quantize
 from megatrain.quant.mxfp4 import pack_mxfp4, unpack_mxfp4

@@ -1,4 +1,7 @@
-"""Block scaling: one FP32 scale for each block of a tensor's last two dimensions."""
+"""Block scaling: one FP32 scale for each block of a tensor's last two dimensions.
+
+`quantize` is the public function for any format and block. Exports use it, and the kernels give the same results.
+"""
 
 from dataclasses import dataclass
 
@@ -28,7 +31,10 @@ def join(blocks: Tensor, shape: torch.Size) -> Tensor:
 
 @dataclass(frozen=True)
 class Quantized:
-    """value = code * scale. E2M1 codes are 0 to 15, one in each byte; the other formats use torch's dtypes."""
+    """The result of `quantize`, where value = code * the scale of its block.
+
+    E2M1 codes are 0 to 15, one in each byte. The other formats use torch's dtypes.
+    """
 
     codes: Tensor
     scale: Tensor
@@ -36,17 +42,20 @@ class Quantized:
     block: tuple[int, int]
 
     def dequantize(self) -> Tensor:
+        """The FP32 values, in the shape of the original tensor."""
         codes, scale = torch.atleast_2d(self.codes, self.scale)
-        out, step = scale.new_empty(codes.shape), _block_rows_at_once(codes, self.block)
-        bands = (x.split(step * self.block[0], -2) for x in (out, codes))
-        for values, part, factors in zip(*bands, scale.split(step, -2), strict=True):
-            blocks = split(decode(part, self.format), self.block)
-            values.copy_(join(blocks.mul_(factors[..., None, :, None]), part.shape))
+        out = scale.new_empty(codes.shape)
+        block_rows = _block_rows_at_once(codes, self.block)
+        rows = block_rows * self.block[0]
+        bands = zip(out.split(rows, -2), codes.split(rows, -2), scale.split(block_rows, -2), strict=True)
+        for band_out, band_codes, band_scale in bands:
+            blocks = split(decode(band_codes, self.format), self.block)
+            band_out.copy_(join(blocks.mul_(band_scale[..., None, :, None]), band_codes.shape))
         return out.view(self.codes.shape)
 
 
 def _block_rows_at_once(x: Tensor, block: tuple[int, int]) -> int:
-    """On a CPU, few enough that every pass over them stays in the cache."""
+    """How many rows of blocks to work on together: all, or on a CPU so few that every pass stays in the cache."""
     rows = ELEMENTS_AT_ONCE * x.shape[-2] // max(1, x.numel()) if x.is_cpu else x.shape[-2] + block[0]
     return max(1, rows // block[0])
 
@@ -68,8 +77,10 @@ def quantize(
     x = torch.as_tensor(x).detach()
     if x.is_complex():
         raise UserError("complex values cannot be quantised; pass torch.view_as_real(x)")
-    matrix, block, codes, scales = torch.atleast_2d(x), (block[0], block[1]), [], []
-    power_of_two = format != "int8" if power_of_two is None else power_of_two
+    if power_of_two is None:
+        power_of_two = format != "int8"
+    matrix, block = torch.atleast_2d(x), (block[0], block[1])
+    codes, scales = [], []
     for band in matrix.split(_block_rows_at_once(matrix, block) * block[0], -2):
         blocks = split(band.float(), block)
         scales.append(scale_for(blocks.abs().amax((-3, -1)), format, power_of_two))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0, "int8": 127.0}
-SMALLEST_SCALE = 2.0**-126
-EXPONENT_BITS = 0x7F800000
+SMALLEST_SCALE = 2.0**-126  # the smallest normal FP32
+EXPONENT_BITS = 0x7F800000  # of an FP32
 
 _FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -18,7 +18,10 @@ ROUND_UP = {
 
 
 def scale_for(amax: Tensor, format: str, power_of_two: bool) -> Tensor:
-    """amax / largest: always positive, and NaN for a block with NaN or infinity, so that neither is clamped away."""
+    """Each block's scale: its amax over the format's largest value, rounded up if `power_of_two`.
+
+    It is always positive. It is NaN for a block with a NaN or an infinity, so that neither is clamped away.
+    """
     amax = amax.clamp_min(LARGEST[format] * SMALLEST_SCALE)
     if power_of_two:
         scale = ((amax.view(torch.int32) + ROUND_UP[format]) & EXPONENT_BITS).view(torch.float32)

@@ -1,8 +1,8 @@
 """MXFP4 for experts' weights: E2M1 codes with a power-of-two scale for each 1 x 32 block, that FP8 holds exactly.
 
-FP8 stores code * s / S, where S is the scale of the 128 x 128 block. With S = largest s / 2^6 the largest code, 6,
-becomes 384, and the finest step, 0.5, stays on E4M3's grid as long as s >= largest s / 2^14. Smaller scales are
-raised to that bound before rounding.
+FP8 stores code * s / S, where s is the 1 x 32 block's scale and S that of the 128 x 128 block around it.
+With S = largest s / 2^6 the largest code, 6, becomes 384, and the finest step, 0.5, stays on E4M3's grid as long as
+s >= largest s / 2^14. Smaller scales are raised to that bound before rounding.
 """
 
 import torch
@@ -13,7 +13,8 @@ from megatrain.quant.blocks import join, split
 from megatrain.quant.formats import SMALLEST_SCALE, decode, encode, scale_for
 
 BLOCK = (1, 32)
-HEADROOM, SPAN = 6, 14
+HEADROOM = 6  # log2(largest s / S)
+SPAN = 14  # log2(largest s / smallest s)
 
 
 def scales_for(amax: Tensor) -> tuple[Tensor, Tensor]:

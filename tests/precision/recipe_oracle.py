@@ -7,7 +7,7 @@ from tests.quant.oracle import rounded
 
 
 class Recipe:
-    """The five rules in FP64, on ml_dtypes."""
+    """The FP8 recipe of docs/precision.md in FP64, on ml_dtypes."""
 
     def __init__(self, power_of_two=True):
         self.rows, self.columns, self.blocks = (

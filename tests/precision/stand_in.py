@@ -48,7 +48,7 @@ def _round_weights(weights):
     return torch.stack([_round(weight, BLOCKS) for weight in weights])
 
 
-class _Product(torch.autograd.Function):
+class _Gemm(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, module, splits, first, *weights):
         if first is None or module.requantises:
@@ -95,7 +95,7 @@ class _Module(nn.Module):
         assert torch.is_autocast_enabled(x.device.type), "Data types for parameters must match when outside of autocast"
         assert [Float8BlockScaling()] == RECIPES
         assert len(x) and not any(rows % 128 for rows in splits)
-        return _Product.apply(x, self, splits, first, *self.parameters())
+        return _Gemm.apply(x, self, splits, first, *self.parameters())
 
     def backward_dw(self):
         self.queue.popleft()()

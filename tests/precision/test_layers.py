@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from megatrain.kernels import definitions
+from megatrain.kernels.groups import HostGroups
 from megatrain.precision import RMSNorm, routed_experts, swiglu_mlp
 from tests.precision.layers import Network, activations, new_linear, new_precision
 from tests.precision.recipe_oracle import Recipe
@@ -27,7 +28,7 @@ def test_output_and_every_gradient_match_autograd(recipe, tolerance, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("power_of_two", [True, False])
-def test_a_linear_layer_follows_the_five_rules(backend, power_of_two):
+def test_a_linear_layer_follows_the_fp8_recipe(backend, power_of_two):
     precision = new_precision("fp8", backend, power_of_two_scales=power_of_two)
     layer, x = new_linear(precision, 200, 130), activations(precision, 150, 200)
     grad = activations(precision, 150, 130).detach() * 2.0**-40  # as small as a loss over many tokens makes it
@@ -42,7 +43,7 @@ def test_a_linear_layer_follows_the_five_rules(backend, power_of_two):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("inner", "power_of_two"), [(128, True), (72, False)])
-def test_experts_follow_the_five_rules_with_tiles_and_blocks_of_their_own(backend, inner, power_of_two, monkeypatch):
+def test_experts_follow_the_fp8_recipe_with_tiles_and_blocks_of_their_own(backend, inner, power_of_two, monkeypatch):
     monkeypatch.setattr(definitions, "ELEMENTS_AT_ONCE", 1)
     precision, d, experts = new_precision("fp8", backend, power_of_two_scales=power_of_two), 136, 4
     gate_up, down = (new_linear(precision, *size, experts=experts) for size in [(d, 2 * inner), (inner, d)])
@@ -155,3 +156,16 @@ def test_dequantized_is_the_weight_that_forward_uses(backend):
 def test_a_norm_on_its_own_takes_any_shape():
     norm, x = RMSNorm(6, 0.5), torch.randn(2, 3, 6)
     assert torch.allclose(norm(x), x / (x.square().mean(-1, keepdim=True) + 0.5).sqrt())
+
+
+@pytest.mark.parametrize("recipe", ["fp32", "bf16", "fp8"])
+@pytest.mark.parametrize("tokens", [1, 2, 30])
+def test_the_shortcuts_for_a_few_tokens_change_no_bit(recipe, tokens, monkeypatch):
+    network = Network(new_precision(recipe), experts=6)
+    x = network.inputs(tokens)[0]
+    routing_weights, expert_ids = torch.rand(tokens, 6).topk(4)
+    assert isinstance(network.all_down.kernels.group(expert_ids, 6, 4 * tokens, backward=False), HostGroups)
+    with torch.no_grad():
+        found = network(x, expert_ids, routing_weights)
+        monkeypatch.setattr("megatrain.kernels.definitions.is_traced", lambda x: True)  # which takes no shortcut
+        assert torch.equal(found, network(x, expert_ids, routing_weights))

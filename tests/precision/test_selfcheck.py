@@ -16,7 +16,7 @@ from megatrain.precision.selfcheck import Shapes
 from megatrain.precision.transformer_engine import TransformerEnginePrecision
 from tests.precision import stand_in
 from tests.precision.test_transformer_engine import ALIGNED
-from tests.small import small_config
+from tests.small import FRONTIER, small_config
 
 CPU = torch.device("cpu")
 
@@ -124,7 +124,7 @@ def test_transformer_engine_is_refused_where_it_cannot_run(monkeypatch):
         load_config(["precision.backend=transformer_engine", "precision.recipe=bf16"])
 
 
-@pytest.mark.parametrize("overrides", [[], ["model.q_lora_rank=null", "model.n_shared_experts=0"]])
+@pytest.mark.parametrize("overrides", [[], ["model.q_lora_rank=null", "model.n_shared_experts=0"], FRONTIER.split()])
 def test_the_shapes_are_those_of_the_model(overrides):
     config = small_config(*overrides)
     shapes, model = Shapes.of(config, 1, CPU), Model(config.model, Precision(config.precision, CPU))

@@ -1,4 +1,6 @@
-"""The grouped products, in blockwise FP8 or in plain BF16 or FP32. A dense product is the case of one group.
+"""The grouped GEMMs, in blockwise FP8 or in plain BF16 or FP32. A dense GEMM is the case of one group.
+
+`gemm` is forward and dgrad, `weight_gradient` is wgrad, and `packed_gemm` is forward on MXFP4 weights.
 
 Operands arrive by TMA, or through pointers on older GPUs and for odd shapes. A program makes a 128 x 128 tile of the
 result, or if WIDE two of them: the pair shares one operand's loads, which takes a quarter off the traffic from L2.
@@ -15,7 +17,7 @@ import triton.language as tl
 
 @triton.jit
 def _place(tile, down, across):
-    """Walks bands of 8 tiles down, so that the programs that run together share operands in L2."""
+    """A tile's (row, column). Tiles go down bands of 8, so that the programs that run together share operands in L2."""
     band, within = tile // (8 * across), tile % (8 * across)
     height = tl.minimum(down - band * 8, 8)
     return band * 8 + within % height, within // height
@@ -23,6 +25,7 @@ def _place(tile, down, across):
 
 @triton.jit
 def _pointers(X, row, column, rows, columns, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    """Pointers and mask of a block of the matrix X [rows, columns]."""
     down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
     inside = (row + down < rows) & (column + across < columns)
     return X + (tl.cast(row, tl.int64) * columns + column) + (down * columns + across), inside
@@ -43,7 +46,10 @@ def _step(
     total, a, a_scale, B, B_SCALES, expert, n, k,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    """What a partial block reads of the next expert meets zeros in `a`, or lands beyond the result's edge."""
+    """Adds step k of the sum to the tile in column n.
+
+    What a partial block reads of the next expert meets zeros in `a`, or lands beyond the result's edge.
+    """
     STEP: tl.constexpr = a.shape[1]
     if TRANSPOSED and B_SCALES is None:
         b = _fetch(B, expert * K + k * STEP, n * 128, E * K, N, STEP, 128, TMA)
@@ -75,7 +81,7 @@ def gemm(
 ):  # fmt: skip
     """OUT [M, N] = A [M, K] @ B[expert].T for B [E * N, K]. Each program stays resident and takes tile after tile.
 
-    TRANSPOSED is the input gradient: B's scales, or B itself if it has none, are then stored as [E * K, N].
+    TRANSPOSED is dgrad: B's scales, or B itself if it has none, are then stored as [E * K, N].
     """
     rows = M if END is None else tl.load(END).to(tl.int32)
     down = (rows + 127) // 128
@@ -106,6 +112,7 @@ def _column_scales(SCALES, k, tile, N: tl.constexpr):
 
 @triton.jit
 def _gradient_step(total, A, A_SCALES, b, b_scale, m, k, tokens, M: tl.constexpr, TMA: tl.constexpr):
+    """Adds step k of the sum over tokens to the tile in row m."""
     STEP: tl.constexpr = b.shape[0]
     if A_SCALES is None:
         return tl.dot(

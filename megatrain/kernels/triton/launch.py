@@ -15,9 +15,20 @@ from megatrain.kernels.triton import gemm, rows, tiles
 KERNELS = {
     kernel.__name__: kernel
     for kernel in (
-        *(tiles.cast, tiles.gather, tiles.scatter, tiles.cast_weight, tiles.norm, tiles.swiglu, tiles.swiglu_backward),
-        *(rows.norm_backward, rows.combine, rows.softmax_stats, rows.softmax_gradient),
-        *(gemm.gemm, gemm.packed_gemm, gemm.weight_gradient),
+        tiles.cast,
+        tiles.gather,
+        tiles.scatter,
+        tiles.cast_weight,
+        tiles.norm,
+        tiles.swiglu,
+        tiles.swiglu_backward,
+        rows.norm_backward,
+        rows.combine,
+        rows.softmax_stats,
+        rows.softmax_gradient,
+        gemm.gemm,
+        gemm.packed_gemm,
+        gemm.weight_gradient,
     )
 }
 binaries: set[object] = set()
@@ -26,6 +37,8 @@ binaries: set[object] = set()
 
 @dataclass(frozen=True)
 class KernelLaunch:
+    """One start of a kernel: its grid, the tensors that it reads and writes, and its other arguments, by name."""
+
     name: str
     grid: tuple[int, ...]
     reads: dict[str, Tensor]
@@ -35,7 +48,7 @@ class KernelLaunch:
     def arguments(self) -> dict[str, Any]:
         """What the kernel is called with. A pointer that was left out is None."""
         given: dict[str, Any] = {**dict.fromkeys(KERNELS[self.name].arg_names), **self.reads, **self.writes}
-        if self.numbers.get("TMA"):
+        if self.numbers.get("TMA"):  # a GEMM then takes descriptors, each with the shape of the block that it loads
             step = int(self.numbers["STEP"])
             blocks = {"A": [step, 128], "B": [step, 128]}
             if self.name == "gemm":
@@ -46,6 +59,7 @@ class KernelLaunch:
         return given | self.numbers | {"enable_fp_fusion": True}  # a default that Triton is about to change
 
     def run(self) -> None:
+        """Starts the kernel on a GPU, or on a CPU runs it under the interpreter."""
         kernel, device = KERNELS[self.name], next(iter(self.writes.values())).device
         if device.type == "cuda":
             with torch.cuda.device(device):
@@ -76,6 +90,7 @@ def launch(
     inputs = {key: x.contiguous() for key, x in reads.items() if x is not None}
     outputs = {key: x for key, x in writes.items() if x is not None}
     tensors = list(inputs.values()), list(outputs.values())
+    # A custom operation takes only flat lists, so the names travel as one string. Adding 0 turns a bool into an int.
     start = _start_op if torch.compiler.is_compiling() else _start
     start(name, list(grid), " ".join([*inputs, *outputs, *integers]), *tensors, [n + 0 for n in integers.values()], eps)
 

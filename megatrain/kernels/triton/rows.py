@@ -1,4 +1,7 @@
-"""Kernels that sum along or across whole rows. Every sum has a fixed order."""
+"""The kernels that sum along or across whole rows: RMSNorm's backward, the experts' combine, and cross-entropy.
+
+Every sum has a fixed order, so results repeat bit for bit.
+"""
 
 # Triton reads annotations as part of its own language, so only constants have them.
 # ruff: noqa: ANN001, ANN201
@@ -41,7 +44,7 @@ def combine(Y, ROW_OF_SLOT, OUT, N: tl.constexpr, TOP_K: tl.constexpr, WIDTH: tl
 
 @triton.jit
 def softmax_stats(LOGITS, TARGETS, STATS, N: tl.constexpr, WIDTH: tl.constexpr):
-    """One pass over a row. The running sum is rescaled whenever the running maximum grows."""
+    """An online softmax over one row: the running sum is rescaled whenever the running maximum grows."""
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(TARGETS + row).to(tl.int32)
     found = tl.load(LOGITS + row * N + target, target >= 0, float("-inf"))
@@ -61,6 +64,7 @@ def softmax_stats(LOGITS, TARGETS, STATS, N: tl.constexpr, WIDTH: tl.constexpr):
 
 @triton.jit
 def softmax_gradient(LOGITS, TARGETS, LSE, WEIGHTS, GRAD, N: tl.constexpr, WIDTH: tl.constexpr):
+    """WIDTH columns of one token's weight * (softmax - one-hot)."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     softmax = tl.exp(tl.load(LOGITS + row * N + columns, columns < N, float("-inf")) - tl.load(LSE + row))
     grad = tl.where(columns == tl.load(TARGETS + row), softmax - 1, softmax) * tl.load(WEIGHTS + row)

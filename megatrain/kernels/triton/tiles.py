@@ -1,7 +1,9 @@
-"""Kernels that end in quantisation. Each reads its input once and writes every tiling that is wanted.
+"""The kernels that end in quantisation: casts, the permutation of tokens, RMSNorm and SwiGLU.
+
+Each reads its input once, and writes every tiling that is wanted.
 
 A pointer that is None switches its part off. Tensors are contiguous. Row tiles are codes [M, N] with scales
-[N/128, M]; column tiles are codes [N, M rounded up] with scales [M/128, N]. So a product finds its codes contiguous
+[N/128, M]; column tiles are codes [N, M rounded up] with scales [M/128, N]. So a GEMM finds its codes contiguous
 along the sum, and the scales of one step side by side. Without scales, plain values are written.
 
 Counts of rows vary from pass to pass, so no kernel is specialised on them: each new kind would be a compilation.
@@ -28,13 +30,14 @@ _HEADROOM, _SPAN = tl.constexpr(mxfp4.HEADROOM << 23), tl.constexpr(mxfp4.SPAN <
 
 
 @triton.jit
-def _size_bits(x):
+def _abs_bits(x):
     """|x| as an integer. It orders like the float, but its maximum keeps a NaN."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
 def _encode(x, amax_bits, ROUNDING: tl.constexpr):
+    """The E4M3 codes of x and their scale, from the bits of its tile's amax. As `quant.formats.scale_for`."""
     bits = tl.maximum(amax_bits, _SMALLEST_AMAX)
     if POWER_OF_TWO & ROUNDING:
         bits = (bits + _ROUND_UP) & _EXPONENT
@@ -69,6 +72,7 @@ def _row_scales(SCALES, row, column, M, HEIGHT: tl.constexpr):
 
 @triton.jit
 def _load(X, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
+    """A block's FP32 values, decoded if X has row scales."""
     pointers, inside = _block(X, row, column, M, N, HEIGHT)
     x = tl.load(pointers, inside, 0.0).to(tl.float32)
     if SCALES is not None:
@@ -81,7 +85,7 @@ def _load(X, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
 def _store_rows(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl.constexpr):
     if OUT is not None:
         if SCALES is not None:
-            x, scale = _encode(x, tl.max(_size_bits(x), 1, keep_dims=True), ROUNDING)
+            x, scale = _encode(x, tl.max(_abs_bits(x), 1, keep_dims=True), ROUNDING)
             scales, present = _row_scales(SCALES, row, column, M, x.shape[0])
             tl.store(scales, scale, present)
         pointers, inside = _block(OUT, row, column, M, N, x.shape[0])
@@ -91,7 +95,7 @@ def _store_rows(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl.co
 @triton.jit
 def _store_columns(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl.constexpr):
     if OUT is not None:
-        codes, scale = _encode(x, tl.max(_size_bits(x), 0, keep_dims=True), ROUNDING)
+        codes, scale = _encode(x, tl.max(_abs_bits(x), 0, keep_dims=True), ROUNDING)
         down, across = tl.arange(0, 128)[:, None], tl.arange(0, 128)[None, :]
         height, inside = (M + 127) // 128 * 128, column + across < N
         tl.store(SCALES + tl.cast(row // 128, tl.int64) * N + column + across, scale, inside)
@@ -100,12 +104,14 @@ def _store_columns(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl
 
 @triton.jit
 def _corner(block, N: tl.constexpr, HEIGHT: tl.constexpr):
+    """The first row and column of a block of HEIGHT x 128. Blocks are numbered row by row."""
     across: tl.constexpr = (N + 127) // 128
     return block // across * HEIGHT, block % across * 128
 
 
 @triton.jit
 def _is_spare(row, END):
+    """Whether this row is past the last expert's, where nothing needs to be written."""
     if END is None:
         return False
     else:
@@ -114,7 +120,7 @@ def _is_spare(row, END):
 
 @triton.jit(do_not_specialize=["M"])
 def cast(X, X_SCALES, GAIN, RSTD, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M, N: tl.constexpr, ROUNDING: tl.constexpr):
-    """Tiles X [M, N], after finishing its norm if GAIN is given."""
+    """Row and column tiles of X [M, N], which is first decoded if it has scales, or normalised if GAIN is given."""
     row, column = _corner(tl.program_id(0), N, 128)
     x = _load(X, X_SCALES, row, column, M, N, 128)
     if GAIN is not None:
@@ -171,14 +177,14 @@ def scatter(
 def _encode_through_fp4(w):
     """Rounds a block to MXFP4, and gives those values as E4M3 codes and a scale. Scales are handled as their bits."""
     w = w.reshape(128, 4, 32)
-    amax = tl.max(_size_bits(w), 2, keep_dims=True)
+    amax = tl.max(_abs_bits(w), 2, keep_dims=True)
     top = tl.max(tl.max(tl.max(amax, 2), 1), 0)
     largest = (tl.maximum(top, _FP4_SMALLEST_AMAX) + _FP4_ROUND_UP) & _EXPONENT
     own = tl.maximum((tl.maximum(amax, _FP4_SMALLEST_AMAX) + _FP4_ROUND_UP) & _EXPONENT, largest - _SPAN)
     shared = tl.maximum(largest - _HEADROOM, 1 << 23)
     w *= (0x7F000000 - own).to(tl.float32, bitcast=True)
     # A sum with 1.5 * 2^22 times the value's power of two (at least 1) keeps one bit of its mantissa.
-    large = (tl.maximum(_size_bits(w) & _EXPONENT, 0x3F800000) + (45 << 22)).to(tl.float32, bitcast=True)
+    large = (tl.maximum(_abs_bits(w) & _EXPONENT, 0x3F800000) + (45 << 22)).to(tl.float32, bitcast=True)
     codes = (w + large - large) * (0x3F800000 + (own - shared)).to(tl.float32, bitcast=True)
     scale = tl.where(top < _EXPONENT, shared.to(tl.float32, bitcast=True), float("nan"))
     return codes.reshape(128, 128).to(tl.float8e4nv), scale
@@ -195,7 +201,7 @@ def cast_weight(
     if FP4:
         codes, scale = _encode_through_fp4(w)
     else:
-        codes, scale = _encode(w, tl.max(tl.max(_size_bits(w), 1), 0), ROUNDING)
+        codes, scale = _encode(w, tl.max(tl.max(_abs_bits(w), 1), 0), ROUNDING)
     tl.store(SCALES + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), scale)
     _store_rows(codes, CODES + first, None, row, column, M, N, ROUNDING)
     if TRANSPOSED is not None:
@@ -213,7 +219,7 @@ def norm(X, GAIN, ROWS, ROW_SCALES, RSTD, M, eps, N: tl.constexpr, TILES: tl.con
     y = (x * rstd * tl.load(GAIN + columns, columns < N, 0.0)).to(X.dtype.element_ty)
     if ROW_SCALES is not None:
         wide = y.to(tl.float32)
-        y, scale = _encode(wide, tl.max(_size_bits(wide), 1, keep_dims=True), ROUNDING)
+        y, scale = _encode(wide, tl.max(_abs_bits(wide), 1, keep_dims=True), ROUNDING)
         tl.store(ROW_SCALES + tiles.to(tl.int64) * M + row, scale, tiles * 128 < N)
     tl.store(ROWS + row * N + columns, y, columns < N)
 

@@ -40,7 +40,7 @@ def _interpreted(kernel: Any) -> Any:
 def _exact_interpreter() -> Iterator[None]:
     """The stock interpreter rounds FP8 and BF16 wrongly, and has to be chosen before Triton is imported.
 
-    This mends both for one launch. Our kernels do no arithmetic in BF16, so conversions and products are enough.
+    This mends both for one launch. Our kernels do no arithmetic in BF16, so conversions and `dot` are enough.
     """
     builder = interpreter.InterpreterBuilder
     stock_cast, stock_dot, stock_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
@@ -75,6 +75,7 @@ def _exact_interpreter() -> Iterator[None]:
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    """Runs a kernel on CPU tensors, with the roundings of a GPU."""
     with _exact_interpreter():
         _interpreted(kernel.fn)[grid](**arguments)
 
