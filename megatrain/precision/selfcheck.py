@@ -78,11 +78,13 @@ class Shapes:
 def _dense_layers(model: ModelConfig, tp: int) -> tuple[list[tuple[int, int]], list[int]]:
     """A rank's part of each quantised weight but the experts': the linear layers' (in, out), and the MLPs' widths."""
     sizes = {}
-    for name, weight in model_spec(model).parameters.items():
+    # Only the blocks have any, and they need no vocabulary, which `doctor` may not know.
+    weights = (weight.under(str(block.index)) for block in model_spec(model).blocks for weight in block.parameters)
+    for weight in weights:
         if weight.compute is ComputeFormat.QUANTISED and not weight.experts:
             inputs = weight.columns // tp if weight.cut is Cut.ROW_PARALLEL else weight.columns
             outputs = weight.rows // tp if weight.cut is Cut.COLUMN_PARALLEL else weight.rows
-            sizes[name] = inputs, outputs
+            sizes[weight.name] = inputs, outputs
     mlp_widths = []
     for gate_up in [name for name in sizes if name.endswith(".gate_up_proj.weight")]:
         down = gate_up.replace(".gate_up_proj.", ".down_proj.")
