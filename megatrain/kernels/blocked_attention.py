@@ -98,7 +98,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _register(name: str, function: Any, fake: Any) -> Any:
-    """Makes `function` one operation, like a GPU's fused kernel, which saves little and keeps a graph small.
+    """Makes `function` one operation, like a GPU's fused kernel, so backward keeps only its inputs and output.
 
     `custom_op` would spend a second importing the compiler at its first call.
     """

@@ -42,12 +42,16 @@ class TorchKernels:
     """Of unquantised activations."""
     quantized: bool = field(init=False)
     """Whether the GEMMs' operands have scales."""
+    qat: bool = field(init=False)
+    """Whether routed experts' weights go through MXFP4."""
 
     def __post_init__(self) -> None:
         if lacking := self.lacks():
             raise UserError(f"precision.recipe={self.recipe.name} cannot run: the kernels have no {lacking}")
+        # These are read at every operation, also by traced code, so they are plain attributes.
         object.__setattr__(self, "dtype", torch_dtype(self.recipe.dtype.element))
         object.__setattr__(self, "quantized", self.recipe.quantized)
+        object.__setattr__(self, "qat", self.recipe.qat)
 
     def lacks(self) -> str | None:
         """The part of the recipe that this back end does not implement, if any."""
@@ -81,7 +85,7 @@ class TorchKernels:
             rows = QuantizedTensor(weight.to(self.dtype), None, format)
         else:
             parts = weight.split(_rows_at_once(weight, weight.shape[1] * weight.shape[2]))
-            if routed and self.recipe.qat:
+            if routed and self.qat:
                 rows = _concatenate([self._narrow(round_to_fp4(part)) for part in parts])
             else:
                 rows = _concatenate([self._round(part, format) for part in parts])

@@ -58,7 +58,7 @@ class TritonKernels(TorchKernels):
         transposed = codes.new_empty(experts, n, m) if backward else None
         writes = {"CODES": codes, "TRANSPOSED": transposed, "SCALES": scale}
         grid = (*_grid(m, n), experts)
-        sizes = {"M": m, "N": n, "FP4": routed and self.recipe.qat}
+        sizes = {"M": m, "N": n, "FP4": routed and self.qat}
         launch("cast_weight", grid, {"W": weight}, writes, **sizes, ROUNDING=self._rounding, num_warps=8)
         format = self.recipe.weights
         columns = None if transposed is None else QuantizedTensor(transposed.mT, scale, format, True)
