@@ -1,6 +1,6 @@
 """The operations that the layers are made of, each with a definition in plain torch and, for most, a Triton kernel.
 
-`definitions.py` lists the operations of the linear layers, `operands.py` and `groups.py` what they pass to each other,
+`definitions/` lists the operations by subject, `operands.py` and `groups.py` what they pass to each other,
 and `triton/` has their fast back end. Attention has files of its own.
 """
 

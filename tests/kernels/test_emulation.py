@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megatrain.kernels import definitions
 from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.definitions import linear as definitions
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.groups import sort_by_expert
 from megatrain.kernels.operands import FP8

@@ -10,7 +10,8 @@ from unittest import mock
 
 import torch
 
-from megatrain.kernels import definitions, sparse_attention
+from megatrain.kernels import sparse_attention
+from megatrain.kernels.definitions import linear as definitions
 from megatrain.parallel import expert
 from tests.small import record_training
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from megatrain.kernels import definitions
+from megatrain.kernels.definitions import linear as definitions
 from megatrain.kernels.groups import HostGroups
 from megatrain.precision import RMSNorm, routed_experts, swiglu_mlp
 from tests.precision.layers import Network, activations, new_linear, new_precision
@@ -167,5 +167,5 @@ def test_the_shortcuts_for_a_few_tokens_change_no_bit(recipe, tokens, monkeypatc
     assert isinstance(network.all_down.kernels.group(expert_ids, 6, 4 * tokens, backward=False), HostGroups)
     with torch.no_grad():
         found = network(x, expert_ids, routing_weights)
-        monkeypatch.setattr("megatrain.kernels.definitions.is_traced", lambda x: True)  # which takes no shortcut
+        monkeypatch.setattr("megatrain.kernels.definitions.linear.is_traced", lambda x: True)  # which takes no shortcut
         assert torch.equal(found, network(x, expert_ids, routing_weights))

@@ -1,8 +1,7 @@
 """The operations of the linear layers, the MLPs and the head, each defined once in plain torch.
 
-`TorchKernels` is the `torch` back end, which runs anywhere and emulates FP8. It is also the oracle that the other back
-ends are checked against: they subclass it and override its methods. `precision/fused.py` composes these operations
-into forward and backward passes.
+`precision/fused.py` composes them into forward and backward passes. The other subjects build on this class, which holds
+the recipe and knows how to quantise.
 
 Decoding on a CPU runs these same definitions, and is bound by the number of torch calls rather than by arithmetic. So
 the forward operations skip a conversion that would change nothing, and take `HostGroups`. No such shortcut changes a
@@ -32,7 +31,7 @@ MOST_TOKENS_SORTED_ON_HOST = 512
 
 
 @dataclass(frozen=True)
-class TorchKernels:
+class LinearDefinitions:
     """The operations, in the formats of one recipe. A recipe with a format that they lack is refused."""
 
     recipe: Recipe

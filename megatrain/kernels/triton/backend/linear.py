@@ -1,7 +1,6 @@
-"""The Triton back end: for each operation of `definitions.py`, what to allocate and which kernel to launch.
+"""For each operation of `definitions/linear.py`, what to allocate and which kernel to launch.
 
-The definitions say what the operations mean. A launch names its tensors as the kernel's parameters do, in capitals,
-and leaves out those of a part that it does not want. `tiles.py` describes how codes and scales are stored.
+The other subjects build on this class, which describes the GPU. `tiles.py` says how codes and scales are stored.
 """
 
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ _POWER_OF_TWO, _THROUGH_FP16 = POWER_OF_TWO.value, THROUGH_FP16.value
 
 
 @dataclass(frozen=True)
-class TritonKernels(TorchKernels):
+class LinearLaunches(TorchKernels):
     """The operations as Triton kernels. The fields describe the GPU, by default an H100, and change no result."""
 
     multiprocessors: int = 132

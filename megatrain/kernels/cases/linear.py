@@ -1,19 +1,15 @@
-"""Every operation on random inputs of a given shape, ready to be run, timed and compared with its definition.
-
-The kernels' tests, the self-check, `megatrain doctor` and the benchmarks all run from these cases, so an operation
-that has a case here is covered by each of them.
-"""
+"""The cases of the operations in `definitions/linear.py`."""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatrain.kernels.cases.case import Case, random_inputs, tolerance_of
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.emulation import values_of
 from megatrain.kernels.groups import Groups, sort_by_expert
 from megatrain.kernels.operands import QuantizedTensor
 from megatrain.quant import pack_mxfp4
@@ -21,49 +17,7 @@ from megatrain.recipes import FP8_BLOCKS, MXFP4
 from megatrain.spec.sizes import TILE
 
 
-@dataclass(frozen=True)
-class Case:
-    """One operation with its inputs. `call` runs it on whichever back end it is given."""
-
-    name: str
-    kernels: TorchKernels  # the back end under test
-    call: Callable[[TorchKernels], Any]
-    tolerance: float  # the largest `error` that rounding explains
-    flops: int  # of a GEMM; otherwise 0
-    bytes: int  # roughly the least that the operation reads and writes; 0 for a GEMM
-    groups: Groups | None = None  # set if the results have rows sorted by expert
-    timed_call: Callable[[TorchKernels], Any] | None = None  # `call` without the copy that makes it repeatable
-
-    def run(self) -> Any:
-        """Runs the operation once, as it is timed."""
-        return (self.timed_call or self.call)(self.kernels)
-
-    def error(self) -> float:
-        """The largest relative distance between a result and the definition's; infinite if there is a NaN."""
-        definition = TorchKernels(self.kernels.recipe, self.kernels.power_of_two)
-        worst = 0.0
-        for found, expected in zip(_results(self.call(self.kernels)), _results(self.call(definition)), strict=True):
-            rows = len(expected)  # column tiles may be padded
-            if self.groups is not None and rows == len(self.groups.slot_of_row):
-                rows = int(self.groups.starts[-1])  # spare rows may hold anything
-            found, expected = found[:rows].float(), expected[:rows].float()
-            distance = float((found - expected).norm() / expected.norm().clamp_min(1e-30))
-            worst = max(worst, math.inf if math.isnan(distance) else distance)
-        return worst
-
-
-def _results(result: Any) -> Iterator[Tensor]:
-    """The values of every tensor in an operation's result."""
-    if isinstance(result, QuantizedTensor):
-        yield values_of(result)
-    elif isinstance(result, tuple):
-        for part in result:
-            yield from _results(part)
-    elif result is not None:
-        yield result
-
-
-def cases(
+def linear_cases(
     kernels: TorchKernels,
     device: torch.device,
     tokens: int,
@@ -71,21 +25,13 @@ def cases(
     width: int,
     experts: int,
     top_k: int,
-    ragged: bool = True,
+    ragged: bool,
 ) -> Iterator[Case]:
-    """The cases of an MLP hidden → 2 * width → hidden, dense and routed. No global random state is used.
+    """The cases of an MLP hidden → 2 * width → hidden, dense and routed.
 
     `ragged` routing is skewed, leaves the first expert empty and some slots unused; otherwise it is uniform.
     """
-    generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
-
-    def random(*shape: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
-        # Rows and columns differ in size, so that a scale read from the wrong place shows.
-        values, down, across = (
-            torch.randn(size, device=device, generator=generator) for size in (shape, (*shape[:-1], 1), shape[-1:])
-        )
-        return values.mul_(down.mul_(0.5).exp_()).mul_(across.mul_(0.5).exp_()).to(dtype)
-
+    random, generator = random_inputs(kernels, device)
     draw = torch.rand(tokens, top_k, device=device, generator=generator)
     if ragged:
         skewed = (draw.sqrt() * experts).long().clamp(1, None).clamp_max(experts - 1)
@@ -99,20 +45,13 @@ def cases(
     yield from _mlp_cases(kernels, random, groups, tokens, hidden, width, experts)
 
 
-def _tolerance(kernels: TorchKernels, quantizes: bool = False) -> float:
-    """Sums in another order can tip a rounding, and Hopper's FP8 sums keep about 14 bits."""
-    if kernels.quantized and quantizes:
-        return 1e-2
-    return 1e-5 if kernels.dtype == torch.float32 else 4e-3
-
-
 def _norm_and_softmax_cases(
     kernels: TorchKernels, random: Callable[..., Tensor], tokens: int, hidden: int
 ) -> Iterator[Case]:
     x, grad, gain = random(tokens, hidden), random(tokens, hidden), random(hidden, dtype=torch.float32)
     positive = random(tokens, dtype=torch.float32).abs()  # stands for 1 / RMS, and for the tokens' loss weights
     rstd = positive[:, None]
-    close, rounded = _tolerance(kernels), _tolerance(kernels, quantizes=True)
+    close, rounded = tolerance_of(kernels), tolerance_of(kernels, quantizes=True)
     moved = x.nbytes + x.numel() * kernels.recipe.activations.bits // 8
     yield Case("norm", kernels, lambda k: k.norm(x, gain, 1e-6), rounded, 0, moved)
     yield Case("norm_columns", kernels, lambda k: k.norm_columns(x, gain, rstd), rounded, 0, moved)
@@ -142,7 +81,7 @@ def _mlp_cases(
 ) -> Iterator[Case]:
     """In the order of a forward and a backward pass. Each case's inputs are the back end's own earlier results."""
     recipe, quantized = kernels.recipe, kernels.quantized
-    close, rounded = _tolerance(kernels), _tolerance(kernels, quantizes=True)
+    close, rounded = tolerance_of(kernels), tolerance_of(kernels, quantizes=True)
     slots = tokens if groups is None else groups.row_of_slot.numel()
     # The bytes of one column: unquantised, and as a GEMM's operand.
     wide, narrow = slots * kernels.dtype.itemsize, slots * recipe.activations.bits // 8

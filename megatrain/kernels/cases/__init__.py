@@ -1,0 +1,32 @@
+"""Every operation on random inputs of a given shape, ready to be run, timed and compared with its definition.
+
+The kernels' tests, the self-check, `megatrain doctor` and the benchmarks all run from these cases, so an operation
+that has a case here is covered by each of them. There is one module for each subject of `definitions/`.
+"""
+
+from collections.abc import Iterator
+
+import torch
+
+from megatrain.kernels.cases.case import Case
+from megatrain.kernels.cases.linear import linear_cases
+from megatrain.kernels.definitions import TorchKernels
+
+__all__ = ["Case", "cases"]
+
+
+def cases(
+    kernels: TorchKernels,
+    device: torch.device,
+    tokens: int,
+    hidden: int,
+    width: int,
+    experts: int,
+    top_k: int,
+    ragged: bool = True,
+) -> Iterator[Case]:
+    """The cases of every subject, for a block with these experts. No global random state is used.
+
+    `ragged` routing is skewed, leaves the first expert empty and some slots unused; otherwise it is uniform.
+    """
+    yield from linear_cases(kernels, device, tokens, hidden, width, experts, top_k, ragged)

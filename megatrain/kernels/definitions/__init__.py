@@ -1,0 +1,16 @@
+"""Every operation's definition in plain torch, with one module and one class for each subject.
+
+`TorchKernels` joins those classes into the `torch` back end, which runs anywhere and emulates FP8. It is also the
+oracle that the other back ends are checked against: they subclass it and override its methods.
+"""
+
+from dataclasses import dataclass
+
+from megatrain.kernels.definitions.linear import LinearDefinitions
+
+
+@dataclass(frozen=True)
+class TorchKernels(
+    LinearDefinitions,
+):
+    """All the operations, in the formats of one recipe."""

@@ -1,0 +1,16 @@
+"""The Triton back end, with one module and one class for each subject of `kernels/definitions/`.
+
+The definitions say what the operations mean, and these classes what to allocate and which kernel to launch. A launch
+names its tensors as the kernel's parameters do, in capitals, and leaves out those of a part that it does not want.
+"""
+
+from dataclasses import dataclass
+
+from megatrain.kernels.triton.backend.linear import LinearLaunches
+
+
+@dataclass(frozen=True)
+class TritonKernels(
+    LinearLaunches,
+):
+    """All the operations as Triton kernels."""
