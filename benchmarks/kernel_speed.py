@@ -70,7 +70,7 @@ def time_kernels(precision: Precision, shape: Shape, seconds: Timer) -> Iterator
         target = GEMM_TARGETS.get(case.name) if precision.recipe.quantized else None
         yield row(case.name, case.flops / seconds(case.run) / 1e12, target=target, **verdict)
         if case.name in GEMM_TARGETS and kernels.capability == 90:
-            other = replace(case, kernels=replace(kernels, wide=False))
+            other = replace(case, kernels=replace(kernels, variants={"*": "triton-narrow"}))
             yield row(f"{case.name}, in single tiles", case.flops / seconds(other.run) / 1e12)
 
 

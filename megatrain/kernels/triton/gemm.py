@@ -134,6 +134,16 @@ def _store_gradient(total, OUT, m, n, M: tl.constexpr, N: tl.constexpr, ACCUMULA
 
 
 @triton.jit
+def steps_of(group, groups, STARTS, tokens, STEP: tl.constexpr):
+    """The first step of an expert's sum over tokens, and the step after its last; or those of one of equal parts."""
+    if STARTS is None:
+        steps = tokens // STEP
+        return group * steps // groups, (group + 1) * steps // groups
+    else:
+        return tl.load(STARTS + group).to(tl.int32) // STEP, tl.load(STARTS + group + 1).to(tl.int32) // STEP
+
+
+@triton.jit
 def weight_gradient(
     A, A_SCALES, B, B_SCALES, STARTS, OUT, tokens, M: tl.constexpr, N: tl.constexpr,
     ACCUMULATE: tl.constexpr, STEP: tl.constexpr, WIDE: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
@@ -141,15 +151,15 @@ def weight_gradient(
     """FP32 OUT[expert] [M, N] = A @ B.T over the expert's tokens, for column tiles A [M, tokens] and B [N, tokens].
 
     Without scales the operands are stored as [tokens, M] and [tokens, N]. WIDE tiles lie one above the other here,
-    because they then share the column scales, which take 32 registers.
+    because they then share the column scales, which take 32 registers. Without STARTS, the grid's second axis cuts the
+    tokens into equal parts, and each part has a matrix of its own in OUT, as if it were an expert.
     """
     expert = tl.program_id(1)
     m, n = _place(tl.program_id(0), (M + 255) // 256 if WIDE else (M + 127) // 128, (N + 127) // 128)
     m *= 2 if WIDE else 1
-    start = 0 if STARTS is None else tl.load(STARTS + expert).to(tl.int32)
-    stop = tokens if STARTS is None else tl.load(STARTS + expert + 1).to(tl.int32)
+    start, stop = steps_of(expert, tl.num_programs(1), STARTS, tokens, STEP)
     upper, lower = tl.zeros((128, 128), tl.float32), tl.zeros((128, 128), tl.float32)
-    for k in tl.range(start // STEP, stop // STEP, num_stages=STAGES):
+    for k in tl.range(start, stop, num_stages=STAGES):
         if B_SCALES is None:
             b, b_scale = _fetch(B, k * STEP, n * 128, tokens, N, STEP, 128, TMA), 1.0
         else:
@@ -162,6 +172,19 @@ def weight_gradient(
     _store_gradient(upper, OUT, m, n, M, N, ACCUMULATE)
     if WIDE:
         _store_gradient(lower, OUT, m + 1, n, M, N, ACCUMULATE)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def sum_parts(BY_PART, OUT, parts, size, ACCUMULATE: tl.constexpr, WIDTH: tl.constexpr):
+    """Writes or adds to OUT [size] the sum of BY_PART [parts, size], taken from the first part to the last."""
+    places = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    inside = places < size
+    total = tl.zeros((WIDTH,), tl.float32)
+    for part in tl.range(parts, num_stages=4):
+        total += tl.load(BY_PART + tl.cast(part, tl.int64) * size + places, inside, 0.0)
+    if ACCUMULATE:
+        total += tl.load(OUT + places, inside, 0.0)
+    tl.store(OUT + places, total, inside)
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -29,6 +29,7 @@ KERNELS = {
         gemm.gemm,
         gemm.packed_gemm,
         gemm.weight_gradient,
+        gemm.sum_parts,
     )
 }
 binaries: set[object] = set()

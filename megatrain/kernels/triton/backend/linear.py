@@ -1,20 +1,21 @@
 """For each operation of `definitions/linear.py`, what to allocate and which kernel to launch.
 
-The other subjects build on this class, which describes the GPU. `tiles.py` says how codes and scales are stored.
+The other subjects build on this class. `tiles.py` says how codes and scales are stored.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.gemm_variant import EVERY_SHAPE, GemmShape, GemmVariant, Gpu, expert_tables, row_scales
 from megatrain.kernels.groups import Groups, HostGroups, sort_by_expert
 from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, tiles_in
 from megatrain.kernels.support import triton_lacks
 from megatrain.kernels.triton.launch import binaries, launch
 from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
+from megatrain.kernels.triton.variants import VARIANTS
 from megatrain.recipes import FP32, Format
 from megatrain.spec.sizes import TILE
 
@@ -22,15 +23,11 @@ _POWER_OF_TWO, _THROUGH_FP16 = POWER_OF_TWO.value, THROUGH_FP16.value
 
 
 @dataclass(frozen=True)
-class LinearLaunches(TorchKernels):
-    """The operations as Triton kernels. The fields describe the GPU, by default an H100, and change no result."""
+class LinearLaunches(Gpu):
+    """The operations as Triton kernels."""
 
-    multiprocessors: int = 132
-    shared_memory: int = 232_448
-    """The bytes that one program may use."""
-    capability: int = 90
-    wide: bool = True
-    """Whether a GEMM's program may compute two tiles at once."""
+    variants: dict[str, str] = field(default_factory=dict, hash=False)
+    """The name of the variant that runs each GEMM, by `GemmShape.name` or `EVERY_SHAPE`. Others run their default."""
 
     def lacks(self) -> str | None:
         return triton_lacks(self.recipe)
@@ -102,7 +99,7 @@ class LinearLaunches(TorchKernels):
         if backward and self.quantized and n % TILE == 0:
             kept = self._allocate(h, m, 2 * n, format, True, False)[0].rows
             assert kept is not None
-            writes |= {"KEPT": kept.data, "KEPT_SCALES": _row_scales(kept)}
+            writes |= {"KEPT": kept.data, "KEPT_SCALES": row_scales(kept)}
         elif backward:  # h is kept as it is, or a tile would straddle gate and up
             kept = self.cast(h, format).rows
         reads = {"H": h, "ROUTING_WEIGHTS": routing_weights, **_slots(groups)}
@@ -129,7 +126,7 @@ class LinearLaunches(TorchKernels):
         slots = 0 if routing_weights is None else routing_weights.numel()
         routing_grad_by_tile = None if routing_weights is None else routing_weights.new_zeros(tiles_in(n), slots)
         writes["ROUTING_GRAD"] = routing_grad_by_tile
-        reads = {"GRAD": grad, "H": h.data, "H_SCALES": _row_scales(h), "ROUTING_WEIGHTS": routing_weights}
+        reads = {"GRAD": grad, "H": h.data, "H_SCALES": row_scales(h), "ROUTING_WEIGHTS": routing_weights}
         height, parts = (TILE, 3) if kernel_quantizes else (32, 1)
         sizes = {"M": m, "slot_count": slots, "N": n, "HEIGHT": height, "PARTS": parts, "num_warps": 8}
         grid = (_grid(m, n, height)[0] * parts,)
@@ -148,50 +145,46 @@ class LinearLaunches(TorchKernels):
     ) -> Tensor:
         if weight.format.element == "e2m1":
             return self.packed_gemm(x, weight, groups)
-        if not self.quantized and groups is None:
-            return super().gemm(x, weight, None, transposed)  # cuBLAS
-        m, k = x.data.shape
-        n = weight.data.shape[2 if transposed else 1]
-        out = x.data.new_empty((m, n), dtype=self.dtype)
-        b = weight.data.mT if transposed and self.quantized else weight.data
-        reads = {"A": x.data, "A_SCALES": _row_scales(x), "B": b, "B_SCALES": weight.scale, **_experts(groups)}
-        # Two tiles at once only if that still leaves work for every multiprocessor.
-        tiling = self._tiling(tiles_in(m) * (n // (2 * TILE)) >= self.multiprocessors, n, k)
-        grid = (min(self.multiprocessors, tiles_in(m) * tiles_in(n)),)
-        launch("gemm", grid, reads, {"OUT": out}, M=m, E=b.shape[0], N=n, K=k, TRANSPOSED=transposed, **tiling)
-        return out
+        assert not isinstance(groups, HostGroups)
+        _, n, k = weight.data.shape
+        shape = GemmShape("dgrad" if transposed else "forward", groups is not None, self.quantized, n, k)
+        return self.variant(shape).gemm(self, x, weight, groups, transposed)
 
     def packed_gemm(self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | HostGroups | None) -> Tensor:
-        assert weight.scale is not None
+        assert weight.scale is not None and not isinstance(groups, HostGroups)
         m, k = x.data.shape
         experts, n, _ = weight.data.shape
         width = 64
         out = x.data.new_empty((m, n), dtype=self.dtype)
         grid = (tiles_in(m), (n + width - 1) // width)
-        reads = {"A": x.data, "A_SCALES": _row_scales(x), "B": weight.data, "B_SCALES": weight.scale.view(torch.uint8)}
+        reads = {"A": x.data, "A_SCALES": row_scales(x), "B": weight.data, "B_SCALES": weight.scale.view(torch.uint8)}
         sizes = {"M": m, "E": experts, "N": n, "K": k, "WIDTH": width, "num_warps": 8, "num_stages": 2}
-        launch("packed_gemm", grid, reads | _experts(groups), {"OUT": out}, **sizes)
+        launch("packed_gemm", grid, reads | expert_tables(groups), {"OUT": out}, **sizes)
         return out
 
     def weight_gradient(
         self, out: Tensor, grad: QuantizedTensor, x: QuantizedTensor, groups: Groups | None, accumulate: bool
     ) -> None:
-        if not self.quantized and groups is None:
-            super().weight_gradient(out, grad, x, None, accumulate)  # cuBLAS
-            return
-        experts, m, n = out.shape
-        tokens = x.data.shape[0]
-        if tokens == 0:  # TMA cannot describe an empty tensor
-            if not accumulate:
-                out.zero_()
-            return
-        a, b = (grad.data.T, x.data.T) if self.quantized else (grad.data, x.data)
-        reads = {"A": a, "A_SCALES": grad.scale, "B": b, "B_SCALES": x.scale}
-        reads["STARTS"] = None if groups is None else groups.starts
-        tiling = self._tiling(m > TILE, m, n)
-        programs_down = (tiles_in(m) + 1) // 2 if tiling["WIDE"] else tiles_in(m)
-        grid = (programs_down * tiles_in(n), experts)
-        launch("weight_gradient", grid, reads, {"OUT": out}, tokens=tokens, M=m, N=n, ACCUMULATE=accumulate, **tiling)
+        if x.data.shape[0] > 0:  # TMA cannot describe an empty tensor
+            shape = GemmShape("wgrad", groups is not None, self.quantized, out.shape[1], out.shape[2])
+            self.variant(shape).weight_gradient(self, out, grad, x, groups, accumulate)
+        elif not accumulate:
+            out.zero_()
+
+    def candidates(self, shape: GemmShape) -> list[GemmVariant]:
+        """The variants that can run this GEMM here, in order of preference."""
+        return [variant for variant in VARIANTS.values() if variant.takes(self, shape)]
+
+    def variant(self, shape: GemmShape) -> GemmVariant:
+        """The variant that runs this GEMM: the chosen one if it can, and otherwise the default."""
+        if self.variants:
+            name = self.variants.get(shape.name) or self.variants.get(EVERY_SHAPE)
+            if name is not None and VARIANTS[name].takes(self, shape):
+                return VARIANTS[name]
+        for variant in VARIANTS.values():
+            if not variant.untried and variant.takes(self, shape):
+                return variant
+        raise NotImplementedError(f"no variant runs {shape.name}")
 
     def group(self, expert_ids: Tensor, experts: int, assignments: int, backward: bool) -> Groups:
         return sort_by_expert(expert_ids, experts, assignments, TILE)  # a GEMM's tile of rows has one expert
@@ -203,7 +196,7 @@ class LinearLaunches(TorchKernels):
         tokens, n = x.data.shape
         m = groups.slot_of_row.shape[0]
         out, writes = self._allocate(x.data, m, n, x.format, rows, columns)
-        reads = {"X": x.data, "X_SCALES": _row_scales(x)}
+        reads = {"X": x.data, "X_SCALES": row_scales(x)}
         sizes = {"M": m, "T": tokens, "N": n, "TOP_K": groups.row_of_slot.shape[1], "num_warps": 8}
         if columns and self.quantized:
             launch("gather", _grid(m, n), reads | _slots(groups), writes, **sizes, ROUNDING=self._rounding)
@@ -250,7 +243,7 @@ class LinearLaunches(TorchKernels):
         return out
 
     def _decode(self, x: QuantizedTensor, plain: Format) -> QuantizedTensor:
-        values = self._cast({"X": x.data, "X_SCALES": _row_scales(x)}, plain, True, False).rows
+        values = self._cast({"X": x.data, "X_SCALES": row_scales(x)}, plain, True, False).rows
         assert values is not None
         return values
 
@@ -274,33 +267,11 @@ class LinearLaunches(TorchKernels):
             column_tiles = QuantizedTensor(codes.T, scale, format, True)
         return Operand(row_tiles, column_tiles), storage
 
-    def _tiling(self, wide: bool, *widths: int) -> dict[str, int]:
-        """A GEMM's constants: steps of 128 bytes along the sum, with as many in flight as shared memory holds."""
-        # TMA needs rows that start on 16 bytes. FP32 serves only as a check, and its weights may lie anywhere.
-        tma = self.capability >= 90 and self.dtype != torch.float32 and all(width % 16 == 0 for width in widths)
-        wide = wide and self.wide and tma and self.capability == 90
-        output_bytes = TILE * TILE * self.dtype.itemsize
-        operand_blocks = (self.shared_memory - output_bytes - 3072) // (TILE * 128)
-        stages = max(2, min(5, operand_blocks // (3 if wide else 2)))
-        step = 128 if self.quantized else 128 // self.dtype.itemsize
-        return {"STEP": step, "WIDE": wide, "STAGES": stages, "TMA": tma, "num_warps": 8}
-
-
-def _row_scales(rows: QuantizedTensor) -> Tensor | None:
-    """The scales of row tiles as the kernels store them, [N/128, M]."""
-    return None if rows.scale is None else rows.scale.T
-
 
 def _slots(groups: Groups | HostGroups | None) -> dict[str, Tensor]:
     """What a kernel reads to find each row's slot, and the first spare row."""
     assert not isinstance(groups, HostGroups)
     return {} if groups is None else {"SLOTS": groups.slot_of_row, "END": groups.starts[-1:]}
-
-
-def _experts(groups: Groups | HostGroups | None) -> dict[str, Tensor]:
-    """What a GEMM reads to find each tile's expert, and the first spare row."""
-    assert not isinstance(groups, HostGroups)
-    return {} if groups is None else {"EXPERT_OF_TILE": groups.expert_of_tile, "END": groups.starts[-1:]}
 
 
 def _grid(m: int, n: int, height: int = TILE) -> tuple[int]:
