@@ -1,0 +1,46 @@
+"""Which part of the model an operation belongs to, read off the Python stack. Categories change no total."""
+
+import sys
+from types import FrameType
+
+OTHER = "residuals, embedding, guard"
+UNDERFLOW = "underflow counts"
+EXCHANGE = "expert exchange copies"
+ROUTING = "routing"
+HEAD = "head passes"
+LAYERS = "quantise, norm, SwiGLU, permute"
+ROPE = "RoPE and head assembly"
+OPTIMIZER = "optimizer and weight casts"
+
+# A part of a file's path; the functions in it, or None for all; and their category. The innermost match decides.
+SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
+    ("precision/state.py", ("count_underflow", "_count_nonzero"), UNDERFLOW),
+    ("precision/underflow.py", None, UNDERFLOW),
+    ("precision/transfer.py", None, EXCHANGE),
+    ("parallel/expert.py", None, EXCHANGE),
+    ("kernels/groups.py", None, ROUTING),
+    ("model/router.py", None, ROUTING),
+    ("model/objective.py", ("balance",), ROUTING),
+    ("precision/head.py", None, HEAD),
+    ("model/objective.py", ("cross_entropy",), HEAD),
+    ("precision/fused.py", None, LAYERS),
+    ("model/rope.py", None, ROPE),
+    ("model/layers/latent_attention.py", None, ROPE),
+    ("megatrain/optim/", None, OPTIMIZER),
+    ("/fsdp/", None, "FSDP copies"),
+    ("model/embedding.py", None, OTHER),
+    ("model/layers/moe.py", None, OTHER),
+    ("model/block.py", None, OTHER),
+    ("train/guard.py", None, OTHER),
+]
+
+
+def running_category() -> str | None:
+    """The category of the calling code, or None inside one of autograd's own backward nodes."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        for path, functions, category in SOURCES:
+            if path in frame.f_code.co_filename and (functions is None or frame.f_code.co_name in functions):
+                return category
+        frame = frame.f_back
+    return None

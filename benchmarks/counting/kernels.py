@@ -1,0 +1,137 @@
+"""The cost of a launch of one of our own kernels.
+
+A kernel that only moves data needs no entry here: its bytes are those of the tensors that its launch reads and writes,
+each once. One that multiplies matrices needs a rule in `MULTIPLYING`, which gives its FLOPs and its rate, and is
+refused without one. Three small tables correct the bytes where a launch's tensors do not tell the whole story.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from triton import JITFunction
+
+from megatrain.kernels.triton.launch import KERNELS, KernelLaunch
+from megatrain.spec.sizes import TILE
+
+from .categories import OPTIMIZER
+from .costs import Cost, Rates, bytes_of
+
+# A grouped launch has buffers for the worst routing, and does not touch their spare rows. These have no spare rows.
+WITHOUT_SPARE_ROWS = {
+    "gemm": {"B", "B_SCALES"},
+    "weight_gradient": {"OUT"},
+    "gather": {"X", "X_SCALES"},
+}
+# Grouped kernels that are counted at their tensors' full size.
+TOUCHES_EVERY_ROW = {"scatter"}
+# Tensors that a kernel passes over twice: outputs that it also reads, and inputs too large to stay in the cache.
+PASSED_TWICE: dict[str, set[str]] = {}
+
+_CALL = re.compile(r"(?:(\w+)\.)?(\w+)[(,]")  # with a comma, a function may be handed to `warp_specialize`
+_MULTIPLIES = re.compile(r"\b(dot|dot_scaled|\w*mma\w*)\(")
+
+
+@dataclass(frozen=True)
+class Load:
+    """What one rank's experts get in a micro-batch, under even routing."""
+
+    slots: int
+    """Pairs of a token and an expert."""
+    experts: int
+
+    def live_rows(self, job: KernelLaunch) -> int:
+        """The rows that a launch works on. Each expert's padding is half a tile, on average."""
+        return min(_rows(job), self.slots + TILE // 2 * self.experts) if _is_grouped(job) else _rows(job)
+
+    def real_rows(self, job: KernelLaunch) -> int:
+        """Those without padding, whose FLOPs are the model's."""
+        return self.slots if _is_grouped(job) else _rows(job)
+
+
+def kernel_cost(job: KernelLaunch, category: str, load: Load, rates: Rates) -> Cost:
+    """Prices a launch that was made by code of this category."""
+    if job.name in MULTIPLYING:
+        return MULTIPLYING[job.name](job, load, rates)
+    if multiplies(KERNELS[job.name]):
+        raise NotImplementedError(f"the kernel {job.name} multiplies matrices: give it a rule in {__file__}")
+    moved = bytes_moved(job, load)
+    category = OPTIMIZER if job.name == "cast_weight" else category
+    return Cost(job.name, category, moved, moved / rates.memory / 1e12, triton=True)
+
+
+def bytes_moved(job: KernelLaunch, load: Load) -> float:
+    """The bytes that a launch reads and writes."""
+    tensors = [*job.reads.items(), *job.writes.items()]
+    tensors += [(key, x) for key, x in tensors if key in PASSED_TWICE.get(job.name, ())]
+    moved = sum(bytes_of(x) for _, x in tensors)
+    if not _is_grouped(job) or job.name in TOUCHES_EVERY_ROW:
+        return moved
+    fixed = sum(bytes_of(x) for key, x in tensors if key in WITHOUT_SPARE_ROWS.get(job.name, ()))
+    return fixed + (moved - fixed) * load.live_rows(job) / _rows(job)
+
+
+@cache
+def multiplies(kernel: Any) -> bool:
+    """Whether a Triton or Gluon function, or one that it calls, multiplies matrices."""
+    reached = [kernel]
+    for function in reached:
+        scope = function.fn.__globals__
+        for module, name in _CALL.findall(function.src):
+            other = getattr(scope.get(module), name, None) if module else scope.get(name)
+            is_ours = isinstance(other, JITFunction) and not other.fn.__module__.startswith("triton")
+            if is_ours and all(other is not known for known in reached):
+                reached.append(other)
+    return any(_MULTIPLIES.search(function.src) for function in reached)
+
+
+def seconds_in_waves(tiles: int, flops_per_tile: float, rate: float, moved: float, rates: Rates) -> float:
+    """The time of a GEMM whose tiles run in whole waves, one to a multiprocessor; or of its bytes, if that is longer.
+
+    `rate` is in TFLOP/s, for all of an H100's 132 multiprocessors.
+    """
+    tile = flops_per_tile / (rate * 1e12 / 132) + rates.tile_us / 1e6
+    return max(math.ceil(tiles / rates.multiprocessors) * tile, moved / rates.memory / 1e12)
+
+
+def _gemm(job: KernelLaunch, load: Load, rates: Rates) -> Cost:
+    n, k, rows = int(job.numbers["N"]), int(job.numbers["K"]), load.real_rows(job)
+    fp8, together, moved = "A_SCALES" in job.reads, 2 if job.numbers["WIDE"] else 1, bytes_moved(job, load)
+    tiles = math.ceil(load.live_rows(job) / TILE) * math.ceil(n / TILE / together)
+    flops_per_tile = math.ceil(k / TILE) * 2 * TILE**3 * together
+    seconds = seconds_in_waves(tiles, flops_per_tile, rates.product if fp8 else rates.bf16_triton, moved, rates)
+    name = _describe(job, f"{rows}x{n}x{k}", tiles)
+    return Cost(name, "products", moved, seconds, 2 * rows * n * k, "fp8" if fp8 else "bf16", triton=True)
+
+
+def _weight_gradient(job: KernelLaunch, load: Load, rates: Rates) -> Cost:
+    m, n, rows = int(job.numbers["M"]), int(job.numbers["N"]), load.real_rows(job)
+    fp8, together, moved = "A_SCALES" in job.reads, 2 if job.numbers["WIDE"] else 1, bytes_moved(job, load)
+    if job.numbers["ACCUMULATE"]:
+        moved += bytes_of(job.writes["OUT"])
+    tiles, steps = math.prod(job.grid), load.live_rows(job) / TILE / job.grid[-1]
+    rate = rates.weight_gradient if fp8 else rates.bf16_triton
+    seconds = seconds_in_waves(tiles, steps * 2 * TILE**3 * together, rate, moved, rates)
+    name = _describe(job, f"{m}x{n}x{rows}", tiles)
+    return Cost(name, "weight gradients", moved, seconds, 2 * rows * m * n, "fp8" if fp8 else "bf16", triton=True)
+
+
+MULTIPLYING: dict[str, Callable[[KernelLaunch, Load, Rates], Cost]] = {
+    "gemm": _gemm,
+    "weight_gradient": _weight_gradient,
+}
+
+
+def _is_grouped(job: KernelLaunch) -> bool:
+    return "END" in job.reads or "STARTS" in job.reads
+
+
+def _rows(job: KernelLaunch) -> int:
+    return int(job.numbers.get("tokens", job.numbers.get("M", 0)))
+
+
+def _describe(job: KernelLaunch, shape: str, tiles: int) -> str:
+    return f"{job.name} {shape}{' grouped' if _is_grouped(job) else ''}, {tiles} tiles"
