@@ -37,6 +37,11 @@ class Format:
         return self.block is not None
 
     @property
+    def is_square(self) -> bool:
+        """Whether one set of codes and scales serves a sum along either dimension, as plain values do too."""
+        return self.block is None or self.block[0] == self.block[1]
+
+    @property
     def bits(self) -> int:
         """The size of one element, without its share of a scale."""
         return _BITS[self.element]
@@ -61,6 +66,8 @@ FP8_TILES = Format("e4m3", (1, 128), "fp32")
 """DeepSeek-V3's format for activations and gradients."""
 FP8_BLOCKS = Format("e4m3", (128, 128), "fp32")
 """DeepSeek-V3's format for weights."""
+MXFP8 = Format("e4m3", (1, 32), "e8m0")
+"""The microscaling format whose scales Blackwell's tensor cores apply themselves."""
 MXFP4 = Format("e2m1", (1, 32), "e8m0")
 
 
@@ -95,6 +102,11 @@ class Recipe:
         return any(format.quantized for format in self.gemm_formats)
 
     @property
+    def microscaled(self) -> bool:
+        """Whether the GEMMs' scales are E8M0, which only tensor cores from Blackwell on can apply."""
+        return any(format.scale == "e8m0" for format in self.gemm_formats)
+
+    @property
     def qat(self) -> bool:
         """Whether the routed experts' weights are rounded to a narrower format than the GEMMs multiply."""
         return self.expert_weights != self.weights
@@ -127,6 +139,7 @@ RECIPES = {
             expert_weights=FP8_BLOCKS,
             transformer_engine=True,
         ),
+        Recipe("mxfp8", dtype=BF16, activations=MXFP8, weights=MXFP8, gradients=MXFP8, expert_weights=MXFP8),
         Recipe(
             "fp4_qat",
             dtype=BF16,

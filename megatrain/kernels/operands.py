@@ -15,17 +15,23 @@ from megatrain.spec.sizes import TILE
 
 FP8 = torch.float8_e4m3fn
 
-_TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "e4m3": "float8_e4m3fn", "e8m0": "float8_e8m0fnu"}
+_TORCH_NAMES = {"fp32": "float32", "bf16": "bfloat16", "e4m3": "float8_e4m3fn", "e8m0": "uint8"}
 
 
 def torch_dtype(number_type: str) -> torch.dtype:
-    """The dtype for a `Format`'s `element` or `scale`."""
+    """The dtype for a `Format`'s `element` or `scale`. E8M0 is held as bytes, which every operation takes."""
     return getattr(torch, _TORCH_NAMES[number_type])
 
 
 def tiles_in(size: int) -> int:
     """How many tiles of 128 cover `size` values. The last may be partial."""
     return (size + TILE - 1) // TILE
+
+
+def scales_in(size: int, format: Format) -> int:
+    """How many scales a quantised format has for `size` values along the sum. The last block may be partial."""
+    span = block_of(format)[1]
+    return (size + span - 1) // span
 
 
 def block_of(format: Format, by_columns: bool = False) -> tuple[int, int]:
@@ -42,7 +48,7 @@ class QuantizedTensor(NamedTuple):
     """The codes, where value = code * scale; MXFP4 packs two into an int8. Without a scale, the values themselves."""
     scale: Tensor | None
     """One for each block: [M, K/128] for 1 × 128 row tiles, [M/128, K] for column tiles, [E, N/128, K/128] for
-    weights in 128 × 128 blocks."""
+    weights in 128 × 128 blocks. FP32 numbers, or for MXFP8 the bytes of `quant/mxfp8.py`."""
     format: Format
     by_columns: bool = False
     """Whether these are column tiles, so that the format's block is transposed."""

@@ -3,14 +3,14 @@
 This is apart from the back ends, so that asking does not import Triton.
 """
 
-from megatrain.recipes import BF16, FP8_BLOCKS, FP8_TILES, FP32, MXFP4, Format, Recipe
+from megatrain.recipes import BF16, FP8_BLOCKS, FP8_TILES, FP32, MXFP4, MXFP8, Format, Recipe
 from megatrain.spec.sizes import TILE
 
 
 def torch_lacks(recipe: Recipe) -> str | None:
     """What the torch definitions cannot do of this recipe, in words; None if they run it.
 
-    They run plain FP32 or BF16, or E4M3 with FP32 scales in any blocks that divide 128 × 128.
+    They run plain FP32 or BF16, MXFP8, or E4M3 with FP32 scales in any blocks that divide 128 × 128.
     """
     if recipe.dtype not in (FP32, BF16):
         return f"unquantised activations in {recipe.dtype}"
@@ -34,6 +34,8 @@ def triton_lacks(recipe: Recipe) -> str | None:
 
 
 def _emulates(format: Format, is_weight: bool) -> bool:
+    if format == MXFP8:
+        return True
     if format.block is None or (format.element, format.scale) != ("e4m3", "fp32"):
         return False
     rows, columns = format.block

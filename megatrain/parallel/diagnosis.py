@@ -27,7 +27,6 @@ from megatrain.precision.selfcheck import Shapes, first_problem, kernel_checks, 
 from megatrain.recipes import RECIPES
 from megatrain.schema.precision import PrecisionConfig
 
-DIAGNOSED = tuple(name for name, recipe in RECIPES.items() if not recipe.qat)  # QAT runs another recipe's GEMMs
 PACKAGES = ("megatrain", "torch", "triton", "deepspeed", "transformer_engine")
 ON_GPU = Shapes(4096, 7168, 2048, 8, 8, ((7168, 2048),), (2048,), (1024, 192, 128))  # DeepSeek-V3's
 ON_CPU = Shapes(256, 256, 128, 4, 2, ((256, 128),), (128,), (128, 48, 32))
@@ -42,7 +41,7 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
     backends, left_out, kernels = {}, {}, {}
     if gpu:
         turn_off_tf32()
-    for recipe in DIAGNOSED:
+    for recipe in _recipes(world, config):
         for name, checks in _backends(recipe, shapes, device, config.precision if config else PrecisionConfig()):
             obstacles = world.gather(checks if isinstance(checks, str) else None)
             if obstacle := next(filter(None, obstacles), None):
@@ -66,6 +65,13 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
         "memory_gb_per_s": 2 * copied.nbytes / seconds / 1e9,
         "collectives_gb_per_s": _collectives(world),
     }
+
+
+def _recipes(world: World, config: Config | None) -> list[str]:
+    """Those to diagnose. QAT runs another recipe's GEMMs, and microscaling is emulated only if the config names it."""
+    is_blackwell = world.device.type == "cuda" and torch.cuda.get_device_capability(world.device) >= (10, 0)
+    with_microscaling = any(world.gather(is_blackwell)) or (config is not None and config.precision.formats.microscaled)
+    return [name for name, each in RECIPES.items() if not each.qat and (with_microscaling or not each.microscaled)]
 
 
 def _first_of_any_rank(problems: list[str | None]) -> str | None:

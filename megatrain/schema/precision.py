@@ -12,6 +12,7 @@ from megatrain.schema.layer_keys import ExtensibleSection
 class PrecisionConfig(ExtensibleSection):
     recipe: Annotated[RecipeName, AnyCase] = "fp8"
     """Format of the linear layers' operands. Master weights and their gradients are always FP32.
+    `mxfp8` is FP8 with a one-byte scale for each 32 values, and is emulated before Blackwell.
     `fp4_qat` is `fp8` with the routed experts' weights rounded to MXFP4."""
     fp4_from_step: Size = 1
     """Under `fp4_qat`, the first step in FP4. Earlier steps are plain `fp8`."""
@@ -30,6 +31,8 @@ class PrecisionConfig(ExtensibleSection):
             )
         if self.formats.qat and not self.power_of_two_scales:
             raise ValueError("FP4 fits into FP8 exactly only with precision.power_of_two_scales=true")
+        if self.formats.microscaled and not self.power_of_two_scales:
+            raise ValueError(f"{self.recipe} has only scales that are powers of two; remove power_of_two_scales=false")
         if self.formats.before_qat is None and self.fp4_from_step > 1:
             able = " or ".join(name for name, recipe in RECIPES.items() if recipe.before_qat)
             raise ValueError(f"fp4_from_step has no effect without precision.recipe={able}")

@@ -19,7 +19,6 @@ from tests.small import new_trainer, relative_error, share, small_config
 
 PACKAGE = Path(megatrain.__file__).parent
 IN_32 = Format("e4m3", (1, 32), "fp32")
-MXFP8 = Format("e4m3", (1, 32), "e8m0")
 
 
 def comparisons_of_a_name(source):
@@ -112,7 +111,12 @@ def test_each_operand_has_the_blocks_of_its_own_format(monkeypatch):
 @pytest.mark.parametrize(
     ("base", "formats", "backend", "refusal"),
     [
-        ("fp8", {"weights": MXFP8}, "auto", "no weights in E4M3 in 1 × 32 blocks with E8M0 scales"),
+        (
+            "fp8",
+            {"weights": Format("e4m3", (1, 16), "e8m0")},
+            "auto",
+            "no weights in E4M3 in 1 × 16 blocks with E8M0 scales",
+        ),
         ("fp8", {"gradients": Format("e5m2", (1, 128), "fp32")}, "torch", "no gradients in E5M2"),
         ("fp8", {"gradients": BF16}, "auto", "no gradients in BF16"),
         ("bf16", {"expert_weights": MXFP4}, "auto", "no routed experts' weights in E2M1"),

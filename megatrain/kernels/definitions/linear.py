@@ -21,7 +21,7 @@ from megatrain.errors import UserError
 from megatrain.kernels.emulation import encode_rows, round_to_fp4, round_to_fp8, to_codes, values_of
 from megatrain.kernels.groups import Groups, HostGroups, rows_by_expert, sort_by_expert, sort_on_host, spans
 from megatrain.kernels.matmul import compute_dtype, matmul_into
-from megatrain.kernels.operands import Operand, QuantizedTensor, block_of, tiles_in, torch_dtype
+from megatrain.kernels.operands import Operand, QuantizedTensor, tiles_in, torch_dtype
 from megatrain.kernels.support import torch_lacks
 from megatrain.kernels.torch_private import is_traced
 from megatrain.recipes import MXFP4, Format, Recipe
@@ -51,6 +51,7 @@ class LinearDefinitions:
         object.__setattr__(self, "dtype", torch_dtype(self.recipe.dtype.element))
         object.__setattr__(self, "quantized", self.recipe.quantized)
         object.__setattr__(self, "qat", self.recipe.qat)
+        object.__setattr__(self, "power_of_two", self.power_of_two or self.recipe.microscaled)
 
     def lacks(self) -> str | None:
         """The part of the recipe that this back end does not implement, if any."""
@@ -90,9 +91,11 @@ class LinearDefinitions:
                 rows = _concatenate([self._round(part, format) for part in parts])
         if not backward:  # decoding multiplies by one token at a time, and cannot afford to widen the weight for each
             rows = _with_data(rows, rows.data.to(compute_dtype(rows.data)))
-        if not self.quantized or block_of(format) == block_of(format, by_columns=True):
-            return Operand(rows, rows)  # square blocks serve a sum in either direction
-        return Operand(rows, self._round(weight, format, by_columns=True) if backward else None)
+        if format.is_square:
+            return Operand(rows, rows)
+        if not backward:
+            return Operand(rows, None)
+        return Operand(rows, _concatenate([self._round(part, format, by_columns=True) for part in parts]))
 
     def for_decoding(self, weight: QuantizedTensor) -> QuantizedTensor:
         """A working copy that will never change, with its `matrices` if `gemm` can multiply by them as they are."""
