@@ -153,7 +153,7 @@ def through_fp8(x: Tensor) -> Tensor:
     return y
 
 
-def fp8_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, _: None) -> Tensor:
+def fp8_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, *_: None) -> Tensor:
     scores = Fp8Gemm.apply(q, k, "input") * scale
     return Fp8Gemm.apply((scores + torch.full_like(scores[0, 0], -torch.inf).triu(1)).softmax(-1), v.mT, "input")
 

@@ -1,9 +1,11 @@
 """Causal attention, with unequal head sizes for keys and values and optional document masking.
 
-This module picks the kernel. A GPU runs cuDNN or flash attention through `scaled_dot_product_attention`, or with a
-document mask FlexAttention (`masked_attention.py`). A CPU runs `blocked_attention.py`. None holds an S × S matrix.
+This module picks the kernel. A GPU runs cuDNN or flash attention through `scaled_dot_product_attention`, or the package
+flash-attn-4 if a run has chosen it, or with a document mask FlexAttention (`masked_attention.py`). A CPU runs
+`blocked_attention.py`. None holds an S × S matrix.
 """
 
+from importlib import import_module, metadata
 from typing import TYPE_CHECKING, TypeAlias
 
 import torch
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 DocumentMask: TypeAlias = "Tensor | BlockMask"
 
+CUDNN, FLASH, FLASH_4 = "cudnn", "flash", "flash-attn-4"
+"""The kernels that a GPU may be asked for. Where torch's cannot take the inputs, torch goes on to its next one."""
 SMALLEST_MASKED_HEAD = 16
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -31,36 +35,70 @@ def document_mask(documents: Tensor) -> DocumentMask:
     return block_mask(documents)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: "DocumentMask | None" = None) -> Tensor:
-    """softmax(scale · q kᵀ) v over the earlier tokens: q, k [B, H, S, dq] and v [B, H, S, dv] give [B, H, S, dv]."""
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: "DocumentMask | None" = None, kernel: str | None = None
+) -> Tensor:
+    """softmax(scale · q kᵀ) v over the earlier tokens: q, k [B, H, S, dq] and v [B, H, S, dv] give [B, H, S, dv].
+
+    `kernel` is one of `attention_kernels`, by default the first. It counts only on a GPU and without a mask.
+    """
     if q.numel() == 0:
         return v.clone()
     if q.is_cpu:
         assert mask is None or isinstance(mask, Tensor)
         return blocked_attention(q, k, v, scale, mask)
     size = v.shape[-1]
-    q, k, v = pad_heads(q, k, v, mask is not None)
+    q, k, v = pad_heads(q, k, v, mask is not None, kernel)
     if mask is not None:
         from megatrain.kernels.masked_attention import masked_attention
 
         assert not isinstance(mask, Tensor), "on a GPU, pass the ids through document_mask"
         return masked_attention(q, k, v, scale, mask)[..., :size]
-    backends = [SDPBackend.CUDNN_ATTENTION, *WITHOUT_CUDNN] if _suits_cudnn(q) else WITHOUT_CUDNN
+    kernel = kernel or _default_kernel(q)
+    if kernel == FLASH_4:
+        return _flash_attention_4(q, k, v, scale)
+    backends = [SDPBackend.CUDNN_ATTENTION, *WITHOUT_CUDNN] if kernel == CUDNN else WITHOUT_CUDNN
     with sdpa_kernel(backends, set_priority=True):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)[..., :size]
 
 
-def pad_heads(q: Tensor, k: Tensor, v: Tensor, masked: bool) -> tuple[Tensor, Tensor, Tensor]:
+def pad_heads(
+    q: Tensor, k: Tensor, v: Tensor, masked: bool, kernel: str | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Adds the channels of zeros that the device's kernel needs, which change no result."""
-    if q.is_cpu or (_suits_cudnn(q) and not masked):
+    if q.is_cpu or ((kernel or _default_kernel(q)) != FLASH and not masked):
         return q, k, v
     size = SMALLEST_MASKED_HEAD if masked else max(q.shape[-1], v.shape[-1])  # flash attention has one head size
     q, k, v = (x if x.shape[-1] >= size else F.pad(x, (0, size - x.shape[-1])) for x in (q, k, v))
     return q, k, v
 
 
-def _suits_cudnn(q: Tensor) -> bool:
-    return q.dtype == torch.bfloat16 and _has_cudnn_attention(q.device)
+def attention_kernels(device: torch.device, compiled: bool) -> list[str]:
+    """The kernels that this GPU has for BF16 attention without a mask, the default first.
+
+    flash-attn-4 has a backward pass from Hopper on, which on sm_120 is never deterministic. It would break the graph of
+    `compiled` code.
+    """
+    kernels = [CUDNN, FLASH] if _has_cudnn_attention(device) else [FLASH]
+    generations = (9, 10, 11) if torch.are_deterministic_algorithms_enabled() else (9, 10, 11, 12)
+    suits = not compiled and torch.cuda.get_device_capability(device)[0] in generations
+    # Its module's name is no sign of it, since flash-attn 2 has the same.
+    return [*kernels, FLASH_4] if suits and any(metadata.distributions(name=FLASH_4)) else kernels
+
+
+def _flash_attention_4(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """It takes [B, S, H, d], which is how the heads lie in memory."""
+    out, _ = import_module("flash_attn.cute").flash_attn_func(
+        *(x.transpose(1, 2) for x in (q, k, v)),
+        softmax_scale=scale,
+        causal=True,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+    return out.transpose(1, 2)
+
+
+def _default_kernel(q: Tensor) -> str:
+    return CUDNN if q.dtype == torch.bfloat16 and _has_cudnn_attention(q.device) else FLASH
 
 
 def _has_cudnn_attention(device: torch.device) -> bool:

@@ -31,6 +31,8 @@ class Precision:
         """What runs whole layers."""
         self.notes: list[str] = []
         """What the choice of back end has to tell the user, a line each."""
+        self.attention: str | None = None
+        """The attention kernel that the run has chosen, if any."""
         self.accumulate_in_place = False
         """Add each weight gradient straight into `weight.grad`, and hand autograd None."""
         self._copies: dict[LinearLayer, tuple[tuple[Any, ...], Operand]] = {}  # each with what it was derived from

@@ -89,11 +89,11 @@ class LatentAttention(Layer):
         k = torch.cat([k_nope, shared_key.expand(-1, q.shape[1], -1)], -1)
         # As a view, v would keep the keys' half of kv alive until backward.
         q, k, v = (x.unflatten(0, context.shape).transpose(1, 2) for x in (q, k, v.contiguous()))
-        return pad_heads(q, k, v, context.mask is not None)
+        return pad_heads(q, k, v, context.mask is not None, self.precision.attention)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """Causal attention over whole sequences, with the heads side by side in the result: [T, H·v_dim]."""
-        out = attention(q, k, v, self.scale, context.mask)[..., : self.v_dim]
+        out = attention(q, k, v, self.scale, context.mask, self.precision.attention)[..., : self.v_dim]
         return out.transpose(1, 2).reshape(-1, q.shape[1] * self.v_dim)
 
     def new_state(self, storage: Storage) -> LatentCache:
