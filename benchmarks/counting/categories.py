@@ -25,6 +25,7 @@ SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("model/objective.py", ("cross_entropy",), HEAD),
     ("precision/fused.py", None, LAYERS),
     ("model/rope.py", None, ROPE),
+    ("precision/heads.py", None, ROPE),
     ("model/layers/latent_attention.py", None, ROPE),
     ("megatrain/optim/", None, OPTIMIZER),
     ("/fsdp/", None, "FSDP copies"),

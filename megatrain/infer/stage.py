@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.kernels.matmul import compute_dtype
+from megatrain.kernels.rotation import Rotation
 from megatrain.model import Model
 from megatrain.model.context import Context
 from megatrain.model.kv_cache import Storage, Window
-from megatrain.model.rope import Rotation, rotation
+from megatrain.model.rope import rotation
 
 
 class Segment(NamedTuple):

@@ -66,11 +66,16 @@ def pad_heads(
     q: Tensor, k: Tensor, v: Tensor, masked: bool, kernel: str | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Adds the channels of zeros that the device's kernel needs, which change no result."""
-    if q.is_cpu or ((kernel or _default_kernel(q)) != FLASH and not masked):
-        return q, k, v
-    size = SMALLEST_MASKED_HEAD if masked else max(q.shape[-1], v.shape[-1])  # flash attention has one head size
+    size = least_head_size(q, v.shape[-1], masked, kernel)
     q, k, v = (x if x.shape[-1] >= size else F.pad(x, (0, size - x.shape[-1])) for x in (q, k, v))
     return q, k, v
+
+
+def least_head_size(q: Tensor, v_dim: int, masked: bool, kernel: str | None = None) -> int:
+    """The channels up to which a head of queries like q [..., dq], of keys or of values has to be padded."""
+    if q.is_cpu or ((kernel or _default_kernel(q)) != FLASH and not masked):
+        return 0
+    return SMALLEST_MASKED_HEAD if masked else max(q.shape[-1], v_dim)  # flash attention has one head size
 
 
 def attention_kernels(device: torch.device, compiled: bool) -> list[str]:

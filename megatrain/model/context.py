@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from megatrain.kernels.attention import DocumentMask
+from megatrain.kernels.rotation import Rotation
 from megatrain.model.kv_cache import Window
-from megatrain.model.rope import Rotation
 
 
 @dataclass(frozen=True)

@@ -5,31 +5,12 @@ by its factor, keeps the high ones, blends those between, and sharpens the softm
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from megatrain.config import ModelConfig
-
-
-@dataclass(frozen=True)
-class Rotation:
-    """The rotary embedding of a micro-batch's T tokens."""
-
-    cos: Tensor
-    sin: Tensor
-    """Both are [T, 1, rope_dim / 2]."""
-    interleaved: bool
-    """Whether a pair is two adjacent channels. Otherwise it is one channel from each half."""
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Rotates x [T, heads, rope_dim] in FP32. Returns the first channels of all pairs, and then the second ones.
-
-        That reorders interleaved channels. Queries and keys are reordered alike, so their dot products do not change.
-        """
-        a, b = x.float().unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else x.float().chunk(2, -1)
-        return (a * self.cos - b * self.sin).to(x.dtype), (b * self.cos + a * self.sin).to(x.dtype)
+from megatrain.kernels.rotation import Rotation
 
 
 def rotation(config: ModelConfig, positions: Tensor) -> Rotation:

@@ -16,6 +16,7 @@ from torch import Tensor
 from megatrain.config import Config, ModelConfig
 from megatrain.kernels import attention, document_mask
 from megatrain.kernels.cases import Case, cases
+from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape
 from megatrain.kernels.torch_private import is_traced
 from megatrain.precision.head import head_loss
 from megatrain.precision.layers import Linear, RMSNorm, routed_experts, swiglu_mlp
@@ -23,8 +24,9 @@ from megatrain.precision.state import Precision
 from megatrain.spec.model import model_spec
 from megatrain.spec.parameters import ComputeFormat, Cut
 
-# More experts or tokens than these would only repeat the same work.
+# More experts, heads or tokens than these would only repeat the same work.
 MOST_EXPERTS = 8
+MOST_HEADS = 16
 MOST_TOKENS = 4096
 MOST_TOKENS_INTERPRETED = 150
 LONGEST_SEQUENCE = 1024
@@ -43,6 +45,7 @@ class Shapes:
     mlp_widths: tuple[int, ...]  # of each dense SwiGLU MLP, shared experts included
     attention: tuple[int, int, int]  # length, and a head's size for queries and for values
     masks_documents: bool = False
+    heads: HeadShape = DEEPSEEK_HEADS
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
@@ -67,12 +70,20 @@ class Shapes:
             linears=tuple(dict.fromkeys(linears)),
             mlp_widths=tuple(dict.fromkeys(mlp_widths)),
             attention=(min(seq_len, LONGEST_SEQUENCE), model.qk_head_dim, model.v_head_dim),
+            heads=HeadShape(
+                heads=min(model.num_attention_heads // tp, MOST_HEADS),
+                nope_dim=model.qk_nope_head_dim,
+                rope_dim=model.qk_rope_head_dim,
+                v_dim=model.v_head_dim,
+                interleaved=model.rope_interleave,
+                latent_width=(model.q_lora_rank or 0) + model.kv_lora_rank + model.qk_rope_head_dim,
+            ),
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
         """Each kernel's case, at the experts' shape."""
         sizes = self.tokens, self.hidden, self.expert_width, self.experts, self.top_k
-        return cases(precision.kernels, precision.device, *sizes, ragged)
+        return cases(precision.kernels, precision.device, *sizes, ragged, self.heads)
 
 
 def _dense_layers(model: ModelConfig, tp: int) -> tuple[list[tuple[int, int]], list[int]]:

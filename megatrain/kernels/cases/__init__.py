@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from megatrain.kernels.cases.case import Case
+from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape, head_cases
 from megatrain.kernels.cases.linear import linear_cases
 from megatrain.kernels.definitions import TorchKernels
 
@@ -24,9 +25,11 @@ def cases(
     experts: int,
     top_k: int,
     ragged: bool = True,
+    heads: HeadShape = DEEPSEEK_HEADS,
 ) -> Iterator[Case]:
     """The cases of every subject, for a block with these experts. No global random state is used.
 
     `ragged` routing is skewed, leaves the first expert empty and some slots unused; otherwise it is uniform.
     """
     yield from linear_cases(kernels, device, tokens, hidden, width, experts, top_k, ragged)
+    yield from head_cases(kernels, device, tokens, heads)

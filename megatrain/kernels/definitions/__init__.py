@@ -6,11 +6,13 @@ oracle that the other back ends are checked against: they subclass it and overri
 
 from dataclasses import dataclass
 
+from megatrain.kernels.definitions.heads import HeadDefinitions
 from megatrain.kernels.definitions.linear import LinearDefinitions
 
 
 @dataclass(frozen=True)
 class TorchKernels(
+    HeadDefinitions,
     LinearDefinitions,
 ):
     """All the operations, in the formats of one recipe."""

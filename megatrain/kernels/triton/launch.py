@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatrain.kernels.torch_private import is_traced
-from megatrain.kernels.triton import gemm, rows, tiles
+from megatrain.kernels.triton import gemm, heads, rows, tiles
 
 KERNELS = {
     kernel.__name__: kernel
@@ -26,6 +27,8 @@ KERNELS = {
         rows.combine,
         rows.softmax_stats,
         rows.softmax_gradient,
+        heads.assemble_heads,
+        heads.assemble_heads_backward,
         gemm.gemm,
         gemm.packed_gemm,
         gemm.weight_gradient,
@@ -87,13 +90,28 @@ def record_launches() -> Iterator[list[KernelLaunch]]:
 def launch(
     name: str, grid: tuple[int, ...], reads: dict[str, Any], writes: dict[str, Any], eps: float = 0.0, **integers: int
 ) -> None:
-    """Starts a kernel on the tensors that are not None. Those that it writes are contiguous."""
-    inputs = {key: x.contiguous() for key, x in reads.items() if x is not None}
+    """Starts a kernel on the tensors that are not None. Those that it writes are contiguous.
+
+    Those that it reads are made so, unless it has a parameter NAME_PITCH, which then gets the distance between rows.
+    """
+    inputs = {key: _readable(name, key, x) for key, x in reads.items() if x is not None}
     outputs = {key: x for key, x in writes.items() if x is not None}
     tensors = list(inputs.values()), list(outputs.values())
     # A custom operation takes only flat lists, so the names travel as one string. Adding 0 turns a bool into an int.
     start = _start_op if torch.compiler.is_compiling() else _start
     start(name, list(grid), " ".join([*inputs, *outputs, *integers]), *tensors, [n + 0 for n in integers.values()], eps)
+
+
+def _readable(name: str, key: str, x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling() or key not in _strided(name) or x.stride(-1) != 1:
+        return x.contiguous()
+    return x
+
+
+@cache
+def _strided(name: str) -> list[str]:
+    """The matrices of which a kernel can read some columns where they lie."""
+    return [key.removesuffix("_PITCH") for key in KERNELS[name].arg_names if key.endswith("_PITCH")]
 
 
 def _start(
@@ -104,6 +122,8 @@ def _start(
     numbers: dict[str, float] = dict(zip(keys, integers, strict=True))
     if "eps" in KERNELS[name].arg_names:
         numbers["eps"] = eps
+    for key in _strided(name):
+        numbers[f"{key}_PITCH"] = reads[key].shape[1] if reads[key].is_contiguous() else reads[key].stride(0)
     if 0 in grid:
         return
     job = KernelLaunch(name, tuple(grid), reads, writes, numbers)

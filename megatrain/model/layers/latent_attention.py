@@ -11,15 +11,17 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from megatrain.kernels.attention import attention, pad_heads
+from megatrain.kernels.attention import attention, least_head_size, pad_heads
 from megatrain.kernels.matmul import compute_dtype
+from megatrain.kernels.rotation import Rotation
 from megatrain.model.builder import Builder
 from megatrain.model.context import Context
 from megatrain.model.kv_cache import Storage, TokenCache, Window
 from megatrain.model.layer import Layer, LayerOutput
 from megatrain.model.recompute import attend_recomputing_inputs
-from megatrain.model.rope import Rotation, softmax_scale
+from megatrain.model.rope import softmax_scale
 from megatrain.precision import RMSNorm
+from megatrain.precision.heads import assemble_heads
 from megatrain.spec.layers.latent_attention import LATENT_NORM_EPS, LatentAttentionSpec
 
 
@@ -79,17 +81,14 @@ class LatentAttention(Layer):
     def expand_heads(
         self, q: Tensor, kv_latent: Tensor, k_rope: Tensor, context: Context
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Rotated queries, keys and values [B, H, S, ·], just as the attention kernel reads them."""
+        """Rotated queries, keys and values [B, H, S, ·], just as the attention kernel reads them. It overwrites q."""
         q = q.view(len(q), -1, self.nope_dim + self.rope_dim)  # [T, H, ·]
         kv = self.kv_b_proj(kv_latent, self.kv_a_layernorm).view(len(q), -1, self.nope_dim + self.v_dim)
-        q_nope, q_rope = q.split([self.nope_dim, self.rope_dim], -1)
-        k_nope, v = kv.split([self.nope_dim, self.v_dim], -1)
-        shared_key = torch.cat(context.rotate(k_rope.unsqueeze(1)), -1)
-        q = torch.cat([q_nope, *context.rotate(q_rope)], -1)
-        k = torch.cat([k_nope, shared_key.expand(-1, q.shape[1], -1)], -1)
-        # As a view, v would keep the keys' half of kv alive until backward.
-        q, k, v = (x.unflatten(0, context.shape).transpose(1, 2) for x in (q, k, v.contiguous()))
-        return pad_heads(q, k, v, context.mask is not None, self.precision.attention)
+        masked, kernel = context.mask is not None, self.precision.attention
+        v_width = max(self.v_dim, least_head_size(q, self.v_dim, masked, kernel))
+        heads = assemble_heads(self.precision.kernels, q, kv, k_rope, context.rotate, v_width)
+        q, k, v = (x.unflatten(0, context.shape).transpose(1, 2) for x in heads)
+        return pad_heads(q, k, v, masked, kernel)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """Causal attention over whole sequences, with the heads side by side in the result: [T, H·v_dim]."""

@@ -105,7 +105,7 @@ class SparseAttention(LatentAttention):
         length, documents = context.shape[1], None if context.documents is None else context.documents.flatten()
         indexer_trains = torch.is_grad_enabled() and index.queries.requires_grad
         if self.warms_up:
-            out = self.attend(*self.expand_heads(q, kv_latent, k_rope, context), context)
+            out = self.attend(*self.expand_heads(q.clone(), kv_latent, k_rope, context), context)
             if not indexer_trains:
                 return LayerOutput(self.o_proj(out))
             q, keys = self.absorb_keys(q, kv_latent, k_rope, context)

@@ -6,11 +6,13 @@ names its tensors as the kernel's parameters do, in capitals, and leaves out tho
 
 from dataclasses import dataclass
 
+from megatrain.kernels.triton.backend.heads import HeadLaunches
 from megatrain.kernels.triton.backend.linear import LinearLaunches
 
 
 @dataclass(frozen=True)
 class TritonKernels(
+    HeadLaunches,
     LinearLaunches,
 ):
     """All the operations as Triton kernels."""
