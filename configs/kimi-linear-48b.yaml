@@ -24,3 +24,5 @@ model:
   ]
 data:
   seq_len: 4096
+optimizer:
+  name: adamw

@@ -1,4 +1,4 @@
-# Moonlight's shape and routing: 16B parameters. Moonlight was trained with Muon; this preset uses AdamW.
+# Moonlight's shape, routing and optimizer: 16B parameters, trained with Muon.
 base: deepseek-v2-lite
 model:
   vocab_size: 163840
@@ -16,3 +16,5 @@ train:
   global_batch_size: 2048
   balance_weight: 1e-4
   bias_update_speed: 1e-3
+optimizer:
+  name: muon

@@ -119,8 +119,15 @@ def _weight_gradient(job: KernelLaunch, load: Load, rates: Rates) -> Cost:
     return Cost(name, "weight gradients", moved, seconds, 2 * rows * m * n, "fp8" if fp8 else "bf16", triton=True)
 
 
+def _largest_logits(job: KernelLaunch, load: Load, rates: Rates) -> Cost:
+    flops, moved = job.reads["Q"].numel() * (job.reads["Q"].shape[1] + 1), bytes_moved(job, load)  # causal pairs
+    seconds = max(flops / rates.attention, moved / rates.memory) / 1e12
+    return Cost(job.name, "attention", moved, seconds, flops, "bf16", triton=True)
+
+
 MULTIPLYING: dict[str, Callable[[KernelLaunch, Load, Rates], Cost]] = {
     "gemm": _gemm,
+    "largest_logits": _largest_logits,
     "weight_gradient": _weight_gradient,
 }
 

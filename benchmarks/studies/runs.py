@@ -32,7 +32,8 @@ def megatrain(*arguments: object) -> str:
 
 
 class Study:
-    def __init__(self, description: str | None) -> None:
+    def __init__(self, description: str | None, *settings: str) -> None:
+        """`settings` are this study's own changes to the model's config, which the command line can override."""
         parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
         parser.add_argument("overrides", nargs="*", metavar="section.key=value", help="for every run")
         parser.add_argument("--dir", type=Path, default=Path("runs/studies"))
@@ -41,23 +42,25 @@ class Study:
         parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once")
         options = parser.parse_args()
         self.dir, self.seeds, self.pool = options.dir, range(options.seeds), ThreadPoolExecutor(options.jobs)
-        self.arguments = [str(MODEL), f"data.path={self.dir / 'data'}", *options.overrides]
+        self.arguments = [str(MODEL), f"data.path={self.dir / 'data'}", *settings, *options.overrides]
         self.config = load_config(self.arguments)
         megatrain("prepare", options.text or _speeches(), "--out", self.dir / "data", "--vocab-size", 2048)
 
     def folder(self, arm: str, seed: int) -> Path:
         return self.dir / f"{arm}-{seed}"
 
-    def train(self, arms: Mapping[str, str]) -> dict[str, list[Path]]:
+    def train(self, arms: Mapping[str, str], seeds: range | None = None) -> dict[str, list[Path]]:
         """Each arm's runs, by seed. Those of one seed start from the same weights and read the same batches."""
+
+        seeds = seeds or self.seeds
 
         def run(arm: str, seed: int) -> None:
             print(f"training {self.folder(arm, seed)}", file=sys.stderr)
             keys = [*arms[arm].split(), f"run.seed={seed}", f"run.dir={self.folder(arm, seed)}"]
             megatrain("train", *self.arguments, *keys)
 
-        list(self.pool.map(run, *zip(*((arm, seed) for seed in self.seeds for arm in arms), strict=True)))
-        return {arm: [self.folder(arm, seed) for seed in self.seeds] for arm in arms}
+        list(self.pool.map(run, *zip(*((arm, seed) for seed in seeds for arm in arms), strict=True)))
+        return {arm: [self.folder(arm, seed) for seed in seeds] for arm in arms}
 
     def branch(self, arm: str, step: int, new_arm: str) -> None:
         """Gives a new arm the first steps of a finished one, which it would only repeat."""

@@ -117,6 +117,16 @@ class _Attend(torch.autograd.Function):
         return q_grad, keys_grad.to(keys.dtype), None, None, None
 
 
+def largest_logits(q: Tensor, keys: Tensor, selection: Tensor) -> Tensor:
+    """[H] in FP32: each head's largest q·k over the selected keys."""
+    q, keys = _widen(q, keys)
+    found = []
+    for rows, _ in _runs(q, len(q), selection.shape[1] * max(q.shape[1:])):
+        scores = (q[rows] @ _gather_keys(keys, selection[rows]).mT).float()
+        found.append(scores.masked_fill_(selection[rows, None] < 0, -torch.inf).amax((0, 2)))
+    return torch.stack(found).amax(0)
+
+
 def _selected(
     q: Tensor, keys: Tensor, selection: Tensor, scale: float
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from megatrain.config import Config
@@ -39,6 +40,18 @@ class Layer(nn.Module, ABC):
         super().__init__()
         self.spec, self.precision = spec, build.precision
         self.sequence_parallel = SequenceParallel()
+        self.largest_logits: Tensor | None = None
+        """Under QK-clip, [heads]: each head's largest logit since the last update, if it has `clipped_heads`."""
+
+    @property
+    def records_logits(self) -> bool:
+        """Whether this pass must call `record_logits`. Those of a validation do not count."""
+        return self.largest_logits is not None and torch.is_grad_enabled()
+
+    def record_logits(self, largest: Tensor) -> None:
+        """Notes each head's largest input to the softmax in this micro-batch, [heads]."""
+        assert self.largest_logits is not None
+        self.largest_logits.copy_(self.largest_logits.maximum(largest))
 
     def prepare_training(self, config: Config) -> None:
         """Called once before a run trains the layer, so that it can read keys outside the `model` section."""

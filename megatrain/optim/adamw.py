@@ -76,18 +76,17 @@ class AdamW:
         for kind, moment in zip(("exp_avg", "exp_avg_sq"), self.moments.get(shard.name, ()), strict=False):
             yield from shard.pieces(moment, f"optimizer.{kind}.")
 
-    def step(self, shards: Sequence[Shard], lr: Tensor, grad_norm: Tensor, skip: Tensor) -> None:
-        """Clips the gradients to `optimizer.clip_norm`, and updates. If the boolean `skip` is set, nothing changes."""
+    def step(self, shards: Sequence[Shard], lr: Tensor, grad_divisor: Tensor | None, skip: Tensor) -> None:
+        """Updates the shards by their gradients over `grad_divisor`. If the boolean `skip` is set, nothing changes."""
         config = self.config
         self.steps += ~skip
-        divisor = (grad_norm / config.clip_norm).clamp(min=1).float() if config.clip_norm else None
         alike: dict[tuple[float, float], list[Shard]] = defaultdict(list)  # groups with equal settings share a launch
         for group, members in group_shards(shards, self.parameters).items():
             lr_factor = group.lr_factor(config) if group.lr_factor else 1
-            alike[lr_factor, config.weight_decay if group.decays else 0.0] += members
+            alike[lr_factor, config.weight_decay if group.decays(config) else 0.0] += members
         for (lr_factor, weight_decay), members in alike.items():
             rate = lr if lr_factor == 1 else lr * lr_factor
-            self._update_shards(members, _Update(config, self.steps, rate, weight_decay, divisor, skip.float()))
+            self._update_shards(members, _Update(config, self.steps, rate, weight_decay, grad_divisor, skip.float()))
 
     def _update_shards(self, shards: Sequence[Shard], update: _Update) -> None:
         together = []

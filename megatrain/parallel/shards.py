@@ -6,7 +6,7 @@ A tensor is divided twice. Tensor or expert parallelism leaves a rank the smalle
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from torch import Tensor
@@ -80,6 +80,16 @@ class Shard:
     """Of the ranks that keep the same run, one is primary: it alone counts in the gradient norm, and saves."""
     rows: Tensor | None = None
     """If set, `grad` is for these rows alone, as `LookupTable.gradient` gives them."""
+
+    def split_at(self, row: int) -> tuple[Self, Self]:
+        """Its parts above this row of the whole tensor, and from that row on, as views. Either may be empty."""
+        rows_above = sum(len(range(rows.start, min(rows.stop, row))) for rows in self.placement.rows)
+        count = min(max(rows_above * len(self.placement.columns) - self.start, 0), len(self.value))
+        above, below = (None, None) if self.grad is None else (self.grad[:count], self.grad[count:])
+        return (
+            replace(self, value=self.value[:count], grad=above),
+            replace(self, start=self.start + count, value=self.value[count:], grad=below),
+        )
 
     def pieces(self, flat: Tensor | None = None, prefix: str = "") -> Iterator[Piece]:
         """The shard as rectangles of the whole tensor: views of `value`, or of another tensor laid out like it.

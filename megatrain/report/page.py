@@ -114,6 +114,7 @@ def _health_figures(runs: Sequence[Run]) -> str:
         ("Learning rate", curves(runs, _metric(runs, "lr"), "from zero")),
         ("Throughput, tokens/s", curves(runs, _metric(runs, "tokens_per_s"), "from zero")),
         ("Worst expert load, over the mean", curves(runs, _metric(runs, "max_expert_load"))),
+        ("Largest attention logit, before QK-clip", curves(runs, _metric(runs, "max_attention_logit"), "from zero")),
         ("FP8 underflow, % of non-zero values", curves(runs, underflow, "from zero")),
         ("Restarts, skipped steps and rollbacks", incidents(runs)),
     )

@@ -55,7 +55,8 @@ def _fits_fp32(value: float) -> float:
 
 Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole_number)]
 Size = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole_number)]
-OptionalSize = Annotated[Size | None, BeforeValidator(_none)]
+NoneAsText = BeforeValidator(_none)
+OptionalSize = Annotated[Size | None, NoneAsText]
 Amount = Annotated[float, Field(ge=0)]
 Rate = Annotated[Amount, AfterValidator(_fits_fp32)]
 Positive = Annotated[float, Field(gt=0)]

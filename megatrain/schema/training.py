@@ -12,6 +12,7 @@ from megatrain.schema.fields import (
     Amount,
     AnyCase,
     Count,
+    NoneAsText,
     OptionalSize,
     Positive,
     Rate,
@@ -99,14 +100,17 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizerConfig(ExtensibleSection):
+    name: Annotated[Literal["adamw", "muon"], AnyCase] = "adamw"
+    """`muon` updates the hidden matrices with [Muon](optimizers.md), and leaves the other weights to AdamW."""
     lr: Rate = 1e-3
     """Peak learning rate."""
     min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
     """The rate at the end of the decay, as a share of the peak."""
     warmup_steps: Count = 40
     """Steps of linear warm-up."""
-    schedule: Annotated[Literal["cosine", "wsd"], AnyCase] = "cosine"
-    """`cosine` decays from the end of the warm-up. `wsd` holds the peak, then decays over `decay_steps`."""
+    schedule: Annotated[Literal["cosine", "wsd", "linear", "constant"], AnyCase] = "cosine"
+    """After the warm-up, `cosine` and `linear` decay at once, `wsd` only over the last `decay_steps`, and `constant`
+    never."""
     decay_steps: OptionalSize = None
     """Length of the `wsd` decay. The default is a fifth of the run."""
     decay_end: OptionalSize = None
@@ -118,16 +122,37 @@ class OptimizerConfig(ExtensibleSection):
     eps: Positive = 1e-8
     """AdamW's epsilon."""
     weight_decay: Amount = 0.1
-    """Decoupled decay of every matrix. Norm weights do not decay."""
+    """Decoupled decay of every matrix."""
+    decay_norm_weights: bool | None = None
+    """Whether the norms' weights decay too. By default they do under Muon, as in Moonlight, and not under AdamW."""
     clip_norm: Amount = 1.0
     """Largest global gradient norm; 0 turns clipping off."""
     moments: Annotated[Literal["fp32", "bf16"], AnyCase] = "fp32"
     """Format in which AdamW's moments are stored."""
+    muon_momentum: Beta = 0.95
+    """μ, the decay rate of Muon's momentum."""
+    muon_update_rms: Positive = 0.2
+    """ρ, the RMS to which Muon's updates are scaled, before the learning rate. DeepSeek-V4 has 0.18."""
+    muon_iteration: Annotated[Literal["moonlight", "deepseek_v4"], AnyCase] = "moonlight"
+    """Muon's Newton-Schulz steps: Moonlight's five, or DeepSeek-V4's ten, which end closer to orthogonal."""
+    muon_split_heads: bool = False
+    """Orthogonalise each attention head's part of the query, key and value projections apart, as GLM-5 does."""
+    qk_clip: Annotated[Positive | None, NoneAsText] = None
+    """τ: after each step, scale back each latent-attention head whose largest logit exceeded it. Kimi K2 has 100."""
 
     @model_validator(mode="after")
     def _decay_steps_need_wsd(self) -> Self:
         if self.decay_steps and self.schedule != "wsd":
             raise ValueError("decay_steps has no effect without optimizer.schedule=wsd")
+        if self.decay_end and self.schedule == "constant":
+            raise ValueError("decay_end has no effect under optimizer.schedule=constant")
+        return self
+
+    @model_validator(mode="after")
+    def _muon_keys_need_muon(self) -> Self:
+        changed = [key for key in self.model_dump(exclude_defaults=True) if key.startswith("muon_")]
+        if changed and self.name != "muon":
+            raise ValueError(f"{', '.join(changed)} has no effect without optimizer.name=muon")
         return self
 
     def decay_start(self, steps: int) -> int:
@@ -142,6 +167,10 @@ class OptimizerConfig(ExtensibleSection):
             return value_at(self.lr_from_step, step)
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
+        if self.schedule == "constant":
+            return self.lr
         start, end = self.decay_start(steps), self.decay_end or steps
         progress = min(max((step - start) / max(end - start, 1), 0.0), 1.0)
+        if self.schedule == "linear":
+            return self.lr * (1 - (1 - self.min_lr_ratio) * progress)
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2)

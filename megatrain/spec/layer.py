@@ -133,6 +133,11 @@ class LayerSpec(ABC):
         return parameter.size
 
     @property
+    def clipped_heads(self) -> int:
+        """The heads whose logits QK-clip bounds. The module records them, and `head_parts` say which rows to scale."""
+        return 0
+
+    @property
     def cache_width(self) -> int:
         """Values that generation keeps in the KV cache for each token."""
         return 0

@@ -49,18 +49,27 @@ class OptimizerGroup:
     """Tensors that the optimizer treats alike."""
 
     name: str
-    decays: bool
-    """Whether `optimizer.weight_decay` applies."""
+    decay: bool | Callable[[OptimizerConfig], bool]
+    """Whether `optimizer.weight_decay` applies, or a function that says so."""
     lr_factor: Callable[[OptimizerConfig], float] | None = None
     """Gives the group's learning rate as a multiple of the schedule's, if it is not 1."""
+    orthogonalised: bool = False
+    """Whether Muon updates it, in a run that uses Muon. AdamW does otherwise."""
+
+    def decays(self, config: OptimizerConfig) -> bool:
+        return self.decay(config) if callable(self.decay) else self.decay
 
 
-MATRICES = OptimizerGroup("matrices", decays=True)
-EMBEDDINGS = OptimizerGroup("embedding and head", decays=True)
-FILTERS = OptimizerGroup("convolution filters", decays=True)
-NORMS = OptimizerGroup("norm weights", decays=False)
-SCALARS = OptimizerGroup("biases and scalars", decays=False)
-NOT_OPTIMIZED = OptimizerGroup("not optimized", decays=False)
+def _decays_norm_weights(config: OptimizerConfig) -> bool:
+    return config.name == "muon" if config.decay_norm_weights is None else config.decay_norm_weights
+
+
+MATRICES = OptimizerGroup("matrices", decay=True, orthogonalised=True)
+EMBEDDINGS = OptimizerGroup("embedding and head", decay=True)
+FILTERS = OptimizerGroup("convolution filters", decay=True)
+NORMS = OptimizerGroup("norm weights", decay=_decays_norm_weights)
+SCALARS = OptimizerGroup("biases and scalars", decay=False)
+NOT_OPTIMIZED = OptimizerGroup("not optimized", decay=False)
 """For state that is saved with the weights but has no gradient, such as a router's bias."""
 
 
@@ -118,6 +127,14 @@ class LogicalMatrix(NamedTuple):
     rows: int
 
 
+class HeadPart(NamedTuple):
+    """Some of the rows that a projection has for each attention head, such as those of the head's key."""
+
+    rows: int
+    clip_exponent: float = 0
+    """QK-clip multiplies these rows by γ to this power, in order to multiply the head's logits by γ."""
+
+
 @dataclass(frozen=True)
 class ParameterSpec:
     """One tensor, whole, as a checkpoint holds it."""
@@ -140,6 +157,12 @@ class ParameterSpec:
     """The shape of each logical matrix in a Hugging Face folder, if it has further dimensions of size 1 there."""
     rotary: RotaryRows | None = None
     """An export reorders these rows for engines that pair only adjacent channels."""
+    unpublished_parts: tuple[int, ...] = ()
+    """The rows of each matrix that it stacks, if those are finer than the published ones. Muon treats each apart."""
+    head_parts: tuple[HeadPart, ...] = ()
+    """What each head's rows consist of, if it has the same rows for every head. Muon can treat each part apart."""
+    scalar_rows: int = 0
+    """Its last rows, if each of them gives one scalar, such as a head's gate. Muon leaves those to AdamW."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.init, Initialiser):
@@ -150,6 +173,12 @@ class ParameterSpec:
             raise TypeError(f"{self.name} has the shape {self.shape}; flatten it to a vector or a matrix")
         if self.stacks and (self.experts or 1) * sum(matrix.rows for matrix in self.stacks) != self.rows:
             raise TypeError(f"the logical matrices of {self.name} do not add up to its {self.rows} rows")
+        if self.unpublished_parts and sum(self.unpublished_parts) != self.rows:
+            raise TypeError(f"the unpublished parts of {self.name} do not add up to its {self.rows} rows")
+        if self.head_parts and self.rows % sum(part.rows for part in self.head_parts):
+            raise TypeError(f"the {self.rows} rows of {self.name} are not a whole number of heads")
+        if self.scalar_rows and self.rows - self.scalar_rows not in (rows.start for _, rows in self.logical_matrices()):
+            raise TypeError(f"the scalar rows of {self.name} must be whole logical matrices")
 
     @property
     def rows(self) -> int:

@@ -25,6 +25,7 @@ FIXED = (
     "train.init_from",
     "train.resume_from",
     "train.freeze_trunk",
+    "optimizer.name",
     "data.seq_len",
     "data.vocab_size",
     "data.mask_documents",

@@ -233,6 +233,7 @@ class Loop:
         progress = self.progress
         elapsed = time.perf_counter() - self.last_row_at
         row = metrics.training_metrics(self.config, progress, outcome)
+        row |= metrics.logit_metrics(self.trainer.qk_clip)
         row |= hardware_metrics(self.config, self.world, self.tokens_since_row / elapsed, self.peak_flops, underflow)
         for rank, message in self.slow_ranks.newly_slow(self.batches.waited, elapsed):
             self.journal.record("slow_rank", progress.step, message, rank=rank)

@@ -6,6 +6,7 @@ They are read from totals that all ranks share, so every rank gets the same row.
 from typing import Any
 
 from megatrain.config import Config
+from megatrain.optim.qk_clip import QKClip
 from megatrain.recovery.progress import Progress
 from megatrain.spec.model import model_spec
 from megatrain.train.trainer import Outcome
@@ -19,6 +20,14 @@ def loss_metrics(outcome: Outcome, prefix: str = "") -> Row:
     accuracy, *mtp_accuracy = outcome.accuracies.tolist()
     row = {"loss": loss, "mtp_loss": mtp_loss, "accuracy": accuracy, "mtp_accuracy": mtp_accuracy}
     return {prefix + key: value for key, value in row.items()}
+
+
+def logit_metrics(qk_clip: QKClip | None) -> Row:
+    """Returns the last step's largest attention logit before clipping, and how many heads were clipped for it."""
+    if qk_clip is None:
+        return {}
+    clipped = int((qk_clip.largest > qk_clip.threshold).sum())
+    return {"max_attention_logit": qk_clip.largest.max().item(), "clipped_heads": clipped}
 
 
 def training_metrics(config: Config, progress: Progress, outcome: Outcome) -> Row:

@@ -17,7 +17,8 @@ from megatrain.model.batch import IGNORE, Batch
 from megatrain.model.initialisation import MergedIds, initialise
 from megatrain.model.objective import MicroBatch, Tally
 from megatrain.model.pieces import Piece
-from megatrain.optim.adamw import AdamW
+from megatrain.optim.optimizer import Optimizer
+from megatrain.optim.qk_clip import QKClip
 from megatrain.parallel.engine import Engine, WithTables
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.model_part import ModelPart, build_part
@@ -63,7 +64,9 @@ class Trainer:
         self.model, self.engine = part.model, _start_engine(config, part, world)
         if lookup_tables(self.model):
             self.engine = WithTables(self.engine, self.model)
-        self.optimizer = AdamW(config.optimizer, self.model.spec.parameters, self.engine.shards(), world.device)
+        parameters, shards = self.model.spec.parameters, self.engine.shards()
+        self.optimizer = Optimizer(config.optimizer, parameters, shards, world, self.mesh, precision.dtype)
+        self.qk_clip = QKClip(config.optimizer.qk_clip, self.model, world) if config.optimizer.qk_clip else None
         # On the device, so that a captured CUDA graph follows the schedules.
         self.lr, self.mtp_weight, self.bias_speed = (torch.zeros((), device=world.device) for _ in range(3))
         self.guard = Guard(config, self.model, world.device)
@@ -116,7 +119,10 @@ class Trainer:
 
     def update(self, outcome: Outcome, skip: Tensor) -> None:
         """Clips, then moves weights and router biases. All ranks have the same outcome, so all skip together."""
-        self.optimizer.step(self.engine.shards(), self.lr, outcome.grad_norm, skip)
+        shards = self.engine.shards()
+        self.optimizer.step(shards, self.lr, outcome.grad_norm, skip)
+        if self.qk_clip is not None:
+            self.qk_clip.step(shards, skip)
         for block, router in self.model.routers():
             if router.weight.requires_grad:
                 router.rebalance(outcome.tally.load[block], self.bias_speed * ~skip)

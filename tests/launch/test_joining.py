@@ -58,9 +58,9 @@ def _forbid_objects(patch):
     """Once the loop runs, only the saving thread may send objects, and the final barrier."""
     run = Loop.run
 
-    def without_the_host_group(loop, *args):
+    def without_the_host_group(loop, **arguments):
         group, loop.world.hosts.group = loop.world.hosts.group, "no objects on a step"
-        stop = run(loop, *args)
+        stop = run(loop, **arguments)
         loop.world.hosts.group = group
         return stop
 

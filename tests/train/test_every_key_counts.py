@@ -36,6 +36,10 @@ FRONTIER_CHANGES = """
     model.engram_layers=[1] model.engram_max_ngram=2 model.engram_heads=1 model.engram_head_dim=2
     model.engram_table_size=50 optimizer.engram_lr_factor=1
 """.split()  # noqa: SIM905
+MUON_CHANGES = """
+    optimizer.name=adamw optimizer.muon_momentum=0.5 optimizer.muon_update_rms=0.18 optimizer.muon_iteration=deepseek_v4
+    optimizer.muon_split_heads=true optimizer.decay_norm_weights=false optimizer.qk_clip=0.1
+""".split()  # noqa: SIM905
 # These refuse input, or make the keys above legal; tests/config has their effects.
 ELSEWHERE = {"model.max_position_embeddings", "model.rope_parameters.rope_type", "optimizer.schedule"}
 
@@ -63,6 +67,13 @@ def test_the_key_of_an_optional_part_changes_the_result(change):
     assert not torch.equal(trained(change, base=base), trained(base=base))
 
 
+@pytest.mark.parametrize("change", MUON_CHANGES)
+def test_the_key_of_muon_changes_the_result(change):
+    base = f"{BASE} optimizer.name=muon"
+    assert trained(change, base=base).isfinite().all()
+    assert not torch.equal(trained(change, base=base), trained(base=base))
+
+
 def test_the_same_keys_give_the_same_result():
     assert torch.equal(trained("run.seed=0"), trained())
 
@@ -74,4 +85,6 @@ def test_no_key_is_left_out():
 
     config = Config()
     for key in {*keys(config.model, "model."), *keys(config.optimizer, "optimizer.")} - ELSEWHERE:
-        assert any(change.startswith((f"{key}=", f"{key}.")) for change in CHANGES + FRONTIER_CHANGES), key
+        assert any(change.startswith((f"{key}=", f"{key}.")) for change in CHANGES + FRONTIER_CHANGES + MUON_CHANGES), (
+            key
+        )

@@ -55,7 +55,8 @@ def test_updates_equal_torchs_adamw_and_clipping(clip):
             assert relative_error(mine, other) < 1e-6
             assert (
                 relative_error(
-                    trainer.optimizer.moments[name_of(trainer, mine)][0], optimizer.state[other]["exp_avg"].flatten()
+                    trainer.optimizer.adamw.moments[name_of(trainer, mine)][0],
+                    optimizer.state[other]["exp_avg"].flatten(),
                 )
                 < 1e-5
             )
@@ -73,7 +74,7 @@ def test_bf16_moments_follow_fp32_moments_to_their_own_precision():
         optimizer = AdamW(small_config(f"optimizer.moments={moments}").optimizer, specs, [shard], value.device)
         for _ in range(30):
             shard.grad.normal_(0.3, 1, generator=generator)
-            optimizer.step([shard], torch.tensor(1e-3), shard.grad.norm(), torch.tensor(False))
+            optimizer.step([shard], torch.tensor(1e-3), shard.grad.norm().clamp(min=1), torch.tensor(False))
         return value, optimizer.moments["w"][1].dtype
 
     (narrow, dtype), (wide, _) = moved("bf16"), moved("fp32")

@@ -11,6 +11,7 @@ import torch
 from megatrain.kernels.cases.case import Case
 from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape, head_cases
 from megatrain.kernels.cases.linear import linear_cases
+from megatrain.kernels.cases.logits import logit_cases
 from megatrain.kernels.definitions import TorchKernels
 
 __all__ = ["Case", "cases"]
@@ -33,3 +34,4 @@ def cases(
     """
     yield from linear_cases(kernels, device, tokens, hidden, width, experts, top_k, ragged)
     yield from head_cases(kernels, device, tokens, heads)
+    yield from logit_cases(kernels, device, tokens)

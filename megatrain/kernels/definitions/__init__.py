@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from megatrain.kernels.definitions.heads import HeadDefinitions
 from megatrain.kernels.definitions.linear import LinearDefinitions
+from megatrain.kernels.definitions.logits import LogitDefinitions
 
 
 @dataclass(frozen=True)
 class TorchKernels(
     HeadDefinitions,
+    LogitDefinitions,
     LinearDefinitions,
 ):
     """All the operations, in the formats of one recipe."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatrain.kernels.torch_private import is_traced
-from megatrain.kernels.triton import gemm, heads, rows, tiles
+from megatrain.kernels.triton import gemm, heads, logits, rows, tiles
 
 KERNELS = {
     kernel.__name__: kernel
@@ -29,6 +29,7 @@ KERNELS = {
         rows.softmax_gradient,
         heads.assemble_heads,
         heads.assemble_heads_backward,
+        logits.largest_logits,
         gemm.gemm,
         gemm.packed_gemm,
         gemm.weight_gradient,

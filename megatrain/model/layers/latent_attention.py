@@ -92,6 +92,9 @@ class LatentAttention(Layer):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """Causal attention over whole sequences, with the heads side by side in the result: [T, H·v_dim]."""
+        if self.records_logits:
+            largest = self.precision.kernels.largest_logits(q.detach(), k.detach(), context.documents)
+            self.record_logits(self.scale * largest)
         out = attention(q, k, v, self.scale, context.mask, self.precision.attention)[..., : self.v_dim]
         return out.transpose(1, 2).reshape(-1, q.shape[1] * self.v_dim)
 

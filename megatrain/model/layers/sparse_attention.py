@@ -114,6 +114,8 @@ class SparseAttention(LatentAttention):
         else:
             q, keys = self.absorb_keys(q, kv_latent, k_rope, context)
             selection = sparse_attention.select(*index, self.topk, length, documents)
+            if self.records_logits:
+                self.record_logits(self.scale * sparse_attention.largest_logits(q, keys, selection))
             latent_sums, probabilities = sparse_attention.attend(q, keys, selection, self.kv_rank, self.scale)
             out = _UpProjection.apply(latent_sums, self.kv_b_proj.weight, self.kv_b_proj, self.nope_dim, True).flatten(
                 1

@@ -20,6 +20,7 @@ from megatrain.spec.parameters import (
     SCALARS,
     Cut,
     Exported,
+    HeadPart,
     LogicalMatrix,
     Normal,
     ParameterSpec,
@@ -74,16 +75,21 @@ class DeltaAttentionSpec(LayerSpec):
         # The low-rank inputs of the decay (f) and of the output gate (g), and each head's β.
         latents = {"f_a_proj": size, "g_a_proj": size, "b_proj": self.heads}
         side = "linear attention (linear_num_heads × linear_head_dim)"
+
+        def by_head(name: str, inputs: int, outputs: int | dict[str, int]) -> ParameterSpec:
+            weight = linear_weight(name, inputs, outputs, normal, Cut.COLUMN_PARALLEL, side)
+            return replace(weight, head_parts=(HeadPart(size),))
+
         convolution = ParameterSpec("conv_weight", (3 * channels, self.taps), Normal(self.taps**-0.5), FILTERS)
         decay_rates = ParameterSpec("A_log", (self.heads,), Quantiles(_log_decay_rate), SCALARS, exported=Exported.FP32)
         return [
             replace(convolution, stacks=filters, published_shape=(channels, 1, self.taps)),
             ParameterSpec("dt_bias", (channels,), Quantiles(_time_step_bias), SCALARS, exported=Exported.FP32),
             replace(decay_rates, published_shape=(1, 1, self.heads, 1)),
-            linear_weight("qkv_proj", width, qkv, normal, Cut.COLUMN_PARALLEL, side),
-            linear_weight("latent_proj", width, latents, normal),
-            linear_weight("f_b_proj", size, channels, normal, Cut.COLUMN_PARALLEL, side),
-            linear_weight("g_b_proj", size, channels, normal, Cut.COLUMN_PARALLEL, side),
+            by_head("qkv_proj", width, qkv),
+            replace(linear_weight("latent_proj", width, latents, normal), scalar_rows=self.heads),
+            by_head("f_b_proj", size, channels),
+            by_head("g_b_proj", size, channels),
             norm_weight("o_norm", size),
             linear_weight("o_proj", channels, width, normal, Cut.ROW_PARALLEL, side),
         ]

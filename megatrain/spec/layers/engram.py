@@ -5,6 +5,7 @@ the short convolution at the end needs the others'.
 """
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import count, islice
 from math import isqrt
@@ -59,7 +60,7 @@ def _table_lr_factor(optimizer: OptimizerConfig) -> float:
     return EngramOptimizerKeys.of(optimizer).engram_lr_factor
 
 
-ENGRAM_TABLES = OptimizerGroup("Engram tables", decays=False, lr_factor=_table_lr_factor)
+ENGRAM_TABLES = OptimizerGroup("Engram tables", decay=False, lr_factor=_table_lr_factor)
 
 
 class EngramSpec(LayerSpec):
@@ -94,12 +95,13 @@ class EngramSpec(LayerSpec):
 
     def parameters(self) -> Sequence[ParameterSpec]:
         width, table = self.model.hidden_size, (sum(self.primes), self.keys.engram_head_dim)
+        key_and_value = linear_weight("kv_proj", self.recalled_width, 2 * width, self.normal)
         return [
             ParameterSpec("conv_weight", (width, CONVOLUTION_TAPS), Constant(0), FILTERS),
             # FP32 like all state, which holds ids up to 2²⁴ exactly.
             ParameterSpec("merged_ids", (self.model.vocab,), MergedVocabulary(), NOT_OPTIMIZED),
             ParameterSpec("table.weight", table, self.normal, ENGRAM_TABLES, Cut.LOOKUP_TABLE),
-            linear_weight("kv_proj", self.recalled_width, 2 * width, self.normal),  # rows are [key; value]
+            replace(key_and_value, unpublished_parts=(width, width)),
             norm_weight("q_norm", width),
             norm_weight("k_norm", width),
             norm_weight("conv_norm", width),

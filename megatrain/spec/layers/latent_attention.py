@@ -8,10 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+from megatrain.errors import UserError
+from megatrain.schema.config import Config
 from megatrain.schema.model import FULL_ATTENTION
 from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec
-from megatrain.spec.parameters import Cut, ParameterSpec, RotaryRows, linear_weight, norm_weight
+from megatrain.spec.parameters import Cut, HeadPart, ParameterSpec, RotaryRows, linear_weight, norm_weight
 
 LATENT_NORM_EPS = 1e-6
 """As in transformers, the two latent norms ignore `rms_norm_eps`."""
@@ -21,6 +23,15 @@ class LatentAttentionSpec(LayerSpec):
     module = "megatrain.model.layers.latent_attention:LatentAttention"
     layer_type = FULL_ATTENTION
     recomputed_projections: ClassVar[tuple[str, ...]] = ("q_proj", "kv_b_proj")
+
+    @classmethod
+    def check_run(cls, config: Config) -> None:
+        if config.optimizer.qk_clip and not any(
+            cls.is_in(config.model, block) for block in range(config.model.n_blocks)
+        ):
+            raise UserError(
+                "optimizer.qk_clip has no effect, as no block has latent attention; try optimizer.qk_clip=null"
+            )
 
     def parameters(self) -> Sequence[ParameterSpec]:
         model, normal = self.model, self.normal
@@ -34,12 +45,20 @@ class LatentAttentionSpec(LayerSpec):
         o_side = "the attention output (num_attention_heads × v_head_dim)"
         latent_proj = linear_weight("latent_proj", width, latents, normal)
         q_proj = linear_weight("q_proj", q_rank or width, queries, normal, Cut.COLUMN_PARALLEL, q_side)
+        kv_b_proj = linear_weight("kv_b_proj", kv_rank, keys_and_values, normal, Cut.COLUMN_PARALLEL, kv_side)
+        nope, rope = model.qk_nope_head_dim, model.qk_rope_head_dim
+        # All heads share the rotary key, so QK-clip cannot touch it, and scales the rotary query by all of γ instead.
+        q_parts, kv_parts = (HeadPart(nope, 0.5), HeadPart(rope, 1)), (HeadPart(nope, 0.5), HeadPart(model.v_head_dim))
         return [
-            replace(latent_proj, rotary=RotaryRows(model.qk_rope_head_dim, of_every=latent_proj.rows)),
+            replace(
+                latent_proj,
+                rotary=RotaryRows(rope, of_every=latent_proj.rows),
+                unpublished_parts=(q_rank, kv_rank, rope),
+            ),
             *([norm_weight("q_a_layernorm", q_rank)] if q_rank else []),
-            replace(q_proj, rotary=RotaryRows(model.qk_rope_head_dim, of_every=model.qk_head_dim)),
+            replace(q_proj, rotary=RotaryRows(rope, of_every=model.qk_head_dim), head_parts=q_parts),
             norm_weight("kv_a_layernorm", kv_rank),
-            linear_weight("kv_b_proj", kv_rank, keys_and_values, normal, Cut.COLUMN_PARALLEL, kv_side),
+            replace(kv_b_proj, head_parts=kv_parts),
             linear_weight("o_proj", outputs, width, normal, Cut.ROW_PARALLEL, o_side),
         ]
 
@@ -53,6 +72,10 @@ class LatentAttentionSpec(LayerSpec):
     def mixing_flops(self, seq_len: int) -> float:
         """A query sees (seq_len + 1) / 2 keys on average, and spends 2 FLOPs on each channel of each key and value."""
         return self.model.num_attention_heads * (self.model.qk_head_dim + self.model.v_head_dim) * (seq_len + 1)
+
+    @property
+    def clipped_heads(self) -> int:
+        return self.model.num_attention_heads
 
     @property
     def cache_width(self) -> int:

@@ -5,6 +5,7 @@ tensor-parallel rank, and scores all tokens there, so that all ranks select the 
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from megatrain.errors import UserError
@@ -18,7 +19,15 @@ from megatrain.schema.training import TrainConfig
 from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
 from megatrain.spec.layer import Addition, Collective
 from megatrain.spec.layers.latent_attention import LatentAttentionSpec
-from megatrain.spec.parameters import SCALARS, ComputeFormat, Constant, ParameterSpec, linear_weight, norm_weight
+from megatrain.spec.parameters import (
+    SCALARS,
+    ComputeFormat,
+    Constant,
+    HeadPart,
+    ParameterSpec,
+    linear_weight,
+    norm_weight,
+)
 
 SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU = 1 << 20, 1 << 28
 """The kernels take a run of queries at a time, so that their largest temporary has at most this many values."""
@@ -122,7 +131,9 @@ class SparseAttentionSpec(LatentAttentionSpec):
     def parameters(self) -> Sequence[ParameterSpec]:
         width, normal, heads, size = self.model.hidden_size, self.normal, self.index_heads, self.index_head_dim
         indexer = [
-            linear_weight("wq_b", self.model.q_lora_rank or 0, heads * size, normal),
+            replace(
+                linear_weight("wq_b", self.model.q_lora_rank or 0, heads * size, normal), head_parts=(HeadPart(size),)
+            ),
             linear_weight("wk", width, size, normal),
             norm_weight("k_norm", size),
             ParameterSpec("k_norm.bias", (size,), Constant(0), SCALARS),

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from megatrain.kernels.triton.backend.heads import HeadLaunches
 from megatrain.kernels.triton.backend.linear import LinearLaunches
+from megatrain.kernels.triton.backend.logits import LogitLaunches
 
 
 @dataclass(frozen=True)
 class TritonKernels(
     HeadLaunches,
+    LogitLaunches,
     LinearLaunches,
 ):
     """All the operations as Triton kernels."""

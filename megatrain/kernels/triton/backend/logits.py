@@ -1,0 +1,23 @@
+"""The launch of the kernel for `definitions/logits.py`."""
+
+import torch
+from torch import Tensor
+
+from megatrain.kernels.triton.launch import launch
+
+NARROWEST_DOT = 16
+
+
+class LogitLaunches:
+    def largest_logits(self, q: Tensor, k: Tensor, documents: Tensor | None) -> Tensor:
+        sequences, heads, length, size = q.shape
+        first = max(NARROWEST_DOT, 1 << size.bit_length() - 1)
+        rest = max(NARROWEST_DOT, 1 << (size - first - 1).bit_length()) if size > first else 0
+        block = 64 if q.itemsize * (first + rest) <= 512 else 16  # what fits every GPU's shared memory and registers
+        blocks = (length + block - 1) // block
+        starts = None if documents is None else torch.searchsorted(documents.contiguous(), documents.contiguous())
+        out = q.new_empty((sequences, heads, blocks), dtype=torch.float32)
+        reads = {"Q": q.transpose(1, 2), "K": k.transpose(1, 2), "DOCUMENT_STARTS": starts}
+        sizes = {"S": length, "H": heads, "D": size, "FIRST": first, "REST": rest, "BLOCK": block}
+        launch("largest_logits", (sequences * heads * blocks,), reads, {"OUT": out}, **sizes)
+        return out.amax((0, 2))
