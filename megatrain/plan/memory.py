@@ -12,6 +12,7 @@ from typing import NamedTuple
 from megatrain.config.schedules import DGRAD, FORWARD, WGRAD, computations
 from megatrain.plan.activations import head_footprint, unit_footprint
 from megatrain.plan.job import Job
+from megatrain.plan.optimizer import state_bytes
 from megatrain.plan.units import PlannedModel, PlannedUnit
 from megatrain.plan.weights import WeightSharding, unit_weights
 from megatrain.recipes import FP32
@@ -118,18 +119,13 @@ def _weight_memory(
     if not unit.trains:
         return _WeightMemory(FP32_BYTES * owned, working=working, gathered=while_running)
 
-    optimizer = moment_bytes(planned) * owned
+    optimizer = state_bytes(planned, unit, sharding, owned)
     if zero == 1:
         return _WeightMemory(FP32_BYTES * owned, optimizer, working, FP32_BYTES * (dense.local + experts.local))
     experts_apart = FP32_BYTES * experts.gathered if sharding.tp * sharding.ep > 1 else 0
     reduction = gathered_masters - experts_apart
     gradients = FP32_BYTES * shard
     return _WeightMemory(FP32_BYTES * owned, optimizer, working, gradients, reduction, experts_apart, while_running)
-
-
-def moment_bytes(planned: PlannedModel) -> int:
-    """Of AdamW's two moments, for one parameter."""
-    return 4 if planned.config.optimizer.moments == "bf16" else 8
 
 
 class _BackwardSegment(NamedTuple):

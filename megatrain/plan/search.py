@@ -17,7 +17,8 @@ from typing import Any, NamedTuple, get_args
 from megatrain.config import Config
 from megatrain.config.layout import layout_problem, resolve_layout
 from megatrain.plan.job import Job, last_batch_size
-from megatrain.plan.memory import fits, fullest_rank, moment_bytes
+from megatrain.plan.memory import fits, fullest_rank
+from megatrain.plan.optimizer import least_state_bytes
 from megatrain.plan.rates import Rates
 from megatrain.plan.speed import pass_seconds, step_time
 from megatrain.plan.units import PlannedModel, workload
@@ -261,6 +262,6 @@ class Search:
         """A lower bound on all ranks' memory together: the blocks' weights, and their gradients and moments."""
         per_value = FP32_BYTES
         if self.planned.trains_everything:
-            per_value += FP32_BYTES + moment_bytes(self.planned)
+            per_value += FP32_BYTES + least_state_bytes(self.planned)
         counts = self.planned.counts.items()
         return per_value * sum(repeats * weight.size for unit, repeats in counts for weight in unit.weights)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from megatrain.plan.activations import unit_footprint
 from megatrain.plan.bubble import bubble_time
 from megatrain.plan.job import Job, RankStages
+from megatrain.plan.optimizer import update_seconds
 from megatrain.plan.rates import Rates
 from megatrain.plan.traffic import Traffic, data_traffic, unit_traffic
 from megatrain.plan.units import PlannedModel, PlannedUnit, workload
@@ -21,8 +22,6 @@ LAUNCH_SECONDS = 1e-3
 """The host's time to launch one block's forward. Backward takes 1.5 times as long."""
 OVERLAP_SHARE = 0.8
 """Of FSDP's traffic, the most that computation hides."""
-OPTIMIZER_BYTES = 8 * FP32_BYTES
-"""Moved for each parameter: the norm reads the gradient, and AdamW reads four tensors and writes three."""
 RAMP_GROUPS = 256
 """The most batch sizes of a ramp for which a step is estimated."""
 
@@ -113,12 +112,11 @@ def step_time(job: Job, rates: Rates) -> StepTime:
         cover = 0
     overlapped = min(OVERLAP_SHARE * fsdp, cover)
 
-    updated = 0
+    optimizer = 0.0
     for stage in stages:
         for unit, count in stage.runs:
             dense, experts = unit_weights(unit, sharding)
-            updated += count * (dense.shard + experts.shard)
-    optimizer = OPTIMIZER_BYTES * updated / rates.memory
+            optimizer += count * update_seconds(job.planned, unit, sharding, dense.shard + experts.shard, rates)
 
     seconds = busy * micro_batches + idle + fsdp - overlapped + optimizer
     return StepTime(seconds, idle / seconds)

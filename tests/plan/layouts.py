@@ -54,6 +54,7 @@ ON_CPU = [
     Case("tiny", 2, "layers=3 recipe=bf16 pp=2 schedule=zero_bubble"),
     Case("tiny", 2, "layers=3 recipe=fp32 pp=2 schedule=interleaved model.tie_word_embeddings=true"),
     Case("tiny", 1, "layers=2 recipe=bf16 model.mtp_style=parallel"),
+    Case("tiny", 2, "layers=2 recipe=bf16 micro=2 optimizer.name=muon"),
     Case("tiny-frontier", 1, "layers=2 recipe=bf16 micro=4"),
 ]
 AS_ON_GPU = [
