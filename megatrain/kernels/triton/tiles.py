@@ -6,6 +6,9 @@ A pointer that is None switches its part off. Tensors are contiguous. Row tiles 
 [N/128, M]; column tiles are codes [N, M rounded up] with scales [M/128, N]. So a GEMM finds its codes contiguous
 along the sum, and the scales of one step side by side. Without scales, plain values are written.
 
+The type of a pointer to scales says the format. FP32 scales have a tile of 128 values each, as above. Bytes are MXFP8's
+E8M0, with four times as many scales, each for 32 values. Only the helpers here know the difference.
+
 Counts of rows vary from pass to pass, so no kernel is specialised on them: each new kind would be a compilation.
 """
 
@@ -16,7 +19,7 @@ Counts of rows vary from pass to pass, so no kernel is specialised on them: each
 import triton
 import triton.language as tl
 
-from megatrain.quant import formats, mxfp4
+from megatrain.quant import formats, mxfp4, mxfp8
 
 POWER_OF_TWO, THROUGH_FP16 = tl.constexpr(1), tl.constexpr(2)
 """The flags of a kernel's ROUNDING: scales are powers of two; this GPU makes FP8 by way of FP16."""
@@ -24,9 +27,17 @@ POWER_OF_TWO, THROUGH_FP16 = tl.constexpr(1), tl.constexpr(2)
 _ROUND_UP = tl.constexpr(formats.ROUND_UP["e4m3"])
 _EXPONENT = tl.constexpr(formats.EXPONENT_BITS)
 _SMALLEST_AMAX = tl.constexpr(0x04E00000)  # the bits of 448 * 2^-126
+_INFINITE, _NAN = tl.constexpr(mxfp8.INFINITE), tl.constexpr(mxfp8.NAN)
+_SMALLEST_E8M0 = tl.constexpr(mxfp8.SMALLEST_SCALE_BITS)
 _FP4_ROUND_UP = tl.constexpr(formats.ROUND_UP["e2m1"])
 _FP4_SMALLEST_AMAX = tl.constexpr(0x01C00000)  # 6 * 2^-126
 _HEADROOM, _SPAN = tl.constexpr(mxfp4.HEADROOM << 23), tl.constexpr(mxfp4.SPAN << 23)
+
+
+@triton.constexpr_function
+def _span(pointer_type):
+    """How many values share one of the scales that such a pointer leads to."""
+    return 32 if pointer_type.element_ty.is_uint8() else 128
 
 
 @triton.jit
@@ -46,12 +57,59 @@ def _encode(x, amax_bits, ROUNDING: tl.constexpr):
     else:
         scale = tl.div_rn(bits.to(tl.float32, bitcast=True), 448.0)
         x = tl.div_rn(x, scale)
+    return _to_e4m3(x, ROUNDING), tl.where(amax_bits < _EXPONENT, scale, float("nan"))
+
+
+@triton.jit
+def _encode_microscaled(x, AXIS: tl.constexpr, ROUNDING: tl.constexpr):
+    """The E4M3 codes of x, and a byte for each block along AXIS. As `quant.mxfp8`."""
+    amax_bits = tl.max(_abs_bits(x), AXIS, keep_dims=True)
+    scale = tl.maximum((amax_bits + _ROUND_UP) >> 23, 0)
+    scale = tl.where(amax_bits < _EXPONENT, scale, tl.where(amax_bits == _EXPONENT, _INFINITE, _NAN))
+    multiplier = tl.maximum((254 - scale) << 23, _SMALLEST_E8M0).to(tl.float32, bitcast=True)
+    multiplier = tl.where(scale == 0, 1.0, tl.where(scale == _NAN, float("nan"), multiplier))
+    return _to_e4m3(x * multiplier, ROUNDING), scale.to(tl.uint8)
+
+
+@triton.jit
+def _to_e4m3(x, ROUNDING: tl.constexpr):
     if THROUGH_FP16 & ROUNDING:
         # Triton truncates to FP16 and then rounds, so a value just above a tie would round as the tie does. Setting
         # FP16's last bit whenever a lower one is set (a sticky bit) keeps it above.
         bits = x.to(tl.int32, bitcast=True)
         x = (bits | ((bits & 0x1FFF) != 0).to(tl.int32) << 13).to(tl.float32, bitcast=True)
-    return x.to(tl.float8e4nv), tl.where(amax_bits < _EXPONENT, scale, float("nan"))
+    return x.to(tl.float8e4nv)
+
+
+@triton.jit
+def _encode_rows(x, SCALES, ROUNDING: tl.constexpr):
+    """The codes of x [height, 128] in row tiles, and their scales [height, 128 / span]."""
+    if _span(SCALES.dtype) == 128:
+        return _encode(x, tl.max(_abs_bits(x), 1, keep_dims=True), ROUNDING)
+    else:
+        codes, scale = _encode_microscaled(x.reshape(x.shape[0], 4, 32), 2, ROUNDING)
+        return codes.reshape(x.shape[0], 128), scale.reshape(x.shape[0], 4)
+
+
+@triton.jit
+def _encode_columns(x, SCALES, ROUNDING: tl.constexpr):
+    """The codes of x [128, 128] in column tiles, and their scales [128 / span, 128]."""
+    if _span(SCALES.dtype) == 128:
+        return _encode(x, tl.max(_abs_bits(x), 0, keep_dims=True), ROUNDING)
+    else:
+        codes, scale = _encode_microscaled(x.reshape(4, 32, 128), 1, ROUNDING)
+        return codes.reshape(128, 128), scale.reshape(4, 128)
+
+
+@triton.jit
+def _decode(codes, scales):
+    """The FP32 values of row tiles [height, 128] with scales [height, 128 / span]."""
+    if scales.dtype == tl.uint8:
+        factor = tl.where(scales == _NAN, float("nan"), (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True))
+        blocks = codes.to(tl.float32).reshape(codes.shape[0], 4, 32)
+        return (blocks * factor[:, :, None]).reshape(codes.shape[0], 128)  # byte 0 has only zeros to scale
+    else:
+        return codes.to(tl.float32) * scales
 
 
 @triton.jit
@@ -65,9 +123,20 @@ def _block(X, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
 
 
 @triton.jit
-def _row_scales(SCALES, row, column, M, HEIGHT: tl.constexpr):
+def _scales_of_rows(SCALES, rows, present, column, M, N: tl.constexpr):
+    """Pointers and mask of the scales for 128 columns of any `rows` [height, 1], in row tiles [M, N]."""
+    if _span(SCALES.dtype) == 128:
+        return SCALES + tl.cast(column // 128, tl.int64) * M + rows, present
+    else:
+        blocks = column // 32 + tl.arange(0, 4)[None, :]
+        return SCALES + blocks.to(tl.int64) * M + rows, present & (blocks * 32 < N)
+
+
+@triton.jit
+def _row_scales(SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
+    """The same for HEIGHT rows in order."""
     rows = row + tl.arange(0, HEIGHT)[:, None]
-    return SCALES + tl.cast(column // 128, tl.int64) * M + rows, rows < M
+    return _scales_of_rows(SCALES, rows, rows < M, column, M, N)
 
 
 @triton.jit
@@ -76,8 +145,8 @@ def _load(X, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
     pointers, inside = _block(X, row, column, M, N, HEIGHT)
     x = tl.load(pointers, inside, 0.0).to(tl.float32)
     if SCALES is not None:
-        scales, present = _row_scales(SCALES, row, column, M, HEIGHT)
-        x *= tl.load(scales, present, 0.0)
+        scales, present = _row_scales(SCALES, row, column, M, N, HEIGHT)
+        x = _decode(x, tl.load(scales, present, 0))
     return x
 
 
@@ -85,8 +154,8 @@ def _load(X, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
 def _store_rows(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl.constexpr):
     if OUT is not None:
         if SCALES is not None:
-            x, scale = _encode(x, tl.max(_abs_bits(x), 1, keep_dims=True), ROUNDING)
-            scales, present = _row_scales(SCALES, row, column, M, x.shape[0])
+            x, scale = _encode_rows(x, SCALES, ROUNDING)
+            scales, present = _row_scales(SCALES, row, column, M, N, x.shape[0])
             tl.store(scales, scale, present)
         pointers, inside = _block(OUT, row, column, M, N, x.shape[0])
         tl.store(pointers, x.to(OUT.dtype.element_ty), inside)
@@ -95,10 +164,11 @@ def _store_rows(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl.co
 @triton.jit
 def _store_columns(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl.constexpr):
     if OUT is not None:
-        codes, scale = _encode(x, tl.max(_abs_bits(x), 0, keep_dims=True), ROUNDING)
+        codes, scale = _encode_columns(x, SCALES, ROUNDING)
         down, across = tl.arange(0, 128)[:, None], tl.arange(0, 128)[None, :]
         height, inside = (M + 127) // 128 * 128, column + across < N
-        tl.store(SCALES + tl.cast(row // 128, tl.int64) * N + column + across, scale, inside)
+        scales = SCALES + tl.cast(row // _span(SCALES.dtype), tl.int64) * N + column
+        tl.store(scales + (tl.arange(0, scale.shape[0])[:, None] * N + across), scale, inside)
         tl.store(OUT + (tl.cast(column, tl.int64) * height + row) + (across * height + down), codes, inside)
 
 
@@ -144,10 +214,12 @@ def gather(
     tokens = tl.maximum(slots, 0).to(tl.int32) // TOP_K
     x = tl.load(X + tokens.to(tl.int64) * N + columns, (slots >= 0) & (columns < N), 0.0)
     _store_rows(x, ROWS, None, row, column, M, N, ROUNDING)
-    scale = tl.load(X_SCALES + tl.cast(column // 128, tl.int64) * T + tokens, slots >= 0, 1.0)
+    scales, present = _scales_of_rows(X_SCALES, tokens, slots >= 0, column, T, N)
+    scale = tl.load(scales, present, 1)
     if ROW_SCALES is not None:
-        tl.store(_row_scales(ROW_SCALES, row, column, M, 128)[0], scale)
-    _store_columns(x.to(tl.float32) * scale, COLUMNS, COLUMN_SCALES, row, column, M, N, ROUNDING)
+        scales, present = _row_scales(ROW_SCALES, row, column, M, N, 128)
+        tl.store(scales, scale, present)
+    _store_columns(_decode(x, scale), COLUMNS, COLUMN_SCALES, row, column, M, N, ROUNDING)
 
 
 @triton.jit(do_not_specialize=["M", "T"])
@@ -160,7 +232,8 @@ def scatter(
     pointers, inside = _block(X, row, column, T, N, 128)
     x, scale = tl.load(pointers, inside, 0.0), 1.0
     if X_SCALES is not None:
-        scale = tl.load(_row_scales(X_SCALES, row, column, T, 128)[0], row + down < T, 1.0)
+        sources, readable = _row_scales(X_SCALES, row, column, T, N, 128)
+        scale = tl.load(sources, readable, 1)
     expert = row // 128 - (T + 127) // 128
     for choice in range(TOP_K if expert < 0 else 1):
         if expert < 0:
@@ -170,7 +243,8 @@ def scatter(
             to = tl.where(to < tl.load(STARTS + expert + 1), to, -1)
         tl.store(ROWS + to * N + columns, x, (to >= 0) & (columns < N))
         if X_SCALES is not None:
-            tl.store(ROW_SCALES + tl.cast(column // 128, tl.int64) * M + to, scale, to >= 0)
+            scales, present = _scales_of_rows(ROW_SCALES, to, to >= 0, column, M, N)
+            tl.store(scales, scale, present)
 
 
 @triton.jit
@@ -191,19 +265,37 @@ def _encode_through_fp4(w):
 
 
 @triton.jit
+def _store_experts_scales(scales, OUT, row, column, M: tl.constexpr, N: tl.constexpr):
+    """Writes a block of `scales` into this program's expert of OUT [E, M, N]."""
+    rows, columns = row + tl.arange(0, scales.shape[0])[:, None], column + tl.arange(0, scales.shape[1])[None, :]
+    tl.store(OUT + tl.program_id(1).to(tl.int64) * M * N + (rows * N + columns), scales, (rows < M) & (columns < N))
+
+
+@triton.jit
 def cast_weight(
-    W, CODES, TRANSPOSED, SCALES, M: tl.constexpr, N: tl.constexpr, FP4: tl.constexpr, ROUNDING: tl.constexpr
-):
-    """W [E, M, N] in 128 x 128 blocks: CODES [E, M, N], TRANSPOSED [E, N, M] and SCALES [E, M/128, N/128]."""
+    W, CODES, TRANSPOSED, SCALES, COLUMN_SCALES,
+    M: tl.constexpr, N: tl.constexpr, FP4: tl.constexpr, ROUNDING: tl.constexpr,
+):  # fmt: skip
+    """W [E, M, N] as CODES [E, M, N] and TRANSPOSED [E, N, M], whose 128 x 128 blocks share SCALES [E, M/128, N/128].
+
+    In MXFP8 each is quantised from W by itself, with SCALES [E, M, N/32] and COLUMN_SCALES [E, M/32, N].
+    """
     row, column = _corner(tl.program_id(0), N, 128)
     first = tl.program_id(1).to(tl.int64) * M * N
     w = _load(W + first, None, row, column, M, N, 128)
-    if FP4:
-        codes, scale = _encode_through_fp4(w)
+    if _span(SCALES.dtype) == 32:
+        codes, scale = _encode_rows(w, SCALES, ROUNDING)
+        _store_experts_scales(scale, SCALES, row, column // 32, M, (N + 31) // 32)
     else:
-        codes, scale = _encode(w, tl.max(tl.max(_abs_bits(w), 1), 0), ROUNDING)
-    tl.store(SCALES + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), scale)
+        if FP4:
+            codes, scale = _encode_through_fp4(w)
+        else:
+            codes, scale = _encode(w, tl.max(tl.max(_abs_bits(w), 1), 0), ROUNDING)
+        tl.store(SCALES + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), scale)
     _store_rows(codes, CODES + first, None, row, column, M, N, ROUNDING)
+    if COLUMN_SCALES is not None:
+        codes, scale = _encode_columns(w, COLUMN_SCALES, ROUNDING)
+        _store_experts_scales(scale, COLUMN_SCALES, row // 32, column, (M + 31) // 32, N)
     if TRANSPOSED is not None:
         _store_rows(tl.trans(codes), TRANSPOSED + first, None, column, row, N, M, ROUNDING)
 
@@ -218,9 +310,9 @@ def norm(X, GAIN, ROWS, ROW_SCALES, RSTD, M, eps, N: tl.constexpr, TILES: tl.con
     tl.store(RSTD + row, rstd)
     y = (x * rstd * tl.load(GAIN + columns, columns < N, 0.0)).to(X.dtype.element_ty)
     if ROW_SCALES is not None:
-        wide = y.to(tl.float32)
-        y, scale = _encode(wide, tl.max(_abs_bits(wide), 1, keep_dims=True), ROUNDING)
-        tl.store(ROW_SCALES + tiles.to(tl.int64) * M + row, scale, tiles * 128 < N)
+        y, scale = _encode_rows(y.to(tl.float32), ROW_SCALES, ROUNDING)
+        blocks = tiles * scale.shape[1] + tl.arange(0, scale.shape[1])[None, :]
+        tl.store(ROW_SCALES + blocks.to(tl.int64) * M + row, scale, blocks * _span(ROW_SCALES.dtype) < N)
     tl.store(ROWS + row * N + columns, y, columns < N)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatrain.kernels.gemm_variant import EVERY_SHAPE, GemmShape, GemmVariant, Gpu, expert_tables, row_scales
 from megatrain.kernels.groups import Groups, HostGroups, sort_by_expert
-from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, tiles_in
+from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, block_of, scales_in, tiles_in, torch_dtype
 from megatrain.kernels.support import triton_lacks
 from megatrain.kernels.triton.launch import binaries, launch
 from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
@@ -48,16 +48,17 @@ class LinearLaunches(Gpu):
     def cast_weight(self, weight: Tensor, backward: bool, routed: bool = False) -> Operand:
         if not self.quantized:
             return super().cast_weight(weight, backward)
-        experts, m, n = weight.shape
+        (experts, m, n), format = weight.shape, self.recipe.weights
         codes = weight.new_empty(weight.shape, dtype=FP8)
-        scale = weight.new_empty((experts, tiles_in(m), tiles_in(n)), dtype=torch.float32)
+        scale = _weight_scales(weight, format, by_columns=False)
         transposed = codes.new_empty(experts, n, m) if backward else None
-        writes = {"CODES": codes, "TRANSPOSED": transposed, "SCALES": scale}
+        own_scale = _weight_scales(weight, format, by_columns=True) if backward and not format.is_square else None
+        writes = {"CODES": codes, "TRANSPOSED": transposed, "SCALES": scale, "COLUMN_SCALES": own_scale}
         grid = (*_grid(m, n), experts)
         sizes = {"M": m, "N": n, "FP4": routed and self.qat}
         launch("cast_weight", grid, {"W": weight}, writes, **sizes, ROUNDING=self._rounding, num_warps=8)
-        format = self.recipe.weights
-        columns = None if transposed is None else QuantizedTensor(transposed.mT, scale, format, True)
+        column_scale = scale if own_scale is None else own_scale
+        columns = None if transposed is None else QuantizedTensor(transposed.mT, column_scale, format, True)
         return Operand(QuantizedTensor(codes, scale, format), columns)
 
     def dequantize(self, x: QuantizedTensor) -> Tensor:
@@ -255,17 +256,26 @@ class LinearLaunches(Gpu):
             values = like.new_empty((m, n), dtype=torch.float32 if format.element == "fp32" else self.dtype)
             plain = QuantizedTensor(values, None, format)
             return Operand(plain if rows else None, plain if columns else None), {"ROWS": values}
+        assert format.scale is not None
+        scale_dtype, padded = torch_dtype(format.scale), tiles_in(m) * TILE
         row_tiles = column_tiles = None
         storage = {}
         if rows:
             codes = storage["ROWS"] = like.new_empty((m, n), dtype=FP8)
-            scale = storage["ROW_SCALES"] = like.new_empty((tiles_in(n), m), dtype=torch.float32)
+            scale = storage["ROW_SCALES"] = like.new_empty((scales_in(n, format), m), dtype=scale_dtype)
             row_tiles = QuantizedTensor(codes, scale.T, format)
         if columns:
-            codes = storage["COLUMNS"] = like.new_empty((n, tiles_in(m) * TILE), dtype=FP8)
-            scale = storage["COLUMN_SCALES"] = like.new_empty((tiles_in(m), n), dtype=torch.float32)
+            codes = storage["COLUMNS"] = like.new_empty((n, padded), dtype=FP8)
+            scale = storage["COLUMN_SCALES"] = like.new_empty((scales_in(padded, format), n), dtype=scale_dtype)
             column_tiles = QuantizedTensor(codes.T, scale, format, True)
         return Operand(row_tiles, column_tiles), storage
+
+
+def _weight_scales(weight: Tensor, format: Format, by_columns: bool) -> Tensor:
+    """Empty scales for the blocks of weights [E, N, K]."""
+    assert format.scale is not None
+    (experts, n, k), (rows, columns) = weight.shape, block_of(format, by_columns)
+    return weight.new_empty((experts, -(-n // rows), -(-k // columns)), dtype=torch_dtype(format.scale))
 
 
 def _slots(groups: Groups | HostGroups | None) -> dict[str, Tensor]:
