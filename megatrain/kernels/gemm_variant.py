@@ -4,7 +4,7 @@ The Triton back end has several such variants, listed in `triton/variants.py`. T
 and `weight_gradient`, and differ in speed and in the order of their sums. This file does not import Triton.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -44,6 +44,13 @@ class Gpu(TorchKernels):
     capability: int = 90
     reserved: int = 0
     """The multiprocessors that resident programs leave to NCCL. It changes no result."""
+    plain: TorchKernels | None = field(default=None, init=False, compare=False, repr=False)
+    """Under a microscaled recipe, the same back end without quantisation, whose GEMMs emulate that recipe's."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.recipe.microscaled:
+            object.__setattr__(self, "plain", replace(self, recipe=self.recipe.unquantized))
 
     @property
     def free_multiprocessors(self) -> int:

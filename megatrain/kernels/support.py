@@ -6,6 +6,8 @@ This is apart from the back ends, so that asking does not import Triton.
 from megatrain.recipes import BF16, FP8_BLOCKS, FP8_TILES, FP32, MXFP4, MXFP8, Format, Recipe
 from megatrain.spec.sizes import TILE
 
+_OPERANDS = ("activations", "weights", "gradients")
+
 
 def torch_lacks(recipe: Recipe) -> str | None:
     """What the torch definitions cannot do of this recipe, in words; None if they run it.
@@ -14,7 +16,7 @@ def torch_lacks(recipe: Recipe) -> str | None:
     """
     if recipe.dtype not in (FP32, BF16):
         return f"unquantised activations in {recipe.dtype}"
-    for operand, format in zip(("activations", "weights", "gradients"), recipe.gemm_formats, strict=True):
+    for operand, format in zip(_OPERANDS, recipe.gemm_formats, strict=True):
         runs = _emulates(format, operand == "weights") if recipe.quantized else format == recipe.dtype
         if not runs:
             return f"{operand} in {format}"
@@ -24,13 +26,18 @@ def torch_lacks(recipe: Recipe) -> str | None:
 
 
 def triton_lacks(recipe: Recipe) -> str | None:
-    """The same for the Triton kernels, whose blocks are fixed: 1 × 128, and 128 × 128 for weights."""
+    """The same for the Triton kernels, which have MXFP8 for all operands, or 1 × 128 with 128 × 128 for weights."""
     if recipe.quantized:
-        written_for = {"activations": FP8_TILES, "weights": FP8_BLOCKS, "gradients": FP8_TILES}
-        for (operand, expected), format in zip(written_for.items(), recipe.gemm_formats, strict=True):
+        written_for = (MXFP8,) * 3 if recipe.microscaled else (FP8_TILES, FP8_BLOCKS, FP8_TILES)
+        for operand, expected, format in zip(_OPERANDS, written_for, recipe.gemm_formats, strict=True):
             if format != expected:
                 return f"{operand} in {format}"
     return torch_lacks(recipe)
+
+
+def applies_scales(capability: int) -> bool:
+    """Whether this GPU's tensor cores apply E8M0 scales, as Blackwell's do: sm_100 to 103, and sm_120 to 121."""
+    return capability // 10 in (10, 12)
 
 
 def _emulates(format: Format, is_weight: bool) -> bool:

@@ -1,6 +1,7 @@
 """The `mxfp8` recipe against torchao's `to_mx` with `RCEIL`: its codes and scales, and all three GEMMs."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,16 @@ from tests.precision.recipe_oracle import Mxfp8Recipe, torchao_codes, torchao_va
 from tests.small import relative_error
 
 pytest.importorskip("torchao")
-BACKENDS = ["torch"]
+BACKENDS = ["torch", "triton"]
+GEMMS = [*BACKENDS, "triton on sm_100"]
+
+
+def precision_on(backend):
+    """Triton emulates the GEMMs, unless it is told that the GPU is a Blackwell."""
+    precision = new_precision("mxfp8", backend.split()[0])
+    if backend.endswith("sm_100"):
+        precision.kernels = replace(precision.kernels, capability=100, multiprocessors=2)
+    return precision
 
 
 def blocks_with(*amaxes):
@@ -99,9 +109,9 @@ def test_each_experts_weights_come_from_the_master_in_each_direction(backend):
     assert not torch.equal(values_of(rows), values_of(columns))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", GEMMS)
 def test_a_linear_layer_follows_the_recipe(backend):
-    precision = new_precision("mxfp8", backend)
+    precision = precision_on(backend)
     layer, x = new_linear(precision, 208, 144), activations(precision, 150, 208)
     grad = activations(precision, 150, 144).detach() * 2.0**-40
     y = layer(x)
@@ -112,10 +122,9 @@ def test_a_linear_layer_follows_the_recipe(backend):
     assert relative_error(layer.weight.grad, expected[2]) < 1e-6
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("inner", [128, 72])
+@pytest.mark.parametrize(("backend", "inner"), [("torch", 72), ("triton", 72), ("triton on sm_100", 128)])
 def test_experts_follow_the_recipe_with_blocks_of_their_own(backend, inner):
-    precision, d, experts = new_precision("mxfp8", backend), 144, 3
+    precision, d, experts = precision_on(backend), 144, 3
     gate_up, down = (new_linear(precision, *size, experts=experts) for size in [(d, 2 * inner), (inner, d)])
     x, grad = activations(precision, 180, d), activations(precision, 180, d).detach()
     ids = torch.tensor([0] * 140 + [2] * 31 + [-1] * 9)[torch.randperm(180)]

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatrain.kernels.torch_private import is_traced
-from megatrain.kernels.triton import gemm, heads, logits, rows, tiles
+from megatrain.kernels.triton import gemm, heads, logits, rows, scaled_gemm, tiles
 
 KERNELS = {
     kernel.__name__: kernel
@@ -34,6 +34,10 @@ KERNELS = {
         gemm.packed_gemm,
         gemm.weight_gradient,
         gemm.sum_parts,
+        scaled_gemm.order_scales,
+        scaled_gemm.scaled_gemm,
+        scaled_gemm.scaled_weight_gradient,
+        scaled_gemm.decode_operand,
     )
 }
 binaries: set[object] = set()
@@ -61,6 +65,9 @@ class KernelLaunch:
                 blocks = {"A": [128, step], "B": [step, 128] if flipped else [128, step], "OUT": [128, 128]}
             for name, block in blocks.items():
                 given[name] = TensorDescriptor.from_tensor(given[name].flatten(0, -2), block)
+        elif self.name in ("scaled_gemm", "scaled_weight_gradient"):
+            for name, block in scaled_gemm.descriptor_blocks(self.numbers, self.name == "scaled_gemm").items():
+                given[name] = TensorDescriptor.from_tensor(given[name].flatten(0, -len(block)), block)
         return given | self.numbers | {"enable_fp_fusion": True}  # a default that Triton is about to change
 
     def run(self) -> None:

@@ -28,7 +28,7 @@ class TiledGemm(GemmVariant):
     def takes(self, gpu: Gpu, shape: GemmShape) -> bool:
         if not self.wide and not _has_wide_tiles(gpu, shape.n, shape.k):
             return False  # it would repeat the default
-        return shape.quantized or shape.grouped
+        return not gpu.recipe.microscaled if shape.quantized else shape.grouped
 
     def gemm(
         self, gpu: Gpu, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | None, transposed: bool

@@ -31,6 +31,20 @@ def _narrow(handle: Any, to: Any) -> Any:
     return interpreter.TensorHandle(values.to(dtype).view(storage).numpy(), to)
 
 
+def _dot_scaled(
+    builder: Any, a: Any, a_scales: Any, a_format: Any, b: Any, b_scales: Any, b_format: Any, *options: Any
+) -> Any:
+    """`tl.dot_scaled` by the microscaling standard: a [M, K] @ b [K, N], with E8M0 bytes [M, K/32] and [N, K/32]."""
+    assert a_format.name == b_format.name == "E4M3" and a_scales.data.dtype == b_scales.data.dtype == np.uint8
+
+    def values(codes: Any, scales: Any) -> Any:
+        factors = np.where(scales == 255, np.nan, np.exp2(scales.astype(np.float64) - 127))
+        return codes * factors.repeat(32, axis=1)
+
+    product = values(_widen(a).data, a_scales.data) @ values(_widen(b).data.T, b_scales.data).T
+    return interpreter.TensorHandle((options[-1].data + product).astype(np.float32), tl.float32)
+
+
 @cache
 def _interpreted(kernel: Any) -> Any:
     return interpreter.InterpretedFunction(kernel)
@@ -40,7 +54,8 @@ def _interpreted(kernel: Any) -> Any:
 def _exact_interpreter() -> Iterator[None]:
     """The stock interpreter rounds FP8 and BF16 wrongly, and has to be chosen before Triton is imported.
 
-    This mends both for one launch. Our kernels do no arithmetic in BF16, so conversions and `dot` are enough.
+    This mends both for one launch. Our kernels do no arithmetic in BF16, so conversions and `dot` are enough. It also
+    adds `dot_scaled`, which older interpreters lack.
     """
     builder = interpreter.InterpreterBuilder
     stock_cast, stock_dot, stock_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
@@ -65,6 +80,7 @@ def _exact_interpreter() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(builder, cast_impl=cast, create_fp_to_fp=cast, create_dot=dot))
         stack.enter_context(patch.object(builder, "create_splat", splat))
+        stack.enter_context(patch.object(builder, "create_dot_scaled", _dot_scaled, create=True))
         stack.enter_context(patch.object(interpreter, "_patch_lang_tensor", patch_tensor))
         stack.enter_context(patch.object(jit.JITFunction, "__call__", call))
         unchecked = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)  # a third of the time

@@ -8,6 +8,7 @@ from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.gemm_variant import GemmShape, GemmVariant, Gpu
 from megatrain.kernels.groups import Groups
 from megatrain.kernels.operands import QuantizedTensor
+from megatrain.kernels.triton.scaled_variants import DecodedGemm, ScaledGemm
 from megatrain.kernels.triton.tiled_gemm import TiledGemm
 
 
@@ -33,6 +34,9 @@ VARIANTS: dict[str, GemmVariant] = {
     variant.name: variant
     for variant in (
         PlainGemm("cublas"),
+        ScaledGemm("triton-scaled-specialized", untried=True, specialized=True),
+        ScaledGemm("triton-scaled"),
+        DecodedGemm("triton-decoded"),
         TiledGemm("triton"),
         TiledGemm("triton-narrow", wide=False),
         TiledGemm("triton-3-stages", most_stages=3),

@@ -12,7 +12,7 @@ from torch import Tensor
 from megatrain.kernels.gemm_variant import EVERY_SHAPE, GemmShape, GemmVariant, Gpu, expert_tables, row_scales
 from megatrain.kernels.groups import Groups, HostGroups, sort_by_expert
 from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, block_of, scales_in, tiles_in, torch_dtype
-from megatrain.kernels.support import triton_lacks
+from megatrain.kernels.support import applies_scales, triton_lacks
 from megatrain.kernels.triton.launch import binaries, launch
 from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
 from megatrain.kernels.triton.variants import VARIANTS
@@ -34,7 +34,8 @@ class LinearLaunches(Gpu):
 
     def describe(self, device: torch.device) -> str:
         if device.type == "cuda":
-            return "Triton back end"
+            is_emulated = self.recipe.microscaled and not applies_scales(self.capability)
+            return "Triton back end" + (", MXFP8 emulated in BF16 (it needs Blackwell)" if is_emulated else "")
         return "Triton back end under the interpreter" + (", FP8 emulated" if self.quantized else "")
 
     def compilations(self) -> int:
@@ -153,6 +154,8 @@ class LinearLaunches(Gpu):
 
     def packed_gemm(self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | HostGroups | None) -> Tensor:
         assert weight.scale is not None and not isinstance(groups, HostGroups)
+        if self.recipe.microscaled:  # the kernel applies one scale for each 128 terms
+            x = self._decode(x, self.recipe.dtype)
         m, k = x.data.shape
         experts, n, _ = weight.data.shape
         width = 64
