@@ -1,4 +1,4 @@
-"""The GEMMs that hand their scales to Blackwell's tensor cores: their values, their choice, and what they compile to."""
+"""The GEMMs that hand their scales to Blackwell's tensor cores: values, choice, and what they compile to."""
 
 import pytest
 import torch
@@ -8,14 +8,15 @@ pytest.importorskip("triton")
 from megatrain.kernels.cases import cases
 from megatrain.kernels.gemm_variant import GemmShape
 from megatrain.kernels.triton.backend import TritonKernels
-from megatrain.kernels.triton.launch import record_launches
+from megatrain.kernels.triton.launch import KERNELS, record_launches
+from megatrain.kernels.triton.triton_private import compile_for
 from megatrain.recipes import RECIPES
+from tests.kernels.names import MICROSCALING, SCALED
 from tests.kernels.test_triton import DEEPSEEK_V3, compiled, unwritten_memory_is_nan  # noqa: F401
 from tests.precision.recipe_oracle import Recipe
 from tests.small import relative_error
 
 FP8, MXFP8 = RECIPES["fp8"], RECIPES["mxfp8"]
-SCALED = {"order_scales", "scaled_gemm", "scaled_weight_gradient"}
 CPU = torch.device("cpu")
 
 
@@ -38,7 +39,7 @@ def test_each_kernel_matches_its_definition(kernels, shape, every_case, launched
         )
         errors = {case.name: (case.error(), case.tolerance) for case in wanted}
     assert {name: error for name, (error, tolerance) in errors.items() if not error <= tolerance} == {}
-    assert {launch.name for launch in launches} & {*SCALED, "decode_operand"} == launched
+    assert {launch.name for launch in launches} & MICROSCALING == launched
 
 
 def test_fp8s_three_gemms_follow_the_recipe_and_keep_a_nan():
@@ -112,9 +113,6 @@ def test_the_tensor_cores_get_the_scales_wherever_they_can_take_them(kernels, wi
 def test_the_gemms_compile_to_block_scaled_instructions_without_spills(
     capability, shared_memory, recipe, variant, instruction, tmp_path
 ):
-    from megatrain.kernels.triton.launch import KERNELS
-    from megatrain.kernels.triton.triton_private import compile_for
-
     kernels = TritonKernels(recipe, shared_memory=shared_memory, capability=capability, variants={"*": variant})
     names = set()
     for case, launch, stack, _ in compiled(kernels, DEEPSEEK_V3, tmp_path, SCALED):

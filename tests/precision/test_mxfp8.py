@@ -143,3 +143,15 @@ def test_experts_follow_the_recipe_with_blocks_of_their_own(backend, inner):
 def test_scales_that_are_not_powers_of_two_are_refused():
     with pytest.raises(UserError, match="only scales that are powers of two"):
         load_config(["tiny", "precision.recipe=mxfp8", "precision.power_of_two_scales=false"])
+
+
+@pytest.mark.parametrize("backend", GEMMS)
+def test_compiles_to_one_graph(backend):
+    precision = precision_on(backend)
+    layer, x = new_linear(precision, 48, 32), activations(precision, 5, 48)
+
+    def results(run):
+        y = run(x)
+        return y, *torch.autograd.grad(y.sum(), (x, layer.weight))
+
+    assert all(map(torch.equal, results(torch.compile(layer, fullgraph=True, backend="aot_eager")), results(layer)))

@@ -11,6 +11,7 @@ from megatrain.kernels.definitions import TorchKernels
 from megatrain.precision import routed_experts
 from megatrain.precision.transfer import pack_rows, unpack_rows
 from megatrain.recipes import FP8_TILES
+from tests.kernels.names import MICROSCALING
 from tests.precision.layers import Network, activations, new_linear, new_precision
 from tests.quant.oracle import rounded
 from tests.small import new_trainer, relative_error, share, small_config, snapshot
@@ -228,7 +229,7 @@ def test_a_training_step_through_the_triton_kernels_matches_torch(recipe, tolera
             outcome = trainer.forward_backward(share(trainer))
         results[backend] = [outcome.losses, *(piece.data for _, piece in snapshot(trainer, grads=True))]
         trainer.update(outcome, skip=torch.tensor(False, device=trainer.world.device))
-    unused = set(launch.KERNELS) - {"sum_parts"} - {job.name for job in launches}
+    unused = set(launch.KERNELS) - MICROSCALING - {"sum_parts"} - {job.name for job in launches}
     assert unused == ({"packed_gemm"} if recipe == "fp8" else {"packed_gemm", "cast_weight", "gather"})
     for found, expected in zip(results["triton"], results["torch"], strict=True):
         assert relative_error(found, expected) < tolerance

@@ -25,6 +25,7 @@ STEPS_ORDERED_AT_ONCE = tl.constexpr(8)
 """The steps of 128 terms whose scales one program of `order_scales` writes, for 128 rows."""
 STORED_COLUMNS = tl.constexpr(64)
 """A tile's result leaves in strips of this width, which saves enough shared memory for one more stage."""
+_E4M3 = tl.constexpr("e4m3")  # the interpreter takes no plain string
 
 
 def descriptor_blocks(numbers: Mapping[str, float], has_result: bool) -> dict[str, list[int]]:
@@ -91,7 +92,7 @@ def _add_step(total, A, A_SCALES, B, B_SCALES, a_tile, b_row, b_tile, step):
     """Adds 128 terms to a tile. TMA gives zeros past the end of the sum."""
     a_scales, b_scales = _scales(A_SCALES, a_tile, step, 128), _scales(B_SCALES, b_tile, step, total.shape[1])
     a, b = A.load([a_tile * 128, step * 128]), B.load([b_row, step * 128])
-    return tl.dot_scaled(a, a_scales, "e4m3", tl.trans(b), b_scales, "e4m3", total)
+    return tl.dot_scaled(a, a_scales, _E4M3, tl.trans(b), b_scales, _E4M3, total)
 
 
 @triton.jit
