@@ -19,6 +19,7 @@ SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("precision/transfer.py", None, EXCHANGE),
     ("parallel/expert.py", None, EXCHANGE),
     ("kernels/groups.py", None, ROUTING),
+    ("/routing.py", None, ROUTING),
     ("model/router.py", None, ROUTING),
     ("model/objective.py", ("balance",), ROUTING),
     ("precision/head.py", None, HEAD),

@@ -18,7 +18,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -30,6 +29,7 @@ from torch import Tensor
 import megatrain
 from megatrain.config import load_config
 from megatrain.data import open_corpus
+from megatrain.kernels.definitions import routing
 from megatrain.model import Model
 from megatrain.model.batch import Batch
 from megatrain.precision import Linear, Precision, RMSNorm
@@ -146,6 +146,12 @@ class Fp8Gemm(torch.autograd.Function):
         return (*grads, None)[: len(ctx.needs_input_grad)]
 
 
+@torch.enable_grad()
+def fp8_gemm_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
+    return torch.autograd.grad(Fp8Gemm.apply(*leaves), leaves, grad)
+
+
 def through_fp8(x: Tensor) -> Tensor:
     """Rounds a tensor, and its gradient."""
     y = x + (Scheme().round([x], "input") - x).detach()
@@ -199,7 +205,7 @@ def step(model: Model, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     out = model.run(model.context(Batch.from_samples(samples, 0)), range(model.config.num_hidden_layers + 2))
     log_p = model.head(out.hidden).log_softmax(1)
     F.nll_loss(log_p, samples[:, 1:].flatten()).backward()
-    chosen = torch.cat([routing.expert_ids.sort().values for routing in out.routings.values()])
+    chosen = torch.cat([choice.expert_ids.sort().values for choice in out.routings.values()])
     return log_p.detach(), chosen, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
 
 
@@ -229,7 +235,7 @@ def whole_model(model: Model, samples: Tensor) -> Iterator[tuple[str, list[float
         model.precision.layers, embed, norm = PlainLayers(gemm), Model.embed, RMSNorm.forward
         patches = {
             "embedding": patch.object(Model, "embed", lambda self, ids: through_fp8(embed(self, ids))),
-            "router": patch("megatrain.model.router._Logits", SimpleNamespace(apply=Fp8Gemm.apply)),
+            "router": patch.multiple(routing, _logits=Fp8Gemm.apply, _logits_backward=fp8_gemm_backward),
             "norms": patch.object(RMSNorm, "forward", lambda self, x: through_fp8(norm(self, through_fp8(x)))),
             "attention core": patch("megatrain.model.layers.latent_attention.attention", fp8_attention),
         }

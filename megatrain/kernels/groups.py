@@ -51,8 +51,8 @@ def sort_by_expert(expert_ids: Tensor, experts: int, assignments: int, align: in
     starts = torch.nn.functional.pad(ends, (1, 0))
     if expert_ids.is_cpu and not is_traced(expert_ids):
         size = int(starts[-1])  # only a CPU can look without waiting
-    else:  # the most that any routing can need
-        size = (assignments + min(experts, assignments) * (align - 1)) // align * align
+    else:
+        size = most_rows(experts, assignments, align)
     padded_places = torch.arange(len(slots), device=device) + (starts - unpadded_starts)[sorted_ids]
     rows = torch.where(sorted_ids < 0, -1, padded_places)
     # Slots that have no row all land on one extra element in front, which is cut off.
@@ -60,6 +60,11 @@ def sort_by_expert(expert_ids: Tensor, experts: int, assignments: int, align: in
     row_of_slot = torch.empty_like(rows).scatter_(0, slots, rows).view(expert_ids.shape)
     expert_of_tile = torch.searchsorted(ends, torch.arange(0, size, TILE, device=device), right=True)
     return Groups(starts, counts, slot_of_row, row_of_slot, expert_of_tile)
+
+
+def most_rows(experts: int, assignments: int, align: int) -> int:
+    """The most rows, with padding, that any routing can need."""
+    return (assignments + min(experts, assignments) * (align - 1)) // align * align
 
 
 def sort_on_host(expert_ids: Tensor) -> HostGroups | None:

@@ -5,6 +5,7 @@ micro-batches, stages and ranks therefore gives the same loss and gradient howev
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from megatrain.config import ModelConfig
 from megatrain.model.batch import Batch
 from megatrain.model.model import Model
-from megatrain.model.router import Routing, balance_loss, count_choices
+from megatrain.model.router import Routing, balance_loss
 from megatrain.precision import head_loss
 from megatrain.spec.model import model_spec
 
@@ -90,22 +91,11 @@ class Objective(nn.Module):
 
     def balance(self, routings: dict[int, Routing], micro: MicroBatch) -> Tensor:
         """The sum of the layers' sequence-wise balance losses. It also counts each expert's load, for the bias."""
-        config, sequence_parallel, padding = self.model.config, self.model.sequence_parallel, micro.batch.padding
-        experts, (sequences, length) = config.n_routed_experts, micro.batch.ids.shape
-        sequence_of_token = sequence_parallel.own(torch.arange(sequences * length, device=padding.device)) // length
-        in_sequence = sequence_of_token == torch.arange(sequences, device=padding.device)[:, None]
-        # For each depth [B, T]: 1 where one of this rank's tokens is a real token of that sequence.
-        memberships = (in_sequence & ~sequence_parallel.own(padding.flatten(1), dim=1)[:, None]).float()
-        counts = []
-        for block, (expert_ids, scores) in routings.items():
-            membership = memberships[config.depth_of(block)]
-            micro.tally.load[block] += count_choices(expert_ids, membership, experts).sum(0)
-            counts.append(count_choices(scores.topk(expert_ids.shape[1]).indices, membership, experts))
-        of_whole_sequences = sequence_parallel.stack(torch.stack(counts)).sum(0)
-        losses = []
-        for (block, routing), whole_counts in zip(routings.items(), of_whole_sequences, strict=True):
-            depth = config.depth_of(block)
-            losses.append(balance_loss(routing.scores, memberships[depth], whole_counts, length - depth))
-        loss = torch.stack(losses).sum()
+        layers: list[Any] = list(routings.values())
+        shares = torch.stack([routing.shares for routing in layers])
+        chosen, unbiased = torch.stack([routing.counts for routing in layers]).sum(2, dtype=torch.int32).unbind(2)
+        micro.tally.load[min(routings) : max(routings) + 1] += chosen.sum(1)
+        top_k, ranks = self.model.config.num_experts_per_tok, self.model.sequence_parallel
+        loss = balance_loss(shares, unbiased, len(micro.batch), top_k, ranks)
         micro.tally.balance += loss.detach()
         return loss

@@ -2,89 +2,66 @@
 
 Most of the balancing is done without a loss: each expert has a bias that counts only for the choice, and that moves
 after every step towards an even load. A small sequence-wise balance loss keeps any one sequence from being extreme.
+Both work from sums that the router takes as it chooses. `kernels/definitions/routing.py` has the arithmetic.
 """
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from megatrain.config import ModelConfig
+from megatrain.kernels.definitions.routing import RoutingRule
 from megatrain.model.builder import Builder
+from megatrain.model.sequence_parallel import SequenceParallel
+from megatrain.precision.routing import route
 
 
 class Routing(NamedTuple):
-    """A router's choice, as the balancing needs it."""
+    """A router's choice, and in training the sums that the balancing needs. `Routed` describes each field."""
 
     expert_ids: Tensor
-    """[T, K]: each token's experts."""
-    scores: Tensor
-    """[T, E]: each token's score for every expert, without the bias."""
-
-
-class _Logits(torch.autograd.Function):
-    """An FP32 GEMM that saves its input as it came, not as an FP32 copy."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return x.float() @ weight.T
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        return (grad @ weight).to(x.dtype), grad.T @ x.float()
+    shares: Tensor | None
+    counts: Tensor | None
 
 
 class Router(nn.Module):
-    """Top-k routing, in FP32 under every recipe."""
+    """Top-k routing. Its weight and its scores are FP32 under every recipe."""
 
     def __init__(self, config: ModelConfig, build: Builder) -> None:
         super().__init__()
-        self.config = config
+        self.rule, self.precision = RoutingRule.of(config), build.precision
         self.weight = build.tensor("weight")
         self.e_score_correction_bias = build.tensor("e_score_correction_bias")
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
-        """For tokens x [T, d]: the routing weights [T, K] of their experts, and the choice."""
-        config = self.config
-        logits = _Logits.apply(x, self.weight) if torch.is_grad_enabled() else x.float() @ self.weight.T
-        scores = logits.sigmoid() if config.scoring_func == "sigmoid" else logits.softmax(-1)
-        biased = scores.detach() + self.e_score_correction_bias
-        if config.topk_group < config.n_group:
-            biased = self._within_best_groups(biased)
-        expert_ids = biased.topk(config.num_experts_per_tok).indices
-        routing_weights = scores.gather(1, expert_ids)
-        if config.norm_topk_prob:
-            routing_weights = routing_weights / (routing_weights.sum(-1, keepdim=True) + 1e-20)
-        return routing_weights * config.routed_scaling_factor, Routing(expert_ids, scores)
-
-    def _within_best_groups(self, scores: Tensor) -> Tensor:
-        """Group-limited routing: sets the scores [T, E] outside each token's `topk_group` best groups to −inf."""
-        config = self.config
-        groups = scores.unflatten(-1, (config.n_group, -1))
-        ranked_by = min(2 if config.scoring_func == "sigmoid" else 1, groups.shape[-1])  # V3's rule, or V2's
-        best_groups = groups.topk(ranked_by).values.sum(-1).topk(config.topk_group).indices
-        closed = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(1, best_groups, False)
-        return groups.masked_fill(closed[..., None], -torch.inf).flatten(-2)
+    def forward(self, x: Tensor, padding: Tensor | None = None) -> tuple[Tensor, Routing]:
+        """For tokens x [T, d]: the routing weights [T, K], and the choice. `padding` is from `own_segments`."""
+        kernels, bias = self.precision.plain_kernels, self.e_score_correction_bias
+        routing_weights, expert_ids, shares, counts = route(kernels, x, self.weight, bias, self.rule, padding)
+        return routing_weights, Routing(expert_ids, shares, counts)
 
     def rebalance(self, load: Tensor, speed: Tensor | float) -> None:
         """Moves each bias towards an even load, given how many tokens chose each expert in the global batch."""
         self.e_score_correction_bias.add_(speed * (load.sum() - load * len(load)).sign().float())
 
 
-def count_choices(expert_ids: Tensor, membership: Tensor, experts: int) -> Tensor:
-    """[B, E]: how many tokens of each sequence chose each expert. membership[b, t] is 1 if token t is in sequence b."""
-    return membership @ membership.new_zeros(len(expert_ids), experts).scatter(1, expert_ids, 1.0)
+def own_segments(padding: Tensor, ranks: SequenceParallel) -> Tensor:
+    """This rank's tokens of `padding` [B, S], in rows of equal length that each lie within one sequence."""
+    own = ranks.own(padding.flatten())
+    return own.view(-1, math.gcd(own.shape[0], padding.shape[1]))
 
 
-def balance_loss(scores: Tensor, membership: Tensor, counts: Tensor, length: int) -> Tensor:
-    """The sequence-wise balance loss Σ f·P, summed over sequences of `length` real tokens.
+def balance_loss(shares: Tensor, counts: Tensor, sequences: int, top_k: int, ranks: SequenceParallel) -> Tensor:
+    """This rank's part of the sequence-wise balance loss Σ f·P, summed over sequences and layers.
 
     f is an expert's share of a sequence's choices, times the number of experts, and P is its mean share of the scores.
-    `counts` [B, E] has the choices of whole sequences, made by the scores without the bias. Given those, the loss is a
-    sum over tokens, so the tokens of a sequence may be passed in parts.
+    `counts` [layers, segments, E] has the choices of this rank's segments, made by the scores without the bias, and
+    `shares` is [layers, segments, parts, E]. Given f, the loss is a sum over tokens, so only counts are exchanged.
     """
-    f = counts * scores.shape[-1] / counts.sum(-1, keepdim=True)
-    p = membership @ (scores / (scores.sum(-1, keepdim=True) + 1e-20)) / length
-    return (f * p).sum()
+    layers, _, experts = counts.shape
+    by_segment = ranks.stack(counts.float()).transpose(0, 1).reshape(layers, sequences, -1, experts)
+    by_sequence = by_segment.sum(2, keepdim=True)
+    choices = by_sequence.sum(3, keepdim=True)  # top_k for each real token
+    f_over_length = by_sequence / choices.square_() * (experts * top_k)
+    own = ranks.own(f_over_length.expand_as(by_segment).flatten(1, 2), dim=1)
+    return (shares * own.unsqueeze(2)).sum()

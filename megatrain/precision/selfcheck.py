@@ -17,6 +17,8 @@ from megatrain.config import Config, ModelConfig
 from megatrain.kernels import attention, document_mask
 from megatrain.kernels.cases import Case, cases
 from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape
+from megatrain.kernels.cases.routing import SMALL_RULE
+from megatrain.kernels.definitions.routing import RoutingRule
 from megatrain.kernels.torch_private import is_traced
 from megatrain.precision.head import head_loss
 from megatrain.precision.layers import Linear, RMSNorm, routed_experts, swiglu_mlp
@@ -46,6 +48,7 @@ class Shapes:
     attention: tuple[int, int, int]  # length, and a head's size for queries and for values
     masks_documents: bool = False
     heads: HeadShape = DEEPSEEK_HEADS
+    router: RoutingRule = SMALL_RULE
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
@@ -78,12 +81,13 @@ class Shapes:
                 interleaved=model.rope_interleave,
                 latent_width=(model.q_lora_rank or 0) + model.kv_lora_rank + model.qk_rope_head_dim,
             ),
+            router=RoutingRule.of(model),
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
         """Each kernel's case, at the experts' shape."""
         sizes = self.tokens, self.hidden, self.expert_width, self.experts, self.top_k
-        return cases(precision.kernels, precision.device, *sizes, ragged, self.heads)
+        return cases(precision.kernels, precision.device, *sizes, ragged, self.heads, self.router)
 
 
 def _dense_layers(model: ModelConfig, tp: int) -> tuple[list[tuple[int, int]], list[int]]:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.groups import Groups, sort_by_expert
+from megatrain.kernels.groups import Groups
 from megatrain.kernels.operands import QuantizedTensor
 from megatrain.precision.fused import FusedLayers
 from megatrain.precision.interfaces import LinearLayer, NormLayer
@@ -252,7 +252,8 @@ class _Layers(FusedLayers):
         if not (self.takes_experts and _takes(gate_up, down)):
             return super().experts(x, expert_ids, routing_weights, gate_up, down, assignments)
         # GroupedLinear can be silently wrong unless each expert's rows are a multiple of 128.
-        groups, kernels = sort_by_expert(expert_ids, gate_up.experts, assignments, TILE), down.precision.plain_kernels
+        kernels = down.precision.plain_kernels
+        groups = kernels.padded_groups(expert_ids, gate_up.experts, assignments)
         splits = groups.starts.diff().tolist()  # it needs these on the host
         rows = sum(splits)
         groups = groups._replace(

@@ -1,14 +1,19 @@
 import pytest
 import torch
 
-from megatrain.model.router import balance_loss, count_choices
+from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.definitions.routing import RoutingRule
+from megatrain.model.router import balance_loss
+from megatrain.model.sequence_parallel import SequenceParallel
+from megatrain.recipes import RECIPES
 from tests.small import batch, new_trainer, relative_error, small_config
 
 
 def test_two_experts_give_the_worked_answer():
-    scores, membership = torch.tensor([[0.75, 0.25]] * 4), torch.ones(1, 4)
-    counts = count_choices(scores.topk(1).indices, membership, 2)
-    assert 0.01 * balance_loss(scores, membership, counts, 4).item() == pytest.approx(0.015)
+    logits, padding = torch.tensor([[0.75, 0.25]] * 4).logit(), torch.zeros(1, 4, dtype=torch.bool)
+    out = TorchKernels(RECIPES["fp32"]).route(logits, torch.eye(2), torch.zeros(2), RoutingRule(2, 1), padding)
+    loss = balance_loss(out.shares[None], out.counts[None, :, 0, 1], 1, 1, SequenceParallel())
+    assert 0.01 * loss.item() == pytest.approx(0.015)
 
 
 def test_router_gradients_follow_the_formula_however_the_batch_is_cut():
@@ -19,9 +24,13 @@ def test_router_gradients_follow_the_formula_however_the_batch_is_cut():
 
     config = small_config()
     model, total = new_trainer(config).model, 0
-    for block, routing in model.run(model.context(batch(small_config("data.mask_documents=false")))).routings.items():
+    inputs = {}
+    for block, router in model.routers():
+        router.register_forward_pre_hook(lambda _, args, block=block: inputs.update({block: args[0]}))
+    model.run(model.context(batch(small_config("data.mask_documents=false"))))
+    for block, router in model.routers():
         length = 12 - max(0, block - 2)
-        for scores in routing.scores.view(8, 12, 8)[:, :length]:
+        for scores in (inputs[block] @ router.weight.T).sigmoid().view(8, 12, 8)[:, :length]:
             f = torch.bincount(scores.topk(3).indices.flatten(), minlength=8) * 8 / (3 * length)
             total = total + (f * (scores / scores.sum(1, keepdim=True)).mean(0)).sum()
     want = torch.stack(torch.autograd.grad(total / 8, [router.weight for _, router in model.routers()]))

@@ -11,6 +11,7 @@ from megatrain.model.builder import Builder
 from megatrain.model.router import Router
 from megatrain.plan.job import Job
 from megatrain.plan.traffic import bytes_per_token
+from megatrain.precision import Precision
 from megatrain.spec.layers.moe import MoESpec
 from megatrain.spec.routing import ranks_visited
 from tests.wire import KINDS, count_step, minimum, wide_config
@@ -67,8 +68,9 @@ def test_a_token_crosses_to_a_rank_once():
 def test_assumed_routing_is_the_routers_on_independent_scores(preset, ep):
     model = load_config([preset]).model
     model = model.model_copy(update={"hidden_size": model.n_routed_experts})
+    precision = Precision(load_config([]).precision, torch.device("cpu"))
     router = Router(
-        model, Builder({each.name: each for each in MoESpec(model, 0).parameters()}, None, 0).under("gate")
+        model, Builder({each.name: each for each in MoESpec(model, 0).parameters()}, precision, 0).under("gate")
     ).requires_grad_(False)
     router.weight.copy_(torch.eye(model.hidden_size))
     router.e_score_correction_bias.zero_()

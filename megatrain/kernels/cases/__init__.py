@@ -12,7 +12,9 @@ from megatrain.kernels.cases.case import Case
 from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape, head_cases
 from megatrain.kernels.cases.linear import linear_cases
 from megatrain.kernels.cases.logits import logit_cases
+from megatrain.kernels.cases.routing import SMALL_RULE, routing_cases
 from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.definitions.routing import RoutingRule
 
 __all__ = ["Case", "cases"]
 
@@ -27,6 +29,7 @@ def cases(
     top_k: int,
     ragged: bool = True,
     heads: HeadShape = DEEPSEEK_HEADS,
+    router: RoutingRule = SMALL_RULE,
 ) -> Iterator[Case]:
     """The cases of every subject, for a block with these experts. No global random state is used.
 
@@ -35,3 +38,4 @@ def cases(
     yield from linear_cases(kernels, device, tokens, hidden, width, experts, top_k, ragged)
     yield from head_cases(kernels, device, tokens, heads)
     yield from logit_cases(kernels, device, tokens)
+    yield from routing_cases(kernels, device, tokens, hidden, router, ragged)

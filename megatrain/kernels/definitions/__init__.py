@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from megatrain.kernels.definitions.heads import HeadDefinitions
 from megatrain.kernels.definitions.linear import LinearDefinitions
 from megatrain.kernels.definitions.logits import LogitDefinitions
+from megatrain.kernels.definitions.routing import RoutingDefinitions
 
 
 @dataclass(frozen=True)
 class TorchKernels(
     HeadDefinitions,
     LogitDefinitions,
+    RoutingDefinitions,
     LinearDefinitions,
 ):
     """All the operations, in the formats of one recipe."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatrain.kernels.torch_private import is_traced
-from megatrain.kernels.triton import gemm, heads, logits, rows, scaled_gemm, tiles
+from megatrain.kernels.triton import gemm, heads, logits, routing, rows, scaled_gemm, tiles
 
 KERNELS = {
     kernel.__name__: kernel
@@ -30,6 +30,11 @@ KERNELS = {
         heads.assemble_heads,
         heads.assemble_heads_backward,
         logits.largest_logits,
+        routing.split_weight,
+        routing.route,
+        routing.route_backward,
+        routing.count_slots,
+        routing.place_slots,
         gemm.gemm,
         gemm.packed_gemm,
         gemm.weight_gradient,
@@ -95,9 +100,7 @@ def record_launches() -> Iterator[list[KernelLaunch]]:
         _records.pop()
 
 
-def launch(
-    name: str, grid: tuple[int, ...], reads: dict[str, Any], writes: dict[str, Any], eps: float = 0.0, **integers: int
-) -> None:
+def launch(name: str, grid: tuple[int, ...], reads: dict[str, Any], writes: dict[str, Any], **numbers: float) -> None:
     """Starts a kernel on the tensors that are not None. Those that it writes are contiguous.
 
     Those that it reads are made so, unless it has a parameter NAME_PITCH, which then gets the distance between rows.
@@ -105,9 +108,12 @@ def launch(
     inputs = {key: _readable(name, key, x) for key, x in reads.items() if x is not None}
     outputs = {key: x for key, x in writes.items() if x is not None}
     tensors = list(inputs.values()), list(outputs.values())
+    floats = {key: x for key, x in numbers.items() if isinstance(x, float)}
+    integers = {key: n + 0 for key, n in numbers.items() if not isinstance(n, float)}
     # A custom operation takes only flat lists, so the names travel as one string. Adding 0 turns a bool into an int.
     start = _start_op if torch.compiler.is_compiling() else _start
-    start(name, list(grid), " ".join([*inputs, *outputs, *integers]), *tensors, [n + 0 for n in integers.values()], eps)
+    names = " ".join([*inputs, *outputs, *integers, *floats])
+    start(name, list(grid), names, *tensors, list(integers.values()), list(floats.values()))
 
 
 def _readable(name: str, key: str, x: Tensor) -> Tensor:
@@ -123,13 +129,17 @@ def _strided(name: str) -> list[str]:
 
 
 def _start(
-    name: str, grid: list[int], names: str, inputs: list[Tensor], outputs: list[Tensor], integers: list[int], eps: float
+    name: str,
+    grid: list[int],
+    names: str,
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    integers: list[int],
+    floats: list[float],
 ) -> None:
     keys = iter(names.split())
     reads, writes = {next(keys): x for x in inputs}, {next(keys): x for x in outputs}
-    numbers: dict[str, float] = dict(zip(keys, integers, strict=True))
-    if "eps" in KERNELS[name].arg_names:
-        numbers["eps"] = eps
+    numbers: dict[str, float] = dict(zip(keys, [*integers, *floats], strict=True))
     for key in _strided(name):
         numbers[f"{key}_PITCH"] = reads[key].shape[1] if reads[key].is_contiguous() else reads[key].stride(0)
     if 0 in grid:

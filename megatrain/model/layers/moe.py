@@ -1,5 +1,6 @@
 """DeepSeekMoE: the shared experts, plus the few routed experts that each token chooses. No token is dropped."""
 
+import torch
 from torch import Tensor, nn
 
 from megatrain.model.builder import Builder
@@ -7,7 +8,7 @@ from megatrain.model.context import Context
 from megatrain.model.experts import Dispatcher, Experts, LocalExchange
 from megatrain.model.kv_cache import Storage
 from megatrain.model.layer import Layer, LayerOutput
-from megatrain.model.router import Router
+from megatrain.model.router import Router, own_segments
 from megatrain.precision import RMSNorm, swiglu_mlp
 from megatrain.spec.layers.moe import MoESpec
 
@@ -27,6 +28,7 @@ class SharedExperts(nn.Module):
 class MoE(Layer):
     def __init__(self, spec: MoESpec, build: Builder) -> None:
         super().__init__(spec, build)
+        self.depth = spec.model.depth_of(spec.block)
         self.gate = Router(spec.model, build.under("gate"))
         self.experts = Experts(build.under("experts"))
         self.shared_experts = SharedExperts(build.under("shared_experts")) if spec.model.n_shared_experts else None
@@ -35,10 +37,16 @@ class MoE(Layer):
     def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:
         """Routes the tokens, starts their dispatch, and meanwhile runs the shared experts. The block does the rest."""
         x = norm(x)
-        routing_weights, routing = self.gate(x)
+        routing_weights, routing = self.gate(x, self._padding(context))
         exchange = self.dispatcher(x, routing.expert_ids, routing_weights)
         shared = None if self.shared_experts is None else self.shared_experts(x)
         return LayerOutput(shared, routing=routing, exchange=exchange)
+
+    def _padding(self, context: Context) -> Tensor | None:
+        """What the router needs to take the balancing's sums, which only training wants."""
+        if context.padding is None or not torch.is_grad_enabled():
+            return None
+        return own_segments(context.padding[self.depth], self.sequence_parallel)
 
     def new_state(self, storage: Storage) -> None:
         return None

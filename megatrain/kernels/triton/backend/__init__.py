@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from megatrain.kernels.triton.backend.heads import HeadLaunches
 from megatrain.kernels.triton.backend.linear import LinearLaunches
 from megatrain.kernels.triton.backend.logits import LogitLaunches
+from megatrain.kernels.triton.backend.routing import RoutingLaunches
 
 
 @dataclass(frozen=True)
 class TritonKernels(
     HeadLaunches,
     LogitLaunches,
+    RoutingLaunches,
     LinearLaunches,
 ):
     """All the operations as Triton kernels."""

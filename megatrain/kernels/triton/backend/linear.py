@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatrain.kernels.gemm_variant import EVERY_SHAPE, GemmShape, GemmVariant, Gpu, expert_tables, row_scales
-from megatrain.kernels.groups import Groups, HostGroups, sort_by_expert
+from megatrain.kernels.groups import Groups, HostGroups
 from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, block_of, scales_in, tiles_in, torch_dtype
 from megatrain.kernels.support import applies_scales, triton_lacks
 from megatrain.kernels.triton.launch import binaries, launch
@@ -71,7 +71,9 @@ class LinearLaunches(Gpu):
         out, writes = self._allocate(x, m, n, self.recipe.activations, True, False)
         rstd = x.new_empty(m, 1, dtype=torch.float32)
         sizes = {"M": m, "N": n, "TILES": tiles, "num_warps": min(16, max(1, tiles // 8))}
-        launch("norm", (m,), {"X": x, "GAIN": gain}, {**writes, "RSTD": rstd}, eps, **sizes, ROUNDING=self._rounding)
+        launch(
+            "norm", (m,), {"X": x, "GAIN": gain}, {**writes, "RSTD": rstd}, eps=eps, **sizes, ROUNDING=self._rounding
+        )
         assert out.rows is not None
         return out.rows, rstd
 
@@ -191,7 +193,7 @@ class LinearLaunches(Gpu):
         raise NotImplementedError(f"no variant runs {shape.name}")
 
     def group(self, expert_ids: Tensor, experts: int, assignments: int, backward: bool) -> Groups:
-        return sort_by_expert(expert_ids, experts, assignments, TILE)  # a GEMM's tile of rows has one expert
+        return self.padded_groups(expert_ids, experts, assignments)  # a GEMM's tile of rows has one expert
 
     def permute(
         self, x: QuantizedTensor, groups: Groups | HostGroups, rows: bool = True, columns: bool = False
