@@ -3,7 +3,7 @@ import torch
 
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.definitions.routing import RoutingRule
-from megatrain.model.router import balance_loss
+from megatrain.model.router import balance_loss, own_segments
 from megatrain.model.sequence_parallel import SequenceParallel
 from megatrain.recipes import RECIPES
 from tests.small import batch, new_trainer, relative_error, small_config
@@ -14,6 +14,32 @@ def test_two_experts_give_the_worked_answer():
     out = TorchKernels(RECIPES["fp32"]).route(logits, torch.eye(2), torch.zeros(2), RoutingRule(2, 1), padding)
     loss = balance_loss(out.shares[None], out.counts[None, :, 0, 1], 1, 1, SequenceParallel())
     assert 0.01 * loss.item() == pytest.approx(0.015)
+
+
+@pytest.mark.parametrize(("sequences", "tp"), [(1, 2), (3, 2), (2, 3), (4, 2)])
+def test_ranks_that_hold_parts_of_sequences_add_up_to_the_formula(sequences, tp):
+    class Rank(SequenceParallel):
+        def __init__(self, rank):
+            self.rank = rank
+
+        def own(self, x, dim=0):
+            return x.chunk(tp, dim)[self.rank]
+
+        def stack(self, x):
+            return torch.stack(counts).float()
+
+    logits = torch.randn(sequences * 6, 4, generator=torch.Generator().manual_seed(0))
+    padding, want = (torch.arange(6) == 5).repeat(sequences, 1), 0
+    for scores in logits.sigmoid().view(sequences, 6, 4)[:, :5]:
+        f = torch.bincount(scores.topk(2).indices.flatten(), minlength=4) * 4 / (2 * 5)
+        want += (f * (scores / scores.sum(1, keepdim=True)).mean(0)).sum()
+
+    kernels, ranks = TorchKernels(RECIPES["fp32"]), [Rank(rank) for rank in range(tp)]
+    router = torch.eye(4), torch.arange(4.0), RoutingRule(4, 2)
+    routed = [kernels.route(rank.own(logits), *router, own_segments(padding, rank)) for rank in ranks]
+    counts = [out.counts[None, :, 0, 1] for out in routed]
+    parts = [balance_loss(routed[r].shares[None], counts[r], sequences, 2, ranks[r]) for r in range(tp)]
+    assert relative_error(sum(parts), want) < 1e-6
 
 
 def test_router_gradients_follow_the_formula_however_the_batch_is_cut():
