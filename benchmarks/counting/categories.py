@@ -33,6 +33,7 @@ SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("model/embedding.py", None, OTHER),
     ("model/layers/moe.py", None, OTHER),
     ("model/block.py", None, OTHER),
+    ("model/residual.py", None, OTHER),
     ("train/guard.py", None, OTHER),
 ]
 

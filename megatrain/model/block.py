@@ -16,6 +16,7 @@ from megatrain.model.builder import Builder
 from megatrain.model.context import Context
 from megatrain.model.experts import ExpertExchange
 from megatrain.model.layer import Layer, LayerOutput
+from megatrain.model.residual import add_updates, run_branch
 from megatrain.model.router import Routing
 from megatrain.spec.block import BlockSpec
 from megatrain.spec.layer import LayerSpec
@@ -33,6 +34,8 @@ class BlockState(NamedTuple):
     """Between dispatch and combine: the part of the MLP's output that is ready."""
     exchange: ExpertExchange | None = None
     """Between dispatch and combine: the tokens that are with the routed experts."""
+    partial_sums: Tensor | None = None
+    """At the end: a few numbers that add up to the sum of `hidden`, if the kernel that wrote it gave them."""
 
 
 class Block(nn.Module):
@@ -74,12 +77,13 @@ class Block(nn.Module):
         state = BlockState(x)
         for layer in self.before_attention:
             state = _add_output(state, layer, layer(state.hidden, context))
-        return _add_output(state, self.self_attn, self.self_attn(state.hidden, self.input_layernorm, context))
+        hidden, out = run_branch(self.self_attn, state.hidden, self.input_layernorm, context)
+        return _add_output(BlockState(hidden, state.losses), self.self_attn, out)
 
     def dispatch(self, state: BlockState, context: Context) -> BlockState:
         """Starts the tokens on their way to the routed experts, and runs the part of the MLP that stays here."""
-        out = self.mlp(state.hidden, self.post_attention_layernorm, context)
-        return BlockState(state.hidden, _losses_with(state, self.mlp, out), out.routing, out.update, out.exchange)
+        hidden, out = run_branch(self.mlp, state.hidden, self.post_attention_layernorm, context)
+        return BlockState(hidden, _losses_with(state, self.mlp, out), out.routing, out.update, out.exchange)
 
     def experts(self, state: BlockState) -> BlockState:
         """Runs this rank's routed experts, and starts their results on the way back."""
@@ -89,14 +93,13 @@ class Block(nn.Module):
 
     def combine(self, state: BlockState) -> BlockState:
         """Waits for the routed experts' results, and adds the whole MLP's output to the residual stream."""
-        return BlockState(state.hidden + self.mlp_output(state), state.losses, state.routing)
+        hidden, sums = add_updates(self.mlp.precision.plain_kernels, state.hidden, self.mlp_output(state))
+        return BlockState(hidden, state.losses, state.routing, partial_sums=sums)
 
-    def mlp_output(self, state: BlockState) -> Tensor:
-        if state.exchange is None:
-            assert state.pending_update is not None
-            return state.pending_update
-        routed = state.exchange.combine()
-        return routed if state.pending_update is None else state.pending_update + routed
+    def mlp_output(self, state: BlockState) -> list[Tensor]:
+        """The parts of the MLP's output: what ran here, and what the routed experts send back."""
+        parts = [] if state.pending_update is None else [state.pending_update]
+        return parts if state.exchange is None else [*parts, state.exchange.combine()]
 
 
 def _add_output(state: BlockState, layer: Layer, out: LayerOutput) -> BlockState:

@@ -80,11 +80,12 @@ class Objective(nn.Module):
         """The weighted loss of these depths. They pass the head together, so that its gradient is formed once."""
         head, sequence_parallel = self.model.head, self.model.sequence_parallel
         depths, count = slice(min(head_inputs), max(head_inputs) + 1), len(head_inputs)
-        hidden = torch.cat([sequence_parallel.gather(state) for state in head_inputs.values()])
+        states = [sequence_parallel.gather(state) for state in head_inputs.values()]
+        hidden = torch.cat(states) if count > 1 else states[0]
         target_weights = micro.depth_weights[depths].repeat_interleave(micro.batch.ids.numel())
         from_all_shards = sequence_parallel.stack if len(head.weight) < head.size else None
         targets = micro.batch.targets[depths].flatten()
-        total, losses, correct = head_loss(hidden, head, targets, target_weights, head.first_id, from_all_shards)
+        total, losses, correct, _ = head_loss(hidden, head, targets, target_weights, head.first_id, from_all_shards)
         micro.tally.loss[depths] += losses.detach().view(count, -1).sum(1, dtype=torch.float64)
         micro.tally.correct[depths] += correct.view(count, -1).sum(1)
         return total

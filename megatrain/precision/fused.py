@@ -31,7 +31,6 @@ from megatrain.kernels.groups import Groups, HostGroups
 from megatrain.kernels.operands import Operand, QuantizedTensor
 from megatrain.precision.interfaces import LinearLayer, NormLayer
 from megatrain.precision.transfer import Handover
-from megatrain.recipes import Format
 
 SavedInput = tuple[Any, Any]
 """What backward keeps of a layer's input: (x, 1 / RMS) after a fused norm, and otherwise (codes, scales)."""
@@ -47,7 +46,7 @@ class FusedLayers:
         """norm(x) @ weight.T, for x [T, K]."""
         gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
         if torch.is_grad_enabled():
-            return _LinearFunction.apply(x, gain, layer.weight, layer, eps)
+            return _apply_with_norm(_LinearFunction, norm, x, gain, layer.weight, layer, eps)
         rows, _ = _quantize_input(layer, x, gain, eps, None, False)
         return _forward_gemm(layer, rows, None, False)
 
@@ -55,7 +54,7 @@ class FusedLayers:
         """The SwiGLU MLP of norm(x), for x [T, d]."""
         gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
         if torch.is_grad_enabled():
-            return _Mlp.apply(x, gain, None, gate_up.weight, down.weight, gate_up, down, eps, None)
+            return _apply_with_norm(_Mlp, norm, x, gain, None, gate_up.weight, down.weight, gate_up, down, eps, None)
         return _mlp_forward(x, gain, None, gate_up, down, eps, None, False)[0]
 
     def experts(
@@ -71,15 +70,23 @@ class FusedLayers:
         backward = torch.is_grad_enabled()
         groups = gate_up.kernels.group(expert_ids, gate_up.experts, assignments, backward)
         if backward:
-            return _Mlp.apply(x, None, routing_weights, gate_up.weight, down.weight, gate_up, down, 0.0, groups)
+            return _Mlp.apply(x, None, routing_weights, gate_up.weight, down.weight, gate_up, down, 0.0, groups, False)
         return _mlp_forward(x, None, routing_weights, gate_up, down, 0.0, groups, False)[0]
 
 
-def rms_norm(kernels: TorchKernels, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+def rms_norm(kernels: TorchKernels, x: Tensor, norm: NormLayer) -> Tensor:
     """RMSNorm of x [T, d] by itself, on unquantised `kernels`."""
     if torch.is_grad_enabled():
-        return _Norm.apply(x, gain, eps, kernels)
-    return kernels.norm(x, gain, eps)[0].data
+        return _apply_with_norm(_Norm, norm, x, norm.weight, norm.eps, kernels)
+    return kernels.norm(x, norm.weight, norm.eps)[0].data
+
+
+def _apply_with_norm(function: Any, norm: NormLayer | None, x: Tensor, *arguments: Any) -> Tensor:
+    """Applies a Function that begins with `norm`. If x is the norm's residual stream, the Function passes it on too."""
+    if norm is None or norm.stream is not x:
+        return function.apply(x, *arguments, False)
+    y, norm.stream = function.apply(x, *arguments, True)
+    return y
 
 
 # The three GEMMs
@@ -113,12 +120,12 @@ def _wgrad(
 # Their operands
 
 
-def _quantize(layer: LinearLayer, x: Tensor | Handover, format: Format, rows: bool, columns: bool) -> Operand:
+def _quantize(layer: LinearLayer, x: Tensor | Handover, is_gradient: bool, rows: bool, columns: bool) -> Operand:
     """An input or a gradient in the tilings asked for. What comes from another rank is row tiles already."""
     if isinstance(x, Handover):
         return Operand(x.take(), None)
-    watched = layer.precision.watches(layer)
-    operand = layer.kernels.cast(x, format, rows or watched, columns)
+    recipe, watched = layer.kernels.recipe, layer.precision.watches(layer, backward=is_gradient)
+    operand = layer.kernels.cast(x, recipe.gradients if is_gradient else recipe.activations, rows or watched, columns)
     if watched:
         assert operand.rows is not None
         layer.precision.count_underflow(layer, x, operand.rows)
@@ -138,10 +145,10 @@ def _quantize_input(
     if gain is not None:  # the norm's own gradient needs x, so nothing else is kept
         assert isinstance(x, Tensor)
         normed, rstd = kernels.norm(x, gain, eps)
-        if layer.precision.watches(layer):
+        if layer.precision.watches(layer, backward=False):
             layer.precision.count_underflow(layer, layer.precision.plain_kernels.norm(x, gain, eps)[0].data, normed)
         return normed, (x, rstd)
-    rows, kept = _quantize(layer, x, kernels.recipe.activations, True, backward and groups is None)
+    rows, kept = _quantize(layer, x, is_gradient=False, rows=True, columns=backward and groups is None)
     if groups is not None:  # each token is quantised and kept once, however many experts it visits
         assert rows is not None
         kept = rows
@@ -171,13 +178,18 @@ def _input_columns(
 
 
 def _input_gradients(
-    layer: LinearLayer, grad: Operand, saved: SavedInput, gain: Tensor | None, groups: Groups | None
+    layer: LinearLayer,
+    grad: Operand,
+    saved: SavedInput,
+    gain: Tensor | None,
+    groups: Groups | None,
+    residual_grad: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """dgrad, then back through `_quantize_input`: the gradients of x and of the norm's gain."""
     x_grad = _dgrad(layer, grad, groups)
     if gain is not None:
         x, rstd = saved
-        return layer.kernels.norm_backward(x_grad, x, gain, rstd)
+        return layer.kernels.norm_backward(x_grad, x, gain, rstd, residual_grad)
     if groups is not None:
         x_grad = layer.kernels.combine(x_grad, groups)
     return x_grad, None
@@ -201,7 +213,7 @@ def _mlp_forward(
     rows, saved = _quantize_input(gate_up, x, gain, eps, groups, backward)
     h = _forward_gemm(gate_up, rows, groups, backward)
     rows, kept = kernels.swiglu(h, routing_weights, groups, backward)
-    if precision.watches(down):
+    if precision.watches(down, backward=False):
         exact = precision.plain_kernels.swiglu(h, routing_weights, groups, False)[0]
         precision.count_underflow(down, exact.data, rows, _live_rows(groups))
     del h
@@ -224,42 +236,49 @@ def _output(y: Tensor) -> Tensor:
     return y.clone() if torch.compiler.is_compiling() else y
 
 
+def _outputs(y: Tensor, x: Tensor | Handover, passes_on_x: bool) -> Any:
+    """What a Function returns: y, and with it the residual stream x if `_apply_with_norm` asks for that."""
+    return (y, x) if passes_on_x else _output(y)
+
+
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, kernels: TorchKernels) -> Tensor:
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, kernels: TorchKernels, passes_on_x: bool) -> Any:
         y, rstd = kernels.norm(x, gain, eps)
         ctx.save_for_backward(x, gain, rstd)
         ctx.kernels = kernels
-        return _output(y.data)
+        return _outputs(y.data, x, passes_on_x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.kernels.norm_backward(grad, *ctx.saved_tensors), None, None
+    def backward(ctx: Any, grad: Tensor, residual_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        return *ctx.kernels.norm_backward(grad, *ctx.saved_tensors, residual_grad), None, None, None
 
 
 class _LinearFunction(torch.autograd.Function):
     """`weight` is an argument only so that autograd knows of it. The GEMMs read the layer's working copy."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor | None, weight: Tensor, layer: LinearLayer, eps: float) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor | None, weight: Tensor, layer: LinearLayer, eps: float, passes_on_x: bool
+    ) -> Any:
         rows, saved = _quantize_input(layer, x, gain, eps, None, weight.requires_grad)
         ctx.save_for_backward(gain, *saved)
         ctx.layer, ctx.weight = layer, weight
-        return _output(_forward_gemm(layer, rows, None, True))
+        return _outputs(_forward_gemm(layer, rows, None, True), x, passes_on_x)
 
     @staticmethod
-    def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, y_grad: Tensor, residual_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
         layer = ctx.layer
         gain, *saved = ctx.saved_tensors
         needs_dgrad = ctx.needs_input_grad[0] or ctx.needs_input_grad[1]
         needs_wgrad = ctx.needs_input_grad[2]
-        grad = _quantize(layer, y_grad, layer.kernels.recipe.gradients, needs_dgrad, needs_wgrad)
+        grad = _quantize(layer, y_grad, is_gradient=True, rows=needs_dgrad, columns=needs_wgrad)
         x_grad = gain_grad = weight_grad = None
         if needs_dgrad:
-            x_grad, gain_grad = _input_gradients(layer, grad, saved, gain, None)
+            x_grad, gain_grad = _input_gradients(layer, grad, saved, gain, None, residual_grad)
         if needs_wgrad:
             weight_grad = _wgrad(layer, ctx.weight, grad, _input_columns(layer, saved, gain, None), None)
-        return x_grad, gain_grad, weight_grad, None, None
+        return x_grad, gain_grad, weight_grad, None, None, None
 
 
 class _Mlp(torch.autograd.Function):
@@ -277,17 +296,18 @@ class _Mlp(torch.autograd.Function):
         down: LinearLayer,
         eps: float,
         groups: Groups | None,
-    ) -> Tensor:
+        passes_on_x: bool,
+    ) -> Any:
         y, saved, h = _mlp_forward(x, gain, routing_weights, gate_up, down, eps, groups, True)
         assert h is not None
         ctx.save_for_backward(gain, routing_weights, h.data, h.scale, *saved, *(groups or ()))
         ctx.gate_up, ctx.gate_up_weight = gate_up, gate_up_weight
         ctx.down, ctx.down_weight = down, down_weight
         ctx.handover = x if isinstance(x, Handover) else None
-        return _output(y)
+        return _outputs(y, x, passes_on_x)
 
     @staticmethod
-    def backward(ctx: Any, y_grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, y_grad: Tensor, residual_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
         gate_up, down, handover = ctx.gate_up, ctx.down, ctx.handover
         precision, kernels = down.precision, down.kernels
         gain, routing_weights, h_data, h_scale, x_data, x_scale, *layout = ctx.saved_tensors
@@ -298,12 +318,12 @@ class _Mlp(torch.autograd.Function):
         x_grad = gain_grad = gate_up_grad = down_grad = None
 
         source = y_grad if handover is None else handover
-        grad = _quantize(down, source, kernels.recipe.gradients, True, down_trains and groups is None)
+        grad = _quantize(down, source, is_gradient=True, rows=True, columns=down_trains and groups is None)
         if groups is not None:
             grad = kernels.permute(grad.rows, groups, True, down_trains)
         hidden_grad = _dgrad(down, grad, groups)
         h_grad, hidden, routing_grad = kernels.swiglu_backward(hidden_grad, h, routing_weights, groups)
-        if precision.watches(gate_up):
+        if precision.watches(gate_up, backward=True):
             exact = precision.plain_kernels.swiglu_backward(hidden_grad, h, routing_weights, groups)[0]
             precision.count_underflow(gate_up, exact.rows.data, h_grad.rows, _live_rows(groups))
         if down_trains:
@@ -315,8 +335,8 @@ class _Mlp(torch.autograd.Function):
             gate_up_grad = _wgrad(gate_up, ctx.gate_up_weight, h_grad, columns, groups)
             del columns
         if needs_dgrad:
-            x_grad, gain_grad = _input_gradients(gate_up, h_grad, saved, gain, groups)
+            x_grad, gain_grad = _input_gradients(gate_up, h_grad, saved, gain, groups, residual_grad)
         if handover is not None:
             handover.put(x_grad)
             x_grad = None
-        return x_grad, gain_grad, routing_grad, gate_up_grad, down_grad, None, None, None, None
+        return x_grad, gain_grad, routing_grad, gate_up_grad, down_grad, None, None, None, None, None

@@ -5,31 +5,50 @@ the loss. Under tensor parallelism each rank has a shard of the vocabulary, and 
 instead of their logits.
 """
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatrain.kernels.definitions.loss import Gather
 from megatrain.kernels.matmul import compute_dtype, matmul_into
 from megatrain.precision.layers import Linear
 from megatrain.spec.sizes import HEAD_CHUNK_ON_CPU, HEAD_CHUNK_ON_GPU
 
-Gather = Callable[[Tensor], Tensor]
+
+class HeadLoss(NamedTuple):
+    """What `head_loss` gives. All but `total` have one FP32 value for each token, which is 0 if it is ignored."""
+
+    total: Tensor
+    """sum(weights * (losses + z_weight * z_losses)). It alone is differentiable."""
+    losses: Tensor
+    """The cross-entropy."""
+    correct: Tensor
+    """1 where the target has the largest logit."""
+    z_losses: Tensor
+    """The square of the logits' logsumexp."""
 
 
 def head_loss(
-    hidden: Tensor, head: Linear, targets: Tensor, weights: Tensor, vocab_start: int = 0, gather: Gather | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The cross-entropy of `hidden` [T, d] against `targets` [T]. A target of -1 is ignored.
+    hidden: Tensor,
+    head: Linear,
+    targets: Tensor,
+    weights: Tensor,
+    vocab_start: int = 0,
+    gather: Gather | None = None,
+    z_weight: float = 0.0,
+) -> HeadLoss:
+    """The cross-entropy of `hidden` [T, d] against `targets` [T], with a z-loss. A target of -1 is ignored.
 
-    Gives sum(weights * losses), which alone is differentiable; each token's loss; and 1.0 where the target has the
-    largest logit. If `head` holds only the vocabulary's rows from `vocab_start`, `gather` stacks a small tensor [n, 3]
-    from all shards. The three results then cover the targets in this shard, and add up over the shards.
+    If `head` holds only the vocabulary's rows from `vocab_start`, `gather` stacks a small tensor [n, 3] from all
+    shards. The results then cover the targets in this shard, and add up over the shards.
     """
     hidden = hidden.to(head.precision.dtype)
     needs_grad = (hidden.requires_grad, head.weight.requires_grad) if torch.is_grad_enabled() else (False, False)
-    return _HeadLoss.apply(hidden, head.weight, head, targets, weights.float(), vocab_start, gather, needs_grad)
+    total, scores = _HeadLoss.apply(
+        hidden, head.weight, head, targets, weights.float(), vocab_start, gather, z_weight, needs_grad
+    )
+    return HeadLoss(total, *scores.unbind(1))
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -43,8 +62,9 @@ class _HeadLoss(torch.autograd.Function):
         weights: Tensor,
         vocab_start: int,
         gather: Gather | None,
+        z_weight: float,
         needs_grad: tuple[bool, bool],
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         needs_dgrad, needs_wgrad = needs_grad
         kernels, dtype = head.precision.plain_kernels, compute_dtype(hidden)
         matrix = head.dequantized(dtype)  # [V, d]
@@ -55,7 +75,7 @@ class _HeadLoss(torch.autograd.Function):
 
         chunk = HEAD_CHUNK_ON_CPU if hidden.is_cpu else HEAD_CHUNK_ON_GPU
         scratch = hidden.new_empty((min(chunk, tokens), vocab), dtype=torch.float32)
-        losses, correct = weights.new_empty(tokens), weights.new_empty(tokens)
+        scores, z_weight_on_device = weights.new_empty(tokens, 3), weights.new_full((), z_weight)
         hidden_grad = hidden.new_empty(hidden.shape) if needs_dgrad else None
         weight_grad = None
         if needs_wgrad:  # the first chunk overwrites it, if there is one
@@ -64,29 +84,30 @@ class _HeadLoss(torch.autograd.Function):
             rows = slice(start, start + chunk)
             x = hidden[rows].to(dtype)
             logits = matmul_into(scratch[: x.shape[0]], x, matrix.T)
-            stats = kernels.softmax_stats(logits, columns[rows])
-            shards = stats[None] if gather is None else gather(stats)
-            # `stats` has the target's logit, the best other logit, and the sum of exp(logit - the larger of those).
-            lse = (shards[..., :2].amax(2) + shards[..., 2].log()).logsumexp(0)
-            losses[rows] = torch.where(in_shard[rows], lse - stats[:, 0], 0.0)
-            correct[rows] = stats[:, 0] > shards[..., 1].amax(0)
-            if needs_dgrad or needs_wgrad:
-                grad = kernels.softmax_gradient(logits, stats, columns[rows], lse, weights[rows]).to(dtype)
+            wanted = weights[rows] if needs_dgrad or needs_wgrad else None
+            grad = kernels.cross_entropy(scores[rows], logits, columns[rows], wanted, z_weight_on_device, gather)
+            if grad is None:
+                continue
+            grad = grad.to(dtype)
             if hidden_grad is not None:
                 matmul_into(hidden_grad[rows], grad, matrix)
             if weight_grad is not None:
                 matmul_into(weight_grad, grad.T, x, accumulate=start > 0)
+        losses, _, z_losses = scores.unbind(1)
         if gather is None:  # a target beyond the vocabulary must not pass for an ignored one
             losses.masked_fill_(~in_shard & (targets >= 0), torch.nan)
 
         ctx.save_for_backward(hidden_grad, weight_grad)
         ctx.precision, ctx.weight = head.precision, weight
-        ctx.mark_non_differentiable(losses, correct)
-        return (weights * losses).sum(), losses, correct
+        ctx.mark_non_differentiable(scores)
+        ctx.set_materialize_grads(False)
+        return (weights * (losses.add(z_losses, alpha=z_weight) if z_weight else losses)).sum(), scores
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.saved_tensors
+        if hidden_grad is not None:  # with a dimension, the factor stays FP32, and the product is rounded once
+            hidden_grad = torch.mul(hidden_grad, factor.view(1), out=torch.empty_like(hidden_grad))
 
         def wgrad(out: Tensor, accumulate: bool) -> None:
             if accumulate:
@@ -95,7 +116,7 @@ class _HeadLoss(torch.autograd.Function):
                 torch.mul(weight_grad, factor, out=out)
 
         return (
-            None if hidden_grad is None else (hidden_grad.float() * factor).to(hidden_grad.dtype),
+            hidden_grad,
             None if weight_grad is None else ctx.precision.deliver_gradient(ctx.weight, wgrad),
-            *[None] * 6,
+            *[None] * 7,
         )

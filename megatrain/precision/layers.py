@@ -4,6 +4,8 @@ They hold FP32 master weights, and leave the arithmetic to their `Precision`, so
 them. A norm that is passed to the layer after it is fused with that layer's quantisation.
 """
 
+import copy
+
 import torch
 from torch import Tensor, nn
 
@@ -28,13 +30,25 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size, dtype=torch.float32))
         self.eps, self.precision = eps, precision
+        self.stream: Tensor | None = None
+        """See `on_stream`."""
+
+    def on_stream(self, x: Tensor) -> "RMSNorm":
+        """This norm for one use on the residual stream x. Afterwards its `stream` is what the layer's update joins.
+
+        That is x, but passed through the autograd node that applied the norm. So that node gets the stream's gradient,
+        and the norm's backward kernel adds it, where autograd would make a pass of its own.
+        """
+        twin = copy.copy(self)
+        twin.stream = x
+        return twin
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
             return self.forward(x.reshape(-1, x.shape[-1])).view(x.shape)
         if self.precision is not None and x.dtype == self.precision.dtype:
-            return rms_norm(self.precision.plain_kernels, x, self.weight, self.eps)
-        return rms_norm(_PLAIN_TORCH, x, self.weight, self.eps)
+            return rms_norm(self.precision.plain_kernels, x, self)
+        return rms_norm(_PLAIN_TORCH, x, self)
 
 
 class Linear(nn.Module):

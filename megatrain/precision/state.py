@@ -40,6 +40,7 @@ class Precision:
         self._told_of_updates = False  # whether the training loop calls `invalidate`
         self._deferred: list[Callable[[], None]] | None = None
         self._underflow: dict[str, Tensor] | None = None
+        self._watched: set[tuple[LinearLayer, bool]] = set()  # the passes that have been counted
         self.move_to(torch.device(device), config)
 
     def move_to(self, device: torch.device, config: PrecisionConfig) -> None:
@@ -151,16 +152,28 @@ class Precision:
 
     @contextmanager
     def watch_underflow(self) -> Iterator[dict[str, Tensor]]:
-        """Counts [values flushed to zero, non-zero values] by layer's name, over its inputs, gradients and weight."""
-        self._underflow = {}
+        """Counts [values flushed to zero, non-zero values] by layer's name, in the first micro-batch that runs inside.
+
+        The counts cover a layer's input, its output's gradient and its weight.
+        """
+        self._underflow, self._watched = {}, set()
         try:
             yield self._underflow
         finally:
             self._underflow = None
 
-    def watches(self, layer: LinearLayer) -> bool:
-        """Whether this layer must now report what it quantises to `count_underflow`."""
-        return not torch.compiler.is_compiling() and self._underflow is not None and layer.kernels.quantized
+    @property
+    def counts_underflow(self) -> bool:
+        """Whether this is inside `watch_underflow`, under a recipe that quantises."""
+        return self._underflow is not None and self.kernels.quantized
+
+    def watches(self, layer: LinearLayer, backward: bool) -> bool:
+        """Whether the layer must report what this pass quantises to `count_underflow`. It says so once for each."""
+        if torch.compiler.is_compiling() or self._underflow is None or not layer.kernels.quantized:
+            return False
+        is_first = (layer, backward) not in self._watched
+        self._watched.add((layer, backward))
+        return is_first
 
     def count_underflow(
         self, layer: LinearLayer, exact: Tensor, rounded: QuantizedTensor, live: Tensor | None = None

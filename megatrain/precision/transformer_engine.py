@@ -104,7 +104,7 @@ class _Twin:
     def __call__(self, x: Tensor, splits: list[int] | None) -> Tensor:
         """The forward GEMM of x [T, in]. For experts, `splits` has the rows of each."""
         layer, precision, tokens = self.layer, self.precision, len(x)
-        self.count_underflow(x)
+        self.count_underflow(x, backward=False)
         padding = -tokens % TILE if tokens else TILE
         if padding:  # rows of zeros change no scale and no gradient
             x = F.pad(x, (0, 0, 0, padding))
@@ -132,11 +132,11 @@ class _Twin:
         return y
 
     def before_backward(self, grad: Tensor) -> None:
-        self.count_underflow(grad)
+        self.count_underflow(grad, backward=True)
         self.lend(self.layer.by_expert(self.layer.weight.detach()))
 
-    def count_underflow(self, x: Tensor) -> None:
-        if self.precision.watches(self.layer):
+    def count_underflow(self, x: Tensor, backward: bool) -> None:
+        if self.precision.watches(self.layer, backward):
             rows: Any = self.layer.kernels.cast(x.detach().contiguous(), self.precision.recipe.activations).rows
             self.precision.count_underflow(self.layer, x.detach(), rows)
             self.precision.release(self.layer)  # type: ignore[arg-type]

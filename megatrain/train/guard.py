@@ -46,7 +46,7 @@ class Guard:
     def _after_block(self, layer: int, _: Any, inputs: tuple[Tensor, ...], output: BlockState) -> None:
         if layer == 1:  # the first block's input is the embedding's output
             self._add_output(0, inputs[0])
-        self._add_output(layer, output.hidden)
+        self._add_output(layer, output.hidden if output.partial_sums is None else output.partial_sums)
 
     def _after_norm(self, layer: int, _: Any, __: Any, output: Tensor) -> None:
         self._add_output(layer, output)

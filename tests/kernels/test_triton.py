@@ -60,7 +60,7 @@ def test_a_case_notices_a_wrong_scale():
 def test_long_rows_and_tall_results():
     """More than one step of the softmax's loop, and more than one band of tiles in a GEMM."""
     kernels, cpu = TritonKernels(FP32), torch.device("cpu")
-    case = next(case for case in cases(kernels, cpu, 3, 9000, 1, 2, 1) if "softmax" in case.name)
+    case = next(case for case in cases(kernels, cpu, 3, 9000, 1, 2, 1) if "softmax_stats" in case.name)
     assert case.error() <= case.tolerance
     kernels = TritonKernels(FP8, multiprocessors=3)
     case = next(case for case in cases(kernels, cpu, 1200, 16, 80, 2, 1) if case.flops)

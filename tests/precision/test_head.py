@@ -30,28 +30,30 @@ def problem(precision):
     return hidden, head, targets, torch.rand(TOKENS)
 
 
-def expected_of(hidden, head, targets, weights):
+def expected_of(hidden, head, targets, weights, z_weight=0.0):
     leaves = hidden.detach().double().requires_grad_(), head.weight.detach().to(hidden.dtype).double().requires_grad_()
     logits = leaves[0] @ leaves[1].T
     losses = F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
-    total = (losses * weights).sum()
-    return total, losses, logits.argmax(1) == targets, *torch.autograd.grad(0.37 * total, leaves)
+    z_losses = logits.logsumexp(1).square() * (targets >= 0)
+    total = ((losses + z_weight * z_losses) * weights).sum()
+    return total, losses, logits.argmax(1) == targets, z_losses, *torch.autograd.grad(0.37 * total, leaves)
 
 
 @pytest.mark.parametrize(
     ("backend", "device"), [("torch", "cpu"), ("triton", "cpu"), pytest.param("auto", "cuda", marks=pytest.mark.gpu)]
 )
-@pytest.mark.parametrize(("recipe", "tolerance"), [("fp32", 1e-5), ("fp8", 5e-3)])
-def test_matches_cross_entropy(backend, device, recipe, tolerance):
+@pytest.mark.parametrize(("recipe", "tolerance", "z"), [("fp32", 1e-5, 0), ("fp32", 1e-5, 0.1), ("fp8", 5e-3, 0)])
+def test_matches_cross_entropy(backend, device, recipe, tolerance, z):
     with torch.device(device):
         hidden, head, *rest = problem(new_precision(recipe, backend, device))
-    total, losses, correct = head_loss(hidden, head, *rest)
+    total, losses, correct, z_losses = head_loss(hidden, head, *rest, z_weight=z)
     (0.37 * total).backward()
-    expected = expected_of(hidden, head, *rest)
+    expected = expected_of(hidden, head, *rest, z)
     assert relative_error(total, expected[0]) < 1e-5 and relative_error(losses, expected[1]) < 1e-5
     assert torch.equal(correct.bool(), expected[2]) and correct.any()
-    assert relative_error(hidden.grad, expected[3]) < tolerance
-    assert relative_error(head.weight.grad, expected[4]) < tolerance
+    assert relative_error(z_losses, expected[3]) < 1e-5
+    assert relative_error(hidden.grad, expected[4]) < tolerance
+    assert relative_error(head.weight.grad, expected[5]) < tolerance
     with torch.no_grad():
         assert torch.equal(head_loss(hidden, head, *rest)[1], losses)
 
@@ -71,13 +73,13 @@ def test_uneven_shards_of_the_vocabulary_add_up():
 
         shard = new_linear(precision, WIDTH, 1, protected=True)
         shard.weight = torch.nn.Parameter(head.weight.detach()[bounds[index] : bounds[index + 1]])
-        results = head_loss(hidden, shard, targets, weights, bounds[index], gather)
+        results = head_loss(hidden, shard, targets, weights, bounds[index], gather, z_weight=0.1)
         return *results, *torch.autograd.grad(0.37 * results[0], (hidden, shard.weight))
 
     with ThreadPoolExecutor(3) as pool:
         *summed, weight_grads = zip(*pool.map(rank, range(3)), strict=True)
     found = *map(sum, summed), torch.cat(weight_grads)
-    for got, want in zip(found, expected_of(hidden, head, targets, weights), strict=True):
+    for got, want in zip(found, expected_of(hidden, head, targets, weights, 0.1), strict=True):
         assert relative_error(got, want) < 1e-5
 
 
@@ -104,7 +106,7 @@ def test_no_targets_give_zero(tokens):
 
 def test_uniform_logits_cost_ln_v_and_are_never_correct():
     hidden, head, targets, weights = problem(new_precision("fp32"))
-    _, losses, correct = head_loss(hidden * 0, head, targets.abs(), weights)
+    _, losses, correct, _ = head_loss(hidden * 0, head, targets.abs(), weights)
     assert losses.tolist() == pytest.approx([math.log(VOCAB)] * TOKENS) and not correct.any()
 
 
@@ -127,3 +129,13 @@ def test_never_holds_all_the_logits():
     with Watch():
         head_loss(*inputs)[0].backward()
     assert max(sizes) == 8 * VOCAB
+
+
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_the_longest_row_of_one_pass_fits_in_registers(capability, tmp_path):
+    from megatrain.kernels.triton.backend.loss import LONGEST_ROW_IN_REGISTERS
+    from tests.kernels.test_triton import BF16, TritonKernels, compiled
+
+    shape = (16, LONGEST_ROW_IN_REGISTERS, 16, 2, 1)
+    results = compiled(TritonKernels(BF16, capability=capability), shape, tmp_path, ["cross_entropy"])
+    assert [stack for _, _, stack, _ in results] == [0]

@@ -150,7 +150,8 @@ def test_underflow_is_counted_exactly(backend):
     layer.weight.data = torch.tensor([[1, 1e-9, 0, 0], [1, 1, 0, 0]])  # one of four is lost
     x = torch.tensor([[1, 1e-9, 1e-9, 0]], requires_grad=True)  # two of three
     with precision.watch_underflow() as counts:
-        layer(x).backward(torch.tensor([[1, 1e-9]]).bfloat16())  # one of two
+        for _ in range(2):  # only the first micro-batch counts
+            layer(x).backward(torch.tensor([[1, 1e-9]]).bfloat16())  # one of two
     assert counts["linear"].tolist() == [4, 9]
 
 

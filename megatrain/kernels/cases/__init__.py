@@ -12,6 +12,7 @@ from megatrain.kernels.cases.case import Case
 from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape, head_cases
 from megatrain.kernels.cases.linear import linear_cases
 from megatrain.kernels.cases.logits import logit_cases
+from megatrain.kernels.cases.loss import loss_cases
 from megatrain.kernels.cases.routing import SMALL_RULE, routing_cases
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.definitions.routing import RoutingRule
@@ -39,3 +40,4 @@ def cases(
     yield from head_cases(kernels, device, tokens, heads)
     yield from logit_cases(kernels, device, tokens)
     yield from routing_cases(kernels, device, tokens, hidden, router, ragged)
+    yield from loss_cases(kernels, device, tokens, hidden)

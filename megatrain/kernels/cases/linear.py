@@ -40,34 +40,30 @@ def linear_cases(
         expert_ids = (draw * experts).long().clamp_max(experts - 1)
     groups = sort_by_expert(expert_ids, experts, expert_ids.numel(), TILE)
 
-    yield from _norm_and_softmax_cases(kernels, random, tokens, hidden)
+    yield from _norm_cases(kernels, random, tokens, hidden)
     yield from _mlp_cases(kernels, random, None, tokens, hidden, width, 1)
     yield from _mlp_cases(kernels, random, groups, tokens, hidden, width, experts)
 
 
-def _norm_and_softmax_cases(
-    kernels: TorchKernels, random: Callable[..., Tensor], tokens: int, hidden: int
-) -> Iterator[Case]:
+def _norm_cases(kernels: TorchKernels, random: Callable[..., Tensor], tokens: int, hidden: int) -> Iterator[Case]:
     x, grad, gain = random(tokens, hidden), random(tokens, hidden), random(hidden, dtype=torch.float32)
-    positive = random(tokens, dtype=torch.float32).abs()  # stands for 1 / RMS, and for the tokens' loss weights
-    rstd = positive[:, None]
+    rstd = random(tokens, dtype=torch.float32).abs()[:, None]
     close, rounded = tolerance_of(kernels), tolerance_of(kernels, quantizes=True)
     moved = x.nbytes + x.numel() * kernels.recipe.activations.bits // 8
     yield Case("norm", kernels, lambda k: k.norm(x, gain, 1e-6), rounded, 0, moved)
     yield Case("norm_columns", kernels, lambda k: k.norm_columns(x, gain, rstd), rounded, 0, moved)
     yield Case("norm_backward", kernels, lambda k: k.norm_backward(grad, x, gain, rstd), close, 0, 3 * x.nbytes)
 
-    logits = x.float()
-    targets = torch.arange(tokens, device=x.device) * 7 % (hidden + 1) - 1  # some are -1
-    lse = logits.logsumexp(1)
+    other = random(tokens, hidden)
 
-    def softmax(k: TorchKernels) -> tuple[Tensor, ...]:
-        scratch = logits.clone()
-        stats = k.softmax_stats(scratch, targets)
-        finite_stats = stats.nan_to_num(torch.nan, neginf=0)
-        return *finite_stats.unbind(1), k.softmax_gradient(scratch, stats, targets, lse, positive)
+    def with_residual(k: TorchKernels) -> tuple[Tensor, Tensor]:
+        return k.norm_backward(grad, x, gain, rstd, other)
 
-    yield Case("softmax_stats, softmax_gradient", kernels, softmax, close, 0, 4 * logits.nbytes + x.nbytes)
+    def add_residual(k: TorchKernels) -> Tensor:
+        return k.add_residual(x, grad, other)[0]
+
+    yield Case("norm_backward, with the residual's", kernels, with_residual, close, 0, 4 * x.nbytes)
+    yield Case("add_residual", kernels, add_residual, 0.0, 0, 4 * x.nbytes)
 
 
 def _mlp_cases(

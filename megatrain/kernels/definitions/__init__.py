@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from megatrain.kernels.definitions.heads import HeadDefinitions
 from megatrain.kernels.definitions.linear import LinearDefinitions
 from megatrain.kernels.definitions.logits import LogitDefinitions
+from megatrain.kernels.definitions.loss import LossDefinitions
 from megatrain.kernels.definitions.routing import RoutingDefinitions
 
 
@@ -17,6 +18,7 @@ class TorchKernels(
     HeadDefinitions,
     LogitDefinitions,
     RoutingDefinitions,
+    LossDefinitions,
     LinearDefinitions,
 ):
     """All the operations, in the formats of one recipe."""

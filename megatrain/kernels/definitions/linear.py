@@ -1,4 +1,4 @@
-"""The operations of the linear layers, the MLPs and the head, each defined once in plain torch.
+"""The operations of the linear layers and the MLPs, each defined once in plain torch.
 
 `precision/fused.py` composes them into forward and backward passes. The other subjects build on this class, which holds
 the recipe and knows how to quantise.
@@ -132,14 +132,26 @@ class LinearDefinitions:
         y = x.to(torch.float32, copy=True).mul_(rstd).mul_(gain).to(self.dtype)
         return self._round(y, self.recipe.activations, by_columns=True)
 
-    def norm_backward(self, grad: Tensor, x: Tensor, gain: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of x and of the gain, from that of RMSNorm(x)."""
+    def norm_backward(
+        self, grad: Tensor, x: Tensor, gain: Tensor, rstd: Tensor, residual_grad: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of x and of the gain, from that of RMSNorm(x).
+
+        `residual_grad` is what reaches x around the norm. It is added to x's rounded gradient, as autograd would do.
+        """
         grad = grad.to(torch.float32, copy=True)
         normalised = x.to(torch.float32, copy=True).mul_(rstd)
         gain_grad_by_row = grad * normalised
         through_rms = (gain_grad_by_row @ gain.float()).div_(-x.shape[1])
         x_grad = grad.mul_(gain).addcmul_(normalised, through_rms[:, None]).mul_(rstd).to(x.dtype)
-        return x_grad, gain_grad_by_row.sum(0)
+        return x_grad if residual_grad is None else x_grad.add_(residual_grad), gain_grad_by_row.sum(0)
+
+    # The residual stream
+
+    def add_residual(self, x: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        """x + (first + second), each sum rounded; and a few numbers that add up to the sum of all its elements."""
+        total = (first + second).add_(x)
+        return total, total.sum()
 
     # SwiGLU
 
@@ -280,27 +292,6 @@ class LinearDefinitions:
         for choice in others:
             total = total + choice
         return total if is_fp32 else total.to(y.dtype)
-
-    # Cross-entropy
-
-    def softmax_stats(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """[n, 3]: the target's logit, the best other logit, and the sum of exp(logit - the larger of these two).
-
-        A target that is not among the columns is -1, and its logit is -inf. FP32 `logits` [n, V] is scratch space from
-        here on, to be passed to `softmax_gradient`.
-        """
-        index, absent = targets.clamp_min(0)[:, None], targets[:, None] < 0
-        found = logits.gather(1, index)
-        rival = logits.scatter_(1, index, torch.where(absent, found, -torch.inf)).amax(1, keepdim=True)
-        total = logits.scatter_(1, index, found).sub_(torch.maximum(found, rival)).exp_().sum(1, keepdim=True)
-        return torch.cat([torch.where(absent, -torch.inf, found), rival, total], dim=1)
-
-    def softmax_gradient(self, logits: Tensor, stats: Tensor, targets: Tensor, lse: Tensor, weights: Tensor) -> Tensor:
-        """The logits' gradient: each token's weight * (softmax - one-hot). `lse` is over the whole vocabulary."""
-        logits.mul_((weights * (stats[:, :2].amax(1) - lse).exp())[:, None])
-        logits.scatter_add_(1, targets.clamp_min(0)[:, None], torch.where(targets < 0, 0.0, -weights)[:, None])
-        grad = logits.to(self.dtype)
-        return grad if compute_dtype(grad) == self.dtype else logits.copy_(grad)
 
     def _values(self, x: QuantizedTensor) -> Tensor:
         """What emulation multiplies. Under power-of-two scales, BF16 holds an FP8 code's value exactly."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatrain.kernels.torch_private import is_traced
-from megatrain.kernels.triton import gemm, heads, logits, routing, rows, scaled_gemm, tiles
+from megatrain.kernels.triton import gemm, heads, logits, loss, routing, rows, scaled_gemm, tiles
 
 KERNELS = {
     kernel.__name__: kernel
@@ -25,8 +25,10 @@ KERNELS = {
         tiles.swiglu_backward,
         rows.norm_backward,
         rows.combine,
-        rows.softmax_stats,
-        rows.softmax_gradient,
+        rows.add_residual,
+        loss.cross_entropy,
+        loss.softmax_stats,
+        loss.softmax_gradient,
         heads.assemble_heads,
         heads.assemble_heads_backward,
         logits.largest_logits,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from megatrain.kernels.triton.backend.heads import HeadLaunches
 from megatrain.kernels.triton.backend.linear import LinearLaunches
 from megatrain.kernels.triton.backend.logits import LogitLaunches
+from megatrain.kernels.triton.backend.loss import LossLaunches
 from megatrain.kernels.triton.backend.routing import RoutingLaunches
 
 
@@ -17,6 +18,7 @@ class TritonKernels(
     HeadLaunches,
     LogitLaunches,
     RoutingLaunches,
+    LossLaunches,
     LinearLaunches,
 ):
     """All the operations as Triton kernels."""

@@ -82,16 +82,27 @@ class LinearLaunches(Gpu):
         assert columns is not None
         return columns
 
-    def norm_backward(self, grad: Tensor, x: Tensor, gain: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    def norm_backward(
+        self, grad: Tensor, x: Tensor, gain: Tensor, rstd: Tensor, residual_grad: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         m, n = x.shape
         height, width = 16, _next_power_of_two(n)
         programs = (m + height - 1) // height
         x_grad, gain_grad_by_program = x.new_empty(m, n), rstd.new_empty(programs, n)
-        reads = {"GRAD": grad, "X": x, "GAIN": gain, "RSTD": rstd}
+        reads = {"GRAD": grad, "X": x, "GAIN": gain, "RSTD": rstd, "RESIDUAL_GRAD": residual_grad}
         writes = {"X_GRAD": x_grad, "GAIN_GRAD": gain_grad_by_program}
         sizes = {"M": m, "N": n, "WIDTH": width, "HEIGHT": height, "num_warps": min(16, max(1, width // 256))}
         launch("norm_backward", (programs,), reads, writes, **sizes)
         return x_grad, gain_grad_by_program.sum(0)
+
+    def add_residual(self, x: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        m, n = x.shape
+        width = 4096
+        programs = (m * n + width - 1) // width
+        total, sums = x.new_empty(m, n), x.new_empty(programs, dtype=torch.float32)
+        reads, writes = {"X": x, "FIRST": first, "SECOND": second}, {"OUT": total, "SUMS": sums}
+        launch("add_residual", (programs,), reads, writes, M=m, N=n, WIDTH=width, num_warps=8)
+        return total, sums
 
     def swiglu(
         self, h: Tensor, routing_weights: Tensor | None, groups: Groups | HostGroups | None, backward: bool
@@ -220,22 +231,6 @@ class LinearLaunches(Gpu):
         reads = {"Y": y, "ROW_OF_SLOT": groups.row_of_slot}
         launch("combine", grid, reads, {"OUT": out}, N=n, TOP_K=top_k, WIDTH=width)
         return out
-
-    def softmax_stats(self, logits: Tensor, targets: Tensor) -> Tensor:
-        m, n = logits.shape
-        stats = logits.new_empty(m, 3)
-        reads = {"LOGITS": logits, "TARGETS": targets}
-        launch("softmax_stats", (m,), reads, {"STATS": stats}, N=n, WIDTH=4096, num_warps=8)
-        return stats
-
-    def softmax_gradient(self, logits: Tensor, stats: Tensor, targets: Tensor, lse: Tensor, weights: Tensor) -> Tensor:
-        m, n = logits.shape
-        width = 4096
-        grad = logits.new_empty((m, n), dtype=self.dtype)
-        grid = (m, (n + width - 1) // width)
-        reads = {"LOGITS": logits, "TARGETS": targets, "LSE": lse, "WEIGHTS": weights}
-        launch("softmax_gradient", grid, reads, {"GRAD": grad}, N=n, WIDTH=width, num_warps=8)
-        return grad
 
     @property
     def _rounding(self) -> int:

@@ -1,0 +1,54 @@
+"""The sums of the residual stream, arranged so that training passes over the stream as seldom as it can.
+
+Both ways round exactly as plain additions do, which is what inference and compiled code use.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatrain.kernels.definitions import TorchKernels
+from megatrain.model.context import Context
+from megatrain.model.layer import LayerOutput
+from megatrain.precision import RMSNorm
+
+
+def run_branch(
+    layer: Callable[..., LayerOutput], x: Tensor, norm: RMSNorm, context: Context
+) -> tuple[Tensor, LayerOutput]:
+    """Runs a layer on norm(x). Returns the x that its update must be added to, and its output."""
+    if not _is_trained_eagerly(x):
+        return x, layer(x, norm, context)
+    norm = norm.on_stream(x)
+    out = layer(x, norm, context)
+    assert norm.stream is not None
+    return norm.stream, out
+
+
+def add_updates(kernels: TorchKernels, x: Tensor, updates: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    """x plus the sum of one or two updates; and partial sums of the result's elements, if they come at no cost."""
+    if len(updates) == 1:
+        return x + updates[0], None
+    first, second = updates
+    if _is_trained_eagerly(x) and x.dtype == first.dtype == second.dtype:
+        return _AddResidual.apply(x, first, second, kernels)
+    return x + (first + second), None
+
+
+def _is_trained_eagerly(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+class _AddResidual(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, first: Tensor, second: Tensor, kernels: TorchKernels) -> tuple[Tensor, Tensor]:
+        total, sums = kernels.add_residual(x, first, second)
+        ctx.mark_non_differentiable(sums)
+        ctx.set_materialize_grads(False)
+        return total, sums
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        return grad, grad, grad, None

@@ -1,0 +1,43 @@
+"""The fused sums of the residual stream give the very bits that plain additions give."""
+
+import pytest
+import torch
+
+from megatrain.model import residual
+from megatrain.model.layer import LayerOutput
+from megatrain.precision import RMSNorm, swiglu_mlp
+from tests.precision.layers import new_linear, new_precision
+
+WIDTH = 48
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("use", ["linear", "mlp", "norm", "detached", "none"])
+def test_the_stream_keeps_its_gradient_however_a_layer_uses_the_norm(backend, use):
+    precision = new_precision("bf16", backend)
+    norm, square = RMSNorm(WIDTH, 1e-6, precision), new_linear(precision, WIDTH, WIDTH)
+    gate_up = new_linear(precision, WIDTH, 2 * WIDTH)
+    x, grad = torch.randn(5, WIDTH).bfloat16().requires_grad_(), torch.randn(5, WIDTH).bfloat16()
+    update = {
+        "linear": square,
+        "mlp": lambda x, norm: swiglu_mlp(x, gate_up, square, norm),
+        "norm": lambda x, norm: norm(x).sin(),
+        "detached": lambda x, norm: norm(x).detach(),
+        "none": lambda x, norm: x.sin(),
+    }[use]
+    stream, out = residual.run_branch(lambda x, norm, _: LayerOutput(update(x, norm)), x, norm, None)
+    assert (stream is x) == (use == "none") and norm.stream is None
+    (found,) = torch.autograd.grad(stream + out.update, x, grad)
+    assert torch.equal(found, torch.autograd.grad(x + update(x, norm), x, grad)[0])
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_two_updates_are_added_as_torch_adds_them_and_the_partial_sums_show_one_nan(backend):
+    kernels = new_precision("bf16", backend).plain_kernels
+    x, *updates = (torch.randn(100, WIDTH).bfloat16().requires_grad_() for _ in range(3))
+    total, sums = residual.add_updates(kernels, x, updates)
+    assert torch.equal(total, x + (updates[0] + updates[1]))
+    assert sums.sum().item() == pytest.approx(total.float().sum().item(), rel=2**-8)
+    assert all(grad.eq(1).all() for grad in torch.autograd.grad(total.sum(), [x, *updates]))
+    x.data[-1, -1] = torch.nan
+    assert residual.add_updates(kernels, x, updates)[1].sum().isnan()
