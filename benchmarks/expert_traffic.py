@@ -49,7 +49,7 @@ class TorchTraffic(TorchDispatchMode):
 
 
 def moved_by(launch: KernelLaunch) -> float:
-    repeats = launch.numbers["M"] / launch.numbers["T"] if launch.name == "gather" else 1
+    repeats = launch.numbers["M"] / len(launch.reads["X"]) if launch.name == "gather" else 1
     tensors = launch.reads | launch.writes
     return sum(x.nbytes * (repeats if name in ("X", "X_SCALES") else 1) for name, x in tensors.items())
 

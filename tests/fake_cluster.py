@@ -18,10 +18,10 @@ from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.counting.even_routing import even_sizes
 from megatrain.config import with_overrides
 from megatrain.kernels.torch_private import allocate
 from megatrain.parallel.world import World
-from megatrain.spec.routing import ranks_visited
 from megatrain.train.trainer import Trainer
 from tests.ranks import CONTEXT, run_ranks
 from tests.small import as_batch, new_trainer, share
@@ -93,10 +93,9 @@ def fake_rank(config, ranks, rank):
             stack.enter_context(memory)
             allocate(module, device)
 
-        def even_counts(counts, ep):
+        def read_sizes(group, counts):
             tokens = trainer.layout.micro_batch_size * config.data.seq_len // config.parallel.tp
-            each = ranks_visited(config.model, ep.size), config.model.num_experts_per_tok
-            return [[round(tokens * count / ep.size)] * ep.size for count in each * 2]
+            return even_sizes(config.model, tokens, group)
 
         memory = LiveBytes()
         dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
@@ -111,7 +110,7 @@ def fake_rank(config, ranks, rank):
             patch("megatrain.kernels.delta_rule._checked_fla", lambda device, size: None),
             patch("torch._fused_adamw_", lambda *args, **kwargs: None),  # in place, and it has no rule for fake tensors
             patch("torch.addmm", lambda *args, out, **kwargs: out),  # so is this, and torch 2.11's rule fails on it
-            patch("megatrain.parallel.expert.exchange_counts", even_counts),
+            patch("megatrain.parallel.routes.read_sizes", read_sizes),
         ):
             stack.enter_context(change)
         trainer = Trainer(config, World(rank, ranks, torch.device("cpu")))

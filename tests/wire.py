@@ -16,6 +16,8 @@ from tests.ranks import run_ranks
 from tests.small import as_batch, new_trainer
 
 KINDS = ("dispatch", "combine", "tensor", "pipeline", "data")
+# By the method of `Route` that sends. The counts are a few bytes for each rank, whatever the batch.
+TRANSFERS = {"__init__": "counts", "_outward": "dispatch", "_back": "combine"}
 # Wide enough that a token outweighs its routing, as in a real model, and otherwise as small as FP8's blocks allow.
 SHAPE = """
     model.vocab_size=1024 model.hidden_size=384 model.num_hidden_layers=2 model.intermediate_size=256
@@ -58,10 +60,8 @@ class Wire(TorchDispatchMode):
     def _kind(self, group):
         for frame, _ in traceback.walk_stack(None):
             module = frame.f_globals.get("__name__", "").removeprefix("megatrain.parallel.")
-            if module == "expert" and frame.f_code.co_name == "exchange_counts":
-                return "counts"  # 16 bytes for each rank, whatever the batch
-            if module == "expert":
-                return "dispatch" if frame.f_locals.get("outward", True) else "combine"
+            if module == "routes" and frame.f_code.co_name in TRANSFERS:
+                return TRANSFERS[frame.f_code.co_name]
             if module in ("tensor", "pipeline"):
                 return module
             if module == "torch_engine":

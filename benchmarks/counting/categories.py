@@ -18,6 +18,7 @@ SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("precision/underflow.py", None, UNDERFLOW),
     ("precision/transfer.py", None, EXCHANGE),
     ("parallel/expert.py", None, EXCHANGE),
+    ("parallel/routes.py", None, EXCHANGE),
     ("kernels/groups.py", None, ROUTING),
     ("/routing.py", None, ROUTING),
     ("model/router.py", None, ROUTING),

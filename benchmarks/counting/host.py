@@ -24,6 +24,7 @@ from megatrain.parallel.pipeline import StageRunner
 from megatrain.parallel.world import World
 from megatrain.train.trainer import Trainer
 
+from .even_routing import even_sizes
 from .trace import as_on_gpu
 
 MICRO_BATCHES = 12
@@ -55,6 +56,7 @@ def time_host(config: Config, ranks: int, rank: int, repeats: int) -> dict[str, 
         patch("torch.nn.functional.scaled_dot_product_attention", _attention),
         patch("torch.addmm", lambda *_, out, **__: out),
         patch("torch.distributed.all_to_all_single", _mirror),
+        patch("megatrain.parallel.routes.read_sizes", lambda group, _: even_sizes(config.model, TOKENS, group)),
         patch.multiple(StageRunner, _forward=timed("forward"), _backward=timed("backward")),
     ):
         trainer = Trainer(config, World(rank, ranks, torch.device("cpu")))

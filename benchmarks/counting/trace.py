@@ -18,13 +18,13 @@ from megatrain.kernels.torch_private import allocate
 from megatrain.kernels.triton import launch
 from megatrain.model.batch import Batch
 from megatrain.parallel.actions import StageWork
-from megatrain.parallel.mesh import Axis
 from megatrain.parallel.pipeline import StageRunner
+from megatrain.parallel.routes import ExpertGroup, Sizes
 from megatrain.parallel.world import World
-from megatrain.spec.routing import ranks_visited
 from megatrain.train.trainer import Trainer
 
 from .costs import Rates
+from .even_routing import even_sizes
 from .kernels import Load
 from .recorder import Recorder
 
@@ -108,10 +108,9 @@ def _shortened(config: Config, ranks: int) -> tuple[Config, int, int]:
 def _without_values(recorder: Recorder, config: Config, tokens: int) -> Iterator[None]:
     """Stands in for the calls that need values or a GPU, and notes what they would cost."""
 
-    def even_counts(counts: Tensor, ep: Axis) -> list[list[int]]:
+    def read_sizes(group: ExpertGroup, counts: Tensor) -> Sizes:
         recorder.note_sync()
-        per_token = ranks_visited(config.model, ep.size), config.model.num_experts_per_tok
-        return [[round(tokens * count / ep.size)] * ep.size for count in per_token * 2]
+        return even_sizes(config.model, tokens, group)
 
     def attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> Tensor:
         return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)[0]
@@ -125,7 +124,7 @@ def _without_values(recorder: Recorder, config: Config, tokens: int) -> Iterator
         recorder.note_eager("_fused_adamw_", (state,), {}, state)
 
     with (
-        patch("megatrain.parallel.expert.exchange_counts", even_counts),
+        patch("megatrain.parallel.routes.read_sizes", read_sizes),
         patch("torch.nn.functional.scaled_dot_product_attention", attention),
         patch("torch.addmm", addmm),
         patch("torch._fused_adamw_", adamw),

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -80,6 +81,15 @@ def _number_in(variable: str) -> int:
     if not (text.isdecimal() and len(text) < 10):
         raise UserError(f"the environment has {variable}={text!r}, which must be a whole number")
     return int(text)
+
+
+def common_node_size(local_ranks: Sequence[int]) -> int:
+    """Returns the ranks in a node, given every rank's `local_rank`, which is all that every launcher tells of nodes.
+
+    Returns 1 unless all nodes have equally many ranks, and each has consecutive ones.
+    """
+    size = max(local_ranks) + 1
+    return size if list(local_ranks) == list(range(size)) * (len(local_ranks) // size) else 1
 
 
 def find_master(launch: Launch) -> tuple[str, int]:

@@ -17,7 +17,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from megatrain.config.layout import Layout
+from megatrain.parallel.launchers import common_node_size, read_launch
 from megatrain.parallel.world import World
+from megatrain.spec.routing import relays_in_node
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Mesh:
     `dense_copies` and `expert_copies` are the meshes that FSDP works on: the ranks that compute with the same dense
     weights, or the same experts, on different tokens. Each is None if this rank is the only such one, and they are the
     same object if the two grids are the same.
+
+    `relays` is an expert group's ranks in each node if tokens take two hops, and otherwise 1. All ranks have the same.
     """
 
     def __init__(self, layout: Layout, world: World) -> None:
@@ -54,6 +58,10 @@ class Mesh:
         self.dp = Axis(rank=world.rank // parallel.tp % layout.dp, size=layout.dp)
         self.dense_copies = _data_parallel_mesh(dense_mesh)
         self.expert_copies = self.dense_copies if expert_mesh is dense_mesh else _data_parallel_mesh(expert_mesh)
+        self.relays = 1
+        if parallel.ep > 1:
+            node_size = parallel.node_size or common_node_size(world.gather(read_launch().local_rank))
+            self.relays = relays_in_node(parallel.ep, node_size)
         self._world = world
 
     def whole_stage(self) -> Axis:

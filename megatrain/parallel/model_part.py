@@ -63,7 +63,7 @@ def build_part(config: Config, layout: Layout, mesh: Mesh, precision: Precision)
     if mesh.tp.size > 1:
         insert_collectives(model, mesh.tp)
     if mesh.ep.size > 1:
-        insert_dispatcher(model, mesh.ep)
+        insert_dispatcher(model, mesh)
     if stage.size > 1:
         insert_table_exchange(model, stage)
     _prepare_training(model, config)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from megatrain.model import Model
 from megatrain.model.lookup_table import Lookup, LookupTable
-from megatrain.parallel.expert import exchange_counts
 from megatrain.parallel.mesh import Axis
 from megatrain.parallel.shards import Shard, table_rows_per_rank
 
@@ -39,7 +38,9 @@ def with_table_gradient(shard: Shard, table: LookupTable) -> Shard:
 def _exchange(stage: Axis, rows_per_rank: int, rows: Tensor) -> Lookup:
     holders, order = (rows // rows_per_rank).sort(stable=True)
     counts = torch.searchsorted(holders, torch.arange(stage.size + 1, device=rows.device)).diff()
-    sent, received = exchange_counts(counts[:, None], stage)
+    incoming = torch.empty_like(counts)
+    dist.all_to_all_single(incoming, counts, group=stage.group)
+    sent, received = torch.stack([counts, incoming]).tolist()
 
     def to_holders(x: Tensor) -> Tensor:
         inbox = x.new_empty(sum(received), *x.shape[1:])

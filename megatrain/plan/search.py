@@ -81,7 +81,7 @@ class Search:
     def __init__(
         self, config: Config, memory: float, rates: Rates, pinned: Collection[str] = (), gpu: bool = True
     ) -> None:
-        self.planned = PlannedModel(config, gpu)
+        self.planned = PlannedModel(config, gpu, rates.per_node)
         self.memory, self.rates = memory, rates
         self.pinned = {name for name, section in SEARCHED.items() if f"{section}.{name}" in pinned}
         self.start = self._with(config, "parallel", split=None, shard_size=None, zero_stage=1, schedule="1f1b")

@@ -69,19 +69,20 @@ def _unit_seconds(planned: PlannedModel, unit: PlannedUnit, work: Workload, rate
     sent = unit_traffic(unit, work, planned.trains_everything)
     overlapped = sent.overlapped_flops / rates.gemm
     head = 3 * tokens * unit.head_flops / rates.head  # it forms its two gradients in forward
-    forward = forward + _waiting_seconds(sent.forward, overlapped, work, rates) + head
+    forward = forward + _waiting_seconds(sent.forward, sent.network_share, 0, work, rates) + head
     if not unit.trains:
         return PassSeconds(forward, 0, 0)
-    return PassSeconds(forward, backward + _waiting_seconds(sent.backward, overlapped, work, rates), wgrad)
+    backward += _waiting_seconds(sent.backward, sent.network_share, overlapped, work, rates)
+    return PassSeconds(forward, backward, wgrad)
 
 
-def _waiting_seconds(sent: Traffic, overlapped: float, work: Workload, rates: Rates) -> float:
-    """How long a unit waits for its traffic, if it computes for `overlapped` seconds during the dispatch."""
-    # An all-to-all uses the links within a node and the network at once, and takes as long as the slower.
-    share_in_node = (min(work.ep, rates.per_node) - 1) / max(1, work.ep - 1)
-    seconds_per_byte = max(share_in_node / rates.link, (1 - share_in_node) / rates.network)
-    dispatch = max(0, sent.dispatch * seconds_per_byte - overlapped)
-    return dispatch + sent.combine * seconds_per_byte + sent.tensor / rates.ring(work.tp, 1)
+def _waiting_seconds(sent: Traffic, network_share: float, overlapped: float, work: Workload, rates: Rates) -> float:
+    """How long a unit waits for its traffic, if it computes for `overlapped` seconds during the combine."""
+    # One hop uses the links within a node and the network at once, and takes as long as the slower. Two take turns.
+    in_node, over_network = (1 - network_share) / rates.link, network_share / rates.network
+    seconds_per_byte = in_node + over_network if work.two_hops else max(in_node, over_network)
+    combine = max(0, sent.combine * seconds_per_byte - overlapped)
+    return sent.dispatch * seconds_per_byte + combine + sent.tensor / rates.ring(work.tp, 1)
 
 
 @lru_cache(1 << 14)

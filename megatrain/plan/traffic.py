@@ -44,7 +44,9 @@ class UnitTraffic(NamedTuple):
     backward: Traffic
     """With whatever backward recomputes."""
     overlapped_flops: float
-    """What the rank computes while a dispatch is under way."""
+    """What the rank computes during backward's `combine`."""
+    network_share: float
+    """The share of `dispatch` and `combine` that leaves the node. The rest goes to other ranks inside it."""
 
 
 class DataTraffic(NamedTuple):
@@ -62,7 +64,7 @@ class DataTraffic(NamedTuple):
 def unit_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> UnitTraffic:
     """Expert and tensor parallelism's bytes for one micro-batch."""
     tensor_forward, tensor_backward = _tensor_traffic(unit, work, embedding_trains)
-    dispatch = combine = dispatch_backward = combine_backward = overlapped_flops = 0.0
+    dispatch = combine = dispatch_backward = combine_backward = overlapped_flops = network_share = 0.0
     for layer in unit.expert_layers:
         exchange = layer.expert_exchange(work)
         dispatch += exchange.tokens
@@ -74,8 +76,10 @@ def unit_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> U
         dispatch_backward += exchange.output_gradients
         combine_backward = combine_backward + exchange.outputs + exchange.routing_gradients
         overlapped_flops += exchange.overlapped_flops
+        network_share += exchange.network_share / len(unit.expert_layers)
     forward = Traffic(dispatch, combine, tensor_forward)
-    return UnitTraffic(forward, Traffic(dispatch_backward, combine_backward, tensor_backward), overlapped_flops)
+    backward = Traffic(dispatch_backward, combine_backward, tensor_backward)
+    return UnitTraffic(forward, backward, overlapped_flops, network_share)
 
 
 def _tensor_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> tuple[float, float]:

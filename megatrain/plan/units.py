@@ -51,10 +51,11 @@ class PlannedUnit:
 
 
 class PlannedModel:
-    """The units of a config's model. `gpu` is False to size a run on CPUs."""
+    """The units of a config's model. `gpu` is False to size a run on CPUs, and a node has `per_node` devices."""
 
-    def __init__(self, config: Config, gpu: bool = True) -> None:
+    def __init__(self, config: Config, gpu: bool = True, per_node: int = 1) -> None:
         self.config, self.model, self.gpu = config, config.model, gpu
+        self.node_size = config.parallel.node_size or per_node
         self.recipe = config.precision.formats
         self.spec = model_spec(config.model)
         seq_len = config.data.seq_len
@@ -82,4 +83,6 @@ class PlannedModel:
 @lru_cache(1 << 14)
 def workload(planned: PlannedModel, tokens: int, tp: int, ep: int, recompute: str) -> Workload:
     """A micro-batch of so many tokens. Equal arguments give the same object, so that it can key other caches."""
-    return Workload(tokens, planned.config.data.seq_len, planned.recipe, tp, ep, recompute, planned.gpu)
+    return Workload(
+        tokens, planned.config.data.seq_len, planned.recipe, tp, ep, recompute, planned.gpu, planned.node_size
+    )

@@ -49,6 +49,7 @@ class Shapes:
     masks_documents: bool = False
     heads: HeadShape = DEEPSEEK_HEADS
     router: RoutingRule = SMALL_RULE
+    exchanges_tokens: bool = True
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
@@ -82,12 +83,15 @@ class Shapes:
                 latent_width=(model.q_lora_rank or 0) + model.kv_lora_rank + model.qk_rope_head_dim,
             ),
             router=RoutingRule.of(model),
+            exchanges_tokens=ep > 1,
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
         """Each kernel's case, at the experts' shape."""
         sizes = self.tokens, self.hidden, self.expert_width, self.experts, self.top_k
-        return cases(precision.kernels, precision.device, *sizes, ragged, self.heads, self.router)
+        return cases(
+            precision.kernels, precision.device, *sizes, ragged, self.heads, self.router, self.exchanges_tokens
+        )
 
 
 def _dense_layers(model: ModelConfig, tp: int) -> tuple[list[tuple[int, int]], list[int]]:

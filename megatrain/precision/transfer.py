@@ -1,4 +1,4 @@
-"""Quantised tokens on their way between ranks: as bytes for an all-to-all, and from there into the experts.
+"""Quantised tokens on their way between ranks: as the fields of a message, and from there into the experts.
 
 Expert parallelism sends tokens, and later the gradients of the experts' outputs, in the format that the experts' GEMMs
 multiply. Nothing is lost by that, because the experts would have quantised them in just the same way.
@@ -6,33 +6,23 @@ multiply. Nothing is lost by that, because the experts would have quantised them
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.operands import QuantizedTensor, torch_dtype
+from megatrain.kernels.operands import QuantizedTensor
 from megatrain.recipes import Format
 
 
-def pack_rows(kernels: TorchKernels, x: Tensor, format: Format) -> Tensor:
-    """Quantises x [T, d] into row tiles, and gives each row as bytes: its codes, then its scales."""
-    rows = kernels.cast(x.detach().to(kernels.dtype), format).rows
+def fields_of(kernels: TorchKernels, x: Tensor, format: Format, rows: QuantizedTensor | None = None) -> list[Tensor]:
+    """x [T, d] as the fields of a message: its row tiles' codes and scales, or itself in an unquantised format.
+
+    `rows` are those row tiles, if they have been made already.
+    """
+    if rows is None:
+        rows = kernels.cast(x.detach().to(kernels.dtype), format).rows
     assert rows is not None
     rows = kernels.keep(rows)
-    assert rows.scale is not None
-    tokens, tiles = rows.scale.shape
-    # A flat copy has a stride of 1 whatever the shape, which a view as bytes needs.
-    scales = rows.scale.new_empty(tokens * tiles).copy_(rows.scale.flatten()).view(torch.uint8)
-    return torch.cat([rows.data.view(torch.uint8), scales.view(tokens, tiles * rows.scale.itemsize)], dim=1)
-
-
-def unpack_rows(packed: Tensor, width: int, format: Format) -> QuantizedTensor:
-    """The row tiles [T, width] that `pack_rows` made these bytes of."""
-    assert format.scale is not None
-    code_bytes, scale_dtype = width * format.bits // 8, torch_dtype(format.scale)
-    tiles = (packed.shape[1] - code_bytes) // scale_dtype.itemsize
-    scale = packed[:, code_bytes:].flatten().clone().view(scale_dtype).view(len(packed), tiles)
-    return QuantizedTensor(packed[:, :code_bytes].contiguous().view(torch_dtype(format.element)), scale, format)
+    return [rows.data.detach()] if rows.scale is None else [rows.data, rows.scale]
 
 
 class Handover:

@@ -14,6 +14,8 @@ class ParallelConfig(Section):
     """Tensor parallelism, with sequence parallelism and a vocabulary-parallel loss."""
     ep: Size = 1
     """Expert parallelism. It takes no ranks of its own: it splits the experts over the ranks of one stage."""
+    node_size: OptionalSize = None
+    """Ranks that fast links join; by default those of the launcher's nodes. A token crosses to a node only once."""
     pp: Size = 1
     """Pipeline parallelism. Data parallelism takes the ranks that `tp` and `pp` leave."""
     schedule: Annotated[Literal["1f1b", "interleaved", "zero_bubble", "dualpipev"], AnyCase] = "1f1b"

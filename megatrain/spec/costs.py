@@ -10,6 +10,7 @@ backward, but holds quantised operands as BF16, and widens whatever it multiplie
 from typing import NamedTuple
 
 from megatrain.recipes import FP32, Recipe
+from megatrain.spec.routing import relays_in_node
 from megatrain.spec.sizes import ELEMENTS_AT_ONCE, TILE
 
 FP32_BYTES = 4
@@ -46,14 +47,24 @@ class ExpertTraffic(NamedTuple):
     routing_gradients: float
     """The gradients of the routing weights, which come back with those of the tokens."""
     overlapped_flops: float
-    """Not bytes, but the FLOPs that the rank computes while a dispatch is under way."""
+    """Not bytes, but the FLOPs that the rank computes while the tokens' gradients come back."""
+    network_share: float = 1
+    """The share of all these bytes that leaves the node. The rest goes to other ranks inside it."""
 
 
 class Workload:
     """One micro-batch on one rank: its tokens, how the ranks share it, and the bytes of a value in each role."""
 
     def __init__(
-        self, tokens: int, seq_len: int, recipe: Recipe, tp: int, ep: int, recompute: str, gpu: bool = True
+        self,
+        tokens: int,
+        seq_len: int,
+        recipe: Recipe,
+        tp: int,
+        ep: int,
+        recompute: str,
+        gpu: bool = True,
+        node_size: int = 1,
     ) -> None:
         self.tokens = tokens
         """All of the micro-batch. A column-parallel or row-parallel GEMM runs on this many."""
@@ -66,6 +77,10 @@ class Workload:
         """The value of `train.recompute`. The planner allows for `blocks`, so a layer minds only `projections`."""
         self.gpu = gpu
         """False for a run on CPUs."""
+        self.node_size = node_size
+        """The ranks in a node."""
+        self.two_hops = relays_in_node(ep, node_size) > 1
+        """Whether tokens cross the network to a node first, and are then spread inside it."""
 
         self.quantized = recipe.quantized
         self.value_bytes = recipe.dtype.bits // 8

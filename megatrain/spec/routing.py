@@ -1,4 +1,4 @@
-"""How many ranks a token visits under expert parallelism, which sets the size of the all-to-alls.
+"""How many ranks and nodes a token visits under expert parallelism, which sets the size of the all-to-alls.
 
 No formula says how group-limited routing spreads a token's choices over the groups that it keeps. So this samples
 tokens, with a fixed seed, whose router scores are independent and identically distributed.
@@ -14,9 +14,17 @@ MOST_TOKENS, MOST_SCORES = 8000, 200_000
 """Limits on the sample."""
 
 
+def relays_in_node(ep: int, node_size: int) -> int:
+    """An expert group's ranks in each node, if its tokens go to a node first and are spread there; otherwise 1.
+
+    Two hops need a group that is several whole nodes.
+    """
+    return node_size if node_size < ep and ep % node_size == 0 else 1
+
+
 @lru_cache
 def ranks_visited(model: ModelConfig, ep: int) -> float:
-    """The mean number of the `ep` ranks that hold one or more of a token's experts."""
+    """The mean number of the `ep` ranks that hold one or more of a token's experts. It serves for nodes too."""
     if ep == 1:
         return 1.0
     choices, experts_per_rank = _sample_choices(model), model.n_routed_experts // ep

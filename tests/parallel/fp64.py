@@ -12,7 +12,6 @@ import torch
 
 from megatrain.kernels import sparse_attention
 from megatrain.kernels.definitions import linear as definitions
-from megatrain.parallel import expert
 from tests.small import record_training
 
 FP32, fused_adamw = torch.float32, torch._fused_adamw_
@@ -28,7 +27,6 @@ def in_fp64():
         _kept_in_fp32(sparse_attention, "best_keys"),
         _kept_in_fp32(definitions, "round_to_fp8"),
         _kept_in_fp32(definitions, "encode_rows"),
-        _kept_in_fp32(expert, "unpack_rows"),
     ):
         yield
 

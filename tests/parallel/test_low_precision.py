@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from megatrain.config import with_overrides
+from megatrain.parallel.routes import read_sizes
 from tests.parallel.fp64 import in_fp64
 from tests.parallel.routing import fix_routing
 from tests.ranks import run_ranks
@@ -76,6 +77,7 @@ def test_data_and_pipeline_parallelism_change_no_rounding(recipe, layout):
         (2, "tp=2"),
         (2, "ep=2"),
         (4, "ep=4"),
+        (4, "ep=4 node_size=2"),
         (4, "ep=2 zero_stage=3"),
         (2, "ep=2 engine=deepspeed zero_stage=2"),
         (8, "tp=2 ep=2 pp=2 schedule=dualpipev"),
@@ -96,6 +98,7 @@ def test_tensor_and_expert_parallelism_make_the_same_fp8_operands(ranks, layout)
     ("recipe", "ranks", "layout"),
     [
         ("fp8", 2, "ep=2"),
+        ("fp8", 4, "ep=4 node_size=2"),
         ("fp8", 8, "tp=2 ep=2 pp=2 schedule=dualpipev"),
         ("bf16", 8, "tp=2 ep=2 pp=2 schedule=zero_bubble"),
     ],
@@ -153,6 +156,10 @@ def _dispatch_events():
     )
     events, all_to_all, shared = [], dist.all_to_all_single, trainer.model.layers["1"].mlp.shared_experts
 
+    def read(*args):
+        events.append("read")
+        return read_sizes(*args)
+
     def recorded(*args, async_op=False, **kwargs):
         work = all_to_all(*args, async_op=async_op, **kwargs)
         events.append("start" if async_op else "counts")
@@ -160,13 +167,16 @@ def _dispatch_events():
 
     shared.register_forward_hook(lambda *_: events.append("shared"))
     shared.register_full_backward_hook(lambda *_: events.append("shared"))
-    with mock.patch.object(dist, "all_to_all_single", recorded):
+    with (
+        mock.patch.object(dist, "all_to_all_single", recorded),
+        mock.patch("megatrain.parallel.routes.read_sizes", read),
+    ):
         trainer.forward_backward(share(trainer))
     return " ".join(events)
 
 
-def test_the_shared_expert_runs_during_the_transfer_and_counts_are_read_once():
-    forward, backward = "counts start shared wait start wait", "start wait start shared wait"
+def test_the_shared_expert_is_queued_before_the_counts_are_read_and_runs_while_gradients_return():
+    forward, backward = "counts shared read start wait start wait", "start wait start start shared wait wait"
     assert run_ranks(2, _dispatch_events) == [f"{forward} {backward}"] * 2
 
 

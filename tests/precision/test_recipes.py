@@ -11,7 +11,7 @@ import torch
 
 import megatrain
 from megatrain.errors import UserError
-from megatrain.precision.transfer import pack_rows
+from megatrain.precision.transfer import fields_of
 from megatrain.recipes import BF16, MXFP4, RECIPES, Format
 from tests.precision.layers import activations, new_linear, new_precision
 from tests.quant.oracle import rounded
@@ -105,7 +105,7 @@ def test_each_operand_has_the_blocks_of_its_own_format(monkeypatch):
     assert relative_error(x.grad, tiles(grad, 1, 64) @ tiles(weight, 32, 1)) < 2**-8
     assert relative_error(layer.weight.grad, tiles(grad, 64, 1).T @ tiles(x, 32, 1)) < 1e-6
     for format in (IN_32, in_64):  # what is sent to another rank, and what the planner counts for it
-        assert pack_rows(precision.kernels, x, format).nbytes == format.nbytes(150, 100)
+        assert sum(field.nbytes for field in fields_of(precision.kernels, x, format)) == format.nbytes(150, 100)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.operands import QuantizedTensor
 from megatrain.precision import routed_experts
-from megatrain.precision.transfer import pack_rows, unpack_rows
+from megatrain.precision.transfer import fields_of
 from megatrain.recipes import FP8_TILES
 from tests.kernels.names import MICROSCALING
 from tests.precision.layers import Network, activations, new_linear, new_precision
@@ -175,9 +176,10 @@ def test_watching_underflow_changes_nothing_and_both_back_ends_agree():
 def test_rows_travel_as_fp8_codes_and_scales(backend, tokens, d):
     precision = new_precision("fp8", backend)
     x = activations(precision, tokens, d)
-    packed = pack_rows(precision.kernels, x, FP8_TILES)
-    assert packed.dtype == torch.uint8 and packed.shape == (tokens, d + 4 * -(-d // 128))
-    assert torch.equal(precision.kernels.dequantize(unpack_rows(packed, d, FP8_TILES)), rounded(x, (1, 128)).bfloat16())
+    message = precision.kernels.pack(fields_of(precision.kernels, x, FP8_TILES), torch.arange(tokens)[:, None], tokens)
+    assert message.data.dtype == torch.uint8 and message.data.shape == (tokens, 16 * -(-d // 16) + 16)
+    arrived = precision.kernels.dequantize(QuantizedTensor(*message.fields, FP8_TILES))
+    assert torch.equal(arrived, rounded(x, (1, 128)).bfloat16())
 
 
 def test_experts_cannot_tell_that_their_tokens_came_from_another_rank():
@@ -187,7 +189,7 @@ def test_experts_cannot_tell_that_their_tokens_came_from_another_rank():
     layers, grad = (network.all_gate_up, network.all_down), activations(precision, *x.shape).detach()
 
     def there_and_back(x):
-        return precision.kernels.dequantize(unpack_rows(pack_rows(precision.kernels, x, FP8_TILES), 136, FP8_TILES))
+        return precision.kernels.dequantize(QuantizedTensor(*fields_of(precision.kernels, x, FP8_TILES), FP8_TILES))
 
     results = []
     for send in (lambda x: x, there_and_back):

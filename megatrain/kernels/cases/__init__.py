@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from megatrain.kernels.cases.case import Case
+from megatrain.kernels.cases.exchange import exchange_cases
 from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape, head_cases
 from megatrain.kernels.cases.linear import linear_cases
 from megatrain.kernels.cases.logits import logit_cases
@@ -31,13 +32,17 @@ def cases(
     ragged: bool = True,
     heads: HeadShape = DEEPSEEK_HEADS,
     router: RoutingRule = SMALL_RULE,
+    exchange: bool = True,
 ) -> Iterator[Case]:
     """The cases of every subject, for a block with these experts. No global random state is used.
 
     `ragged` routing is skewed, leaves the first expert empty and some slots unused; otherwise it is uniform.
+    Only expert parallelism needs the kernels of the `exchange`.
     """
     yield from linear_cases(kernels, device, tokens, hidden, width, experts, top_k, ragged)
     yield from head_cases(kernels, device, tokens, heads)
     yield from logit_cases(kernels, device, tokens)
     yield from routing_cases(kernels, device, tokens, hidden, router, ragged)
     yield from loss_cases(kernels, device, tokens, hidden)
+    if exchange:
+        yield from exchange_cases(kernels, device, tokens, hidden, experts, top_k)

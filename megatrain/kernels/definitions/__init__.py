@@ -6,6 +6,7 @@ oracle that the other back ends are checked against: they subclass it and overri
 
 from dataclasses import dataclass
 
+from megatrain.kernels.definitions.exchange import ExchangeDefinitions
 from megatrain.kernels.definitions.heads import HeadDefinitions
 from megatrain.kernels.definitions.linear import LinearDefinitions
 from megatrain.kernels.definitions.logits import LogitDefinitions
@@ -19,6 +20,7 @@ class TorchKernels(
     LogitDefinitions,
     RoutingDefinitions,
     LossDefinitions,
+    ExchangeDefinitions,
     LinearDefinitions,
 ):
     """All the operations, in the formats of one recipe."""

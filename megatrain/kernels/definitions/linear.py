@@ -282,16 +282,20 @@ class LinearDefinitions:
     def combine(self, y: Tensor, groups: Groups | HostGroups) -> Tensor:
         """[T, d]: the FP32 sum of each token's rows of y, in the order of its choices."""
         if isinstance(groups, Groups):
-            total = y.new_zeros((groups.row_of_slot.shape[0], y.shape[1]), dtype=torch.float32)
-            for rows in groups.row_of_slot.unbind(1):
-                total += _take(y, rows).float()
-            return total.to(y.dtype)
+            return self.sum_rows(y, groups.row_of_slot)
         by_slot = y if groups.slot_of_row is None else torch.empty_like(y).index_copy_(0, groups.slot_of_row, y)
         is_fp32 = y.dtype == torch.float32
         total, *others = (by_slot if is_fp32 else by_slot.float()).view(-1, groups.top_k, y.shape[1]).unbind(1)
         for choice in others:
             total = total + choice
         return total if is_fp32 else total.to(y.dtype)
+
+    def sum_rows(self, y: Tensor, row_of_slot: Tensor) -> Tensor:
+        """[T, d]: for each token, the FP32 sum of the rows of y that `row_of_slot` [T, K] lists. -1 lists none."""
+        total = y.new_zeros((row_of_slot.shape[0], y.shape[1]), dtype=torch.float32)
+        for rows in row_of_slot.unbind(1):
+            total += _take(y, rows).float()
+        return total.to(y.dtype)
 
     def _values(self, x: QuantizedTensor) -> Tensor:
         """What emulation multiplies. Under power-of-two scales, BF16 holds an FP8 code's value exactly."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatrain.kernels.torch_private import is_traced
-from megatrain.kernels.triton import gemm, heads, logits, loss, routing, rows, scaled_gemm, tiles
+from megatrain.kernels.triton import exchange, gemm, heads, logits, loss, routing, rows, scaled_gemm, tiles
 
 KERNELS = {
     kernel.__name__: kernel
@@ -23,6 +23,10 @@ KERNELS = {
         tiles.norm,
         tiles.swiglu,
         tiles.swiglu_backward,
+        exchange.count_visits,
+        exchange.place_visits,
+        exchange.pack,
+        exchange.own_choices,
         rows.norm_backward,
         rows.combine,
         rows.add_residual,
@@ -103,9 +107,10 @@ def record_launches() -> Iterator[list[KernelLaunch]]:
 
 
 def launch(name: str, grid: tuple[int, ...], reads: dict[str, Any], writes: dict[str, Any], **numbers: float) -> None:
-    """Starts a kernel on the tensors that are not None. Those that it writes are contiguous.
+    """Starts a kernel on the tensors that are not None.
 
-    Those that it reads are made so, unless it has a parameter NAME_PITCH, which then gets the distance between rows.
+    Those that it reads are made contiguous, unless it has a parameter NAME_PITCH, which then gets the distance between
+    rows. If it also has NAME_STEP, that gets the distance between columns, which otherwise must be 1.
     """
     inputs = {key: _readable(name, key, x) for key, x in reads.items() if x is not None}
     outputs = {key: x for key, x in writes.items() if x is not None}
@@ -119,9 +124,9 @@ def launch(name: str, grid: tuple[int, ...], reads: dict[str, Any], writes: dict
 
 
 def _readable(name: str, key: str, x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or key not in _strided(name) or x.stride(-1) != 1:
+    if torch.compiler.is_compiling() or key not in _strided(name):
         return x.contiguous()
-    return x
+    return x if x.stride(-1) == 1 or f"{key}_STEP" in KERNELS[name].arg_names else x.contiguous()
 
 
 @cache
@@ -142,8 +147,11 @@ def _start(
     keys = iter(names.split())
     reads, writes = {next(keys): x for x in inputs}, {next(keys): x for x in outputs}
     numbers: dict[str, float] = dict(zip(keys, [*integers, *floats], strict=True))
-    for key in _strided(name):
-        numbers[f"{key}_PITCH"] = reads[key].shape[1] if reads[key].is_contiguous() else reads[key].stride(0)
+    for key in filter(reads.__contains__, _strided(name)):
+        x = reads[key]
+        numbers[f"{key}_PITCH"], step = (x.shape[1], 1) if x.is_contiguous() else x.stride()
+        if f"{key}_STEP" in KERNELS[name].arg_names:
+            numbers[f"{key}_STEP"] = step
     if 0 in grid:
         return
     job = KernelLaunch(name, tuple(grid), reads, writes, numbers)

@@ -201,20 +201,23 @@ def cast(X, X_SCALES, GAIN, RSTD, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M, N
     _store_columns(x, COLUMNS, COLUMN_SCALES, row, column, M, N, ROUNDING)
 
 
-@triton.jit(do_not_specialize=["M", "T"])
+@triton.jit(do_not_specialize=["M", "X_SCALES_PITCH"])
 def gather(
-    X, X_SCALES, SLOTS, END, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M, T,
-    N: tl.constexpr, TOP_K: tl.constexpr, ROUNDING: tl.constexpr,
+    X, X_SCALES, SLOTS, END, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M, X_SCALES_PITCH,
+    X_SCALES_STEP: tl.constexpr, X_PITCH: tl.constexpr, N: tl.constexpr, TOP_K: tl.constexpr, ROUNDING: tl.constexpr,
 ):  # fmt: skip
-    """Sorts the row tiles X [T, N] by expert. Row tiles move as they are; column tiles are made from their values."""
+    """Sorts the row tiles X [T, N] by expert. Row tiles move as they are; column tiles are made from their values.
+
+    X and its scales are read by stride, so they may lie side by side in a message from other ranks.
+    """
     row, column = _corner(tl.program_id(0), N, 128)
     if _is_spare(row, END):
         return
     slots, columns = tl.load(SLOTS + row + tl.arange(0, 128)[:, None]), column + tl.arange(0, 128)[None, :]
-    tokens = tl.maximum(slots, 0).to(tl.int32) // TOP_K
-    x = tl.load(X + tokens.to(tl.int64) * N + columns, (slots >= 0) & (columns < N), 0.0)
+    tokens = (tl.maximum(slots, 0).to(tl.int32) // TOP_K).to(tl.int64)
+    x = tl.load(X + tokens * X_PITCH + columns, (slots >= 0) & (columns < N), 0.0)
     _store_rows(x, ROWS, None, row, column, M, N, ROUNDING)
-    scales, present = _scales_of_rows(X_SCALES, tokens, slots >= 0, column, T, N)
+    scales, present = _scales_of_rows(X_SCALES, tokens * X_SCALES_STEP, slots >= 0, column, X_SCALES_PITCH, N)
     scale = tl.load(scales, present, 1)
     if ROW_SCALES is not None:
         scales, present = _row_scales(ROW_SCALES, row, column, M, N, 128)
@@ -222,17 +225,18 @@ def gather(
     _store_columns(_decode(x, scale), COLUMNS, COLUMN_SCALES, row, column, M, N, ROUNDING)
 
 
-@triton.jit(do_not_specialize=["M", "T"])
+@triton.jit(do_not_specialize=["M", "T", "X_SCALES_PITCH"])
 def scatter(
-    X, X_SCALES, ROW_OF_SLOT, STARTS, COUNTS, ROWS, ROW_SCALES, M, T, N: tl.constexpr, TOP_K: tl.constexpr
+    X, X_SCALES, ROW_OF_SLOT, STARTS, COUNTS, ROWS, ROW_SCALES, M, T, X_SCALES_PITCH,
+    X_SCALES_STEP: tl.constexpr, X_PITCH: tl.constexpr, N: tl.constexpr, TOP_K: tl.constexpr
 ):  # fmt: skip
     """`gather` when only row tiles are wanted: reads each token once. The last programs zero each expert's padding."""
     row, column = _corner(tl.program_id(0), N, 128)
     down, columns = tl.arange(0, 128)[:, None], column + tl.arange(0, 128)[None, :]
-    pointers, inside = _block(X, row, column, T, N, 128)
-    x, scale = tl.load(pointers, inside, 0.0), 1.0
+    tokens = (row + down).to(tl.int64)
+    x, scale = tl.load(X + tokens * X_PITCH + columns, (row + down < T) & (columns < N), 0.0), 1.0
     if X_SCALES is not None:
-        sources, readable = _row_scales(X_SCALES, row, column, T, N, 128)
+        sources, readable = _scales_of_rows(X_SCALES, tokens * X_SCALES_STEP, row + down < T, column, X_SCALES_PITCH, N)
         scale = tl.load(sources, readable, 1)
     expert = row // 128 - (T + 127) // 128
     for choice in range(TOP_K if expert < 0 else 1):

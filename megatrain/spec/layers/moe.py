@@ -5,13 +5,14 @@ Expert parallelism cuts the routed experts. Tensor parallelism cuts nothing here
 
 from collections.abc import Sequence
 
+from megatrain.recipes import Format
 from megatrain.schema.fields import nearest_divisor
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.costs import FP32_BYTES, ExpertTraffic, Footprint, Workload, share_sent
 from megatrain.spec.layer import Collective, LayerSpec, Slot
 from megatrain.spec.parameters import MATRICES, NOT_OPTIMIZED, Constant, Cut, Exported, ParameterSpec, linear_weight
 from megatrain.spec.routing import ranks_visited
-from megatrain.spec.sizes import TILE
+from megatrain.spec.sizes import TILE, field_bytes
 
 ROUTER_BIAS = "gate.e_score_correction_bias"
 
@@ -77,6 +78,7 @@ class MoESpec(LayerSpec):
         width, inner, chosen = model.hidden_size, model.moe_intermediate_size, model.num_experts_per_tok
         experts = model.n_routed_experts // work.ep
         received = tokens * ranks_visited(model, work.ep)  # a token comes to a rank once, for all its experts there
+        relayed = tokens * ranks_visited(model, work.ep // work.node_size) if work.two_hops else 0
         assignments = tokens * chosen
         rows = _padded_rows(assignments, experts, work)
         routed = work.swiglu_mlp(rows, width, inner, experts)
@@ -84,15 +86,19 @@ class MoESpec(LayerSpec):
 
         norm_input_and_output = 2 * tokens * width * value
         router_scores = tokens * model.n_routed_experts * FP32_BYTES
-        route = 8 * chosen + 24 if work.ep > 1 else 0  # 64-bit indices by which a token goes out and comes back
-        indices_and_routing_weights = 20 * assignments + 8 * rows + received * (12 * chosen + route)
+        indices_and_routing_weights = 20 * assignments + 8 * rows + received * 12 * chosen
+        if work.ep > 1:  # each hop has a 64-bit row for each choice
+            indices_and_routing_weights += 8 * chosen * (tokens + relayed)
         shared_input = tokens * width * work.saved_bytes if work.quantized and model.n_shared_experts else 0
-        routed_input = received * width * work.saved_bytes if work.quantized or work.ep > 1 else 0
+        routed_input = tokens * width * work.saved_bytes if work.quantized else 0
+        if work.ep > 1:  # the inbox is kept as it came
+            routed_input = received * self._token_row_bytes(work)
         saved = norm_input_and_output + router_scores + indices_and_routing_weights
         saved = saved + (shared_input + shared.saved) + routed_input
 
         arriving_gradient = received * width * work.operand_bytes if work.quantized or work.ep > 1 else 0
-        returning_gradient = received * width * 3 * value if work.ep > 1 else 0  # as made, as sent and as received
+        # The experts' rows and a relay's sums, each as made and as received; and the tokens' sums.
+        returning_gradient = (2 * received + 2 * relayed + tokens) * width * value if work.ep > 1 else 0
         peak = saved + max(routed.peak + arriving_gradient, returning_gradient, shared.peak - shared.saved)
         delayed = routed.delayed + (shared.delayed if model.n_shared_experts else 0)
         return Footprint(saved + routed.saved, peak, delayed)
@@ -101,16 +107,37 @@ class MoESpec(LayerSpec):
         """Tokens and output gradients go out in the recipe's format, and sums come back unquantised."""
         model, tokens = self.model, work.tokens / work.tp
         width, chosen = model.hidden_size, model.num_experts_per_tok
-        rows = tokens * ranks_visited(model, work.ep) * share_sent(work.ep)
-        routing_weights, expert_ids = FP32_BYTES * chosen, 2 * chosen
+        over_network, in_node = (tokens * rows for rows in self._rows_sent(work))
+        rows = over_network + in_node
         shared_flops = 6 * width * model.moe_intermediate_size * model.n_shared_experts
         return ExpertTraffic(
-            tokens=rows * (work.recipe.activations.nbytes(1, width) + routing_weights + expert_ids),
+            tokens=rows * self._token_row_bytes(work),
             outputs=rows * width * work.value_bytes,
-            output_gradients=rows * work.recipe.gradients.nbytes(1, width),
+            output_gradients=rows * _row_bytes(work.recipe.gradients, width),
             routing_gradients=rows * FP32_BYTES * chosen,
             overlapped_flops=shared_flops * tokens,
+            network_share=over_network / rows if rows else 0,
         )
+
+    def _rows_sent(self, work: Workload) -> tuple[float, float]:
+        """For each token, the rows that one transfer sends over the network, and those that it sends inside a node."""
+        visits = ranks_visited(self.model, work.ep)
+        if work.two_hops:
+            nodes = work.ep // work.node_size
+            return ranks_visited(self.model, nodes) * share_sent(nodes), visits * share_sent(work.node_size)
+        ranks_in_node = min(work.ep, work.node_size)
+        return visits * (work.ep - ranks_in_node) / work.ep, visits * (ranks_in_node - 1) / work.ep
+
+    def _token_row_bytes(self, work: Workload) -> int:
+        """A token in a message, with its routing weights and its experts' ids, which take 4 bytes each."""
+        choices = field_bytes(4 * self.model.num_experts_per_tok)
+        return _row_bytes(work.recipe.activations, self.model.hidden_size) + 2 * choices
+
+
+def _row_bytes(format: Format, width: int) -> int:
+    """A row of so many values in a message: one field for them, and one for their scales if they have any."""
+    elements = width * format.bits // 8
+    return field_bytes(elements) + field_bytes(format.nbytes(1, width) - elements)
 
 
 def _padded_rows(assignments: int, experts: int, work: Workload) -> float:

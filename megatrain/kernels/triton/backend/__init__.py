@@ -6,6 +6,7 @@ names its tensors as the kernel's parameters do, in capitals, and leaves out tho
 
 from dataclasses import dataclass
 
+from megatrain.kernels.triton.backend.exchange import ExchangeLaunches
 from megatrain.kernels.triton.backend.heads import HeadLaunches
 from megatrain.kernels.triton.backend.linear import LinearLaunches
 from megatrain.kernels.triton.backend.logits import LogitLaunches
@@ -19,6 +20,7 @@ class TritonKernels(
     LogitLaunches,
     RoutingLaunches,
     LossLaunches,
+    ExchangeLaunches,
     LinearLaunches,
 ):
     """All the operations as Triton kernels."""

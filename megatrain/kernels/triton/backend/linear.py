@@ -214,21 +214,20 @@ class LinearLaunches(Gpu):
         m = groups.slot_of_row.shape[0]
         out, writes = self._allocate(x.data, m, n, x.format, rows, columns)
         reads = {"X": x.data, "X_SCALES": row_scales(x)}
-        sizes = {"M": m, "T": tokens, "N": n, "TOP_K": groups.row_of_slot.shape[1], "num_warps": 8}
+        sizes = {"M": m, "N": n, "TOP_K": groups.row_of_slot.shape[1], "num_warps": 8}
         if columns and self.quantized:
             launch("gather", _grid(m, n), reads | _slots(groups), writes, **sizes, ROUNDING=self._rounding)
         elif m > 0:
             reads |= {"ROW_OF_SLOT": groups.row_of_slot, "STARTS": groups.starts, "COUNTS": groups.counts}
-            launch("scatter", _grid(tokens + TILE * groups.counts.shape[0], n), reads, writes, **sizes)
+            launch("scatter", _grid(tokens + TILE * groups.counts.shape[0], n), reads, writes, T=tokens, **sizes)
         return out
 
-    def combine(self, y: Tensor, groups: Groups | HostGroups) -> Tensor:
-        assert isinstance(groups, Groups)
-        tokens, top_k = groups.row_of_slot.shape
+    def sum_rows(self, y: Tensor, row_of_slot: Tensor) -> Tensor:
+        tokens, top_k = row_of_slot.shape
         n, width = y.shape[1], 1024
         out = y.new_empty(tokens, n)
         grid = (tokens, (n + width - 1) // width)
-        reads = {"Y": y, "ROW_OF_SLOT": groups.row_of_slot}
+        reads = {"Y": y, "ROW_OF_SLOT": row_of_slot}
         launch("combine", grid, reads, {"OUT": out}, N=n, TOP_K=top_k, WIDTH=width)
         return out
 
