@@ -4,6 +4,7 @@ It clips the gradient by its global norm, and can skip a step. Both are decided 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -40,11 +41,14 @@ class Optimizer:
         self.steps = self.adamw.steps
         """Updates so far. Skipped steps do not count."""
 
+    def _muon_rows(self, shard: Shard) -> int:
+        return muon_rows(self.parameters[shard.name], self.config)
+
     def _divide(self, shards: Sequence[Shard]) -> tuple[list[Shard], list[Shard]]:
         """Muon's and AdamW's parts of the trainable shards. Each value is in exactly one of them."""
         for_muon, for_adamw = [], []
         for shard in (shard for shard in shards if shard.trainable):
-            rows = muon_rows(self.parameters[shard.name], self.config) if shard.name in self.parameters else 0
+            rows = self._muon_rows(shard)
             if rows == 0:
                 for_adamw.append(shard)
             elif rows == shard.placement.shape[0]:
@@ -56,13 +60,20 @@ class Optimizer:
         return for_muon, for_adamw
 
     def pieces(self, shard: Shard) -> Iterator[Piece]:
-        """Views of a shard's state, under their names in a checkpoint."""
+        """Views of a shard's state, under their names in a checkpoint.
+
+        Where the two optimizers share a tensor, each one's state counts as a whole tensor of just its own rows.
+        """
         for_muon, for_adamw = self._divide([shard])
+        rows, *columns = shard.placement.shape
+        boundary = self._muon_rows(shard)
         for part in for_adamw:
-            yield from self.adamw.pieces(part)
+            for piece in self.adamw.pieces(part):
+                yield replace(piece, shape=(rows - boundary, *columns), row=piece.row - boundary)
         for part in for_muon:
             assert self.muon is not None
-            yield from self.muon.pieces(part)
+            for piece in self.muon.pieces(part):
+                yield replace(piece, shape=(boundary, *columns))
 
     def step(self, shards: Sequence[Shard], lr: Tensor, grad_norm: Tensor, skip: Tensor) -> None:
         """Clips the gradients to `optimizer.clip_norm`, and updates. If the boolean `skip` is set, nothing changes."""

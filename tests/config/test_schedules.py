@@ -50,3 +50,9 @@ def test_deepseek_v3_follows_its_published_schedule(trillions, batch, lr, mtp_we
     assert config.optimizer.lr_at(step, train.steps) == pytest.approx(lr, rel=1e-3)
     assert len(train.samples(step)) == batch
     assert (value_at(train.mtp_weight, step), value_at(train.bias_update_speed, step)) == (mtp_weight, bias_speed)
+
+
+def test_linear_and_constant():
+    linear, constant = (OptimizerConfig(lr=1.0, warmup_steps=20, schedule=name) for name in ("linear", "constant"))
+    assert [linear.lr_at(step, 100) for step in (10, 20, 40, 100)] == pytest.approx([0.5, 1, 0.775, 0.1])
+    assert [constant.lr_at(step, 100) for step in (10, 20, 40, 100)] == [0.5, 1, 1, 1]
