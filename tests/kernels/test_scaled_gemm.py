@@ -121,6 +121,7 @@ def test_the_gemms_compile_to_block_scaled_instructions_without_spills(
         if launch.name != "order_scales":
             binary = compile_for(capability, KERNELS[launch.name], launch.arguments())
             assert instruction in binary.asm["ptx"], case
+            assert binary.metadata.tmem_size <= 512, case  # beyond that, Triton compiles a trap
             assert ("tcgen05.cp" in binary.asm["ptx"]) == (capability == 100), case  # the scales bypass the registers
             assert ("ttg.warp_specialize" in binary.asm["ttgir"]) == variant.endswith("specialized"), case
     assert names == SCALED

@@ -124,8 +124,14 @@ def scaled_gemm(
     rows = M if END is None else tl.load(END).to(tl.int32)
     down = (rows + 127) // 128
     across: tl.constexpr = (N + WIDTH - 1) // WIDTH
-    first, programs = tl.program_id(0), tl.num_programs(0)
-    for tile in tl.range(first, down * across, programs, warp_specialize=SPECIALIZED == 1, flatten=SPECIALIZED == 1):
+    for tile in tl.range(
+        tl.program_id(0),
+        down * across,
+        tl.num_programs(0),
+        warp_specialize=SPECIALIZED == 1,
+        flatten=SPECIALIZED == 1,
+        disallow_acc_multi_buffer=WIDTH == 256,  # two such sums would leave no tensor memory for the scales
+    ):
         m, n = _place(tile, down, across)
         expert = 0 if EXPERT_OF_TILE is None else tl.load(EXPERT_OF_TILE + m).to(tl.int32)
         b_row, b_tile = expert * N + n * WIDTH, expert * ((N + 127) // 128) + n * (WIDTH // 128)
