@@ -139,7 +139,15 @@ RECIPES = {
             expert_weights=FP8_BLOCKS,
             transformer_engine=True,
         ),
-        Recipe("mxfp8", dtype=BF16, activations=MXFP8, weights=MXFP8, gradients=MXFP8, expert_weights=MXFP8),
+        Recipe(
+            "mxfp8",
+            dtype=BF16,
+            activations=MXFP8,
+            weights=MXFP8,
+            gradients=MXFP8,
+            expert_weights=MXFP8,
+            transformer_engine=True,
+        ),
         Recipe(
             "fp4_qat",
             dtype=BF16,

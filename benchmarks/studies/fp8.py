@@ -9,7 +9,7 @@ from runs import Study, changes, spread, table
 
 def main() -> None:
     study = Study(__doc__)
-    runs = study.train({recipe: f"precision.recipe={recipe}" for recipe in ("bf16", "fp8", "fp32")})
+    runs = study.train({recipe: f"precision.recipe={recipe}" for recipe in ("bf16", "fp8", "mxfp8", "fp32")})
     own = {recipe: study.losses(folders) for recipe, folders in runs.items()}
     wide = {recipe: study.losses(folders, "--precision", "fp32") for recipe, folders in runs.items()}
     table(

@@ -66,7 +66,8 @@ class FormatChoice:
             format = self._format.dtype
         trained_in = self._trained_format(parameter) if self._format.weights.quantized else None
         to_fp4 = MXFP4 in (format, trained_in)
-        to_fp8 = format == FP8_BLOCKS or (trained_in == FP8_BLOCKS and not to_fp4)
+        trained_in_fp8 = trained_in is not None and trained_in.element == FP8_BLOCKS.element
+        to_fp8 = format == FP8_BLOCKS or (trained_in_fp8 and not to_fp4)
         scale_suffix = self._format.fp4_scale_suffix if format == MXFP4 else SCALE_SUFFIX
         return [StoredTensor(tensor, parameter, format, to_fp4, to_fp8, scale_suffix) for tensor in stack]
 
@@ -114,6 +115,11 @@ class FormatChoice:
             yield f"{len(kept_in_bf16):,} matrices stay in BF16, as transformers, vLLM or SGLang misreads them in FP8"
         if self._format.has_fp4_experts and self._recipe.expert_weights != MXFP4:
             yield "this model had no FP4 training (precision.recipe=fp4_qat), so FP4 costs it more accuracy"
+        if self._format.weights.quantized and self._recipe.quantized and self._recipe.weights != self._format.weights:
+            yield (
+                f"this model trained in {self._recipe.weights}, and the export has {self._format.weights}, so weights "
+                "far below the largest in their block round otherwise than in its training"
+            )
         if not self._family.loads_elsewhere:
             return
         formats, width = {tensor.format for tensor in self.tensors}, self._family.model.hidden_size

@@ -16,6 +16,7 @@ from megatrain.infer.saved import SavedModel
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import Operand, QuantizedTensor
+from megatrain.kernels.support import applies_scales
 from megatrain.kernels.torch_private import allocate
 from megatrain.model import Model
 from megatrain.model.pieces import Piece
@@ -94,7 +95,9 @@ def _settings(saved: SavedModel, device: torch.device, recipe: str | None, masks
     if device.type != "cuda":
         return settings.replace(recipe="fp32")
     unquantized = settings.formats.unquantized.name
-    if triton_obstacle(device, settings.formats):
+    major, minor = torch.cuda.get_device_capability(device)
+    is_emulated = settings.formats.microscaled and not applies_scales(10 * major + minor)
+    if is_emulated or triton_obstacle(device, settings.formats):
         settings = settings.replace(recipe=unquantized)
     settings = checked_backend(settings, saved.model, device, masks_documents)
     return settings if settings.backend == "triton" else settings.replace(recipe=unquantized)

@@ -94,7 +94,7 @@ def _backends(recipe: str, shapes: Shapes, device: torch.device, asked: Precisio
     if named == "transformer_engine" or (considered and formats.transformer_engine and find_spec("transformer_engine")):
         from megatrain.precision import transformer_engine
 
-        obstacle = None if named == "transformer_engine" else transformer_engine.obstacle(device)
+        obstacle = None if named == "transformer_engine" else transformer_engine.obstacle(device, formats)
         build = partial(transformer_engine.TransformerEnginePrecision, plain, device, True, True)
         yield "transformer_engine", obstacle or (lambda: layer_checks(build(), shapes))
 

@@ -27,6 +27,8 @@ class Device(Section):
     fp32_tflops: Positive | None = None
     bf16_tflops: Positive | None = None
     fp8_tflops: Positive | None = None
+    microscaling: bool = False
+    """Whether its tensor cores apply scales that are powers of two, as Blackwell's do."""
     per_node: Size = 8
     link_gb_per_s: Positive | None = None
     """One device's rate in one direction, inside a node."""

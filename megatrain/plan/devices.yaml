@@ -22,6 +22,7 @@ b200:
   fp32_tflops: 80
   bf16_tflops: 2250
   fp8_tflops: 4500
+  microscaling: true
   link_gb_per_s: 900
   network_gb_per_s: 50
   watts: 1000

@@ -45,7 +45,16 @@ class Rates:
         return min(self.link, self.network * max(1, self.per_node // stride))
 
 
-def assumed_rates(device: Device, recipe: Recipe) -> Rates:
+def why_unquantized_rate(device: Device, recipe: Recipe, power_of_two: bool) -> str | None:
+    """Why the recipe's GEMMs run no faster on this device than unquantised ones. None if they have their own peak."""
+    if recipe.microscaled and not device.microscaling:
+        return f"{device.name} emulates {recipe.name}, with decoding passes and copies that are not counted"
+    if recipe.quantized and device.microscaling and not power_of_two:
+        return f"The tensor cores of {device.name} cannot apply scales that are not powers of two"
+    return None
+
+
+def assumed_rates(device: Device, recipe: Recipe, power_of_two: bool = True) -> Rates:
     """The rates of a device under a recipe, from its peaks. Raises UserError if it lacks one of those."""
     keys = [tflops_key(recipe.weights), tflops_key(recipe.dtype)]
     keys += ["memory_gb_per_s", "link_gb_per_s", "network_gb_per_s"]
@@ -55,6 +64,8 @@ def assumed_rates(device: Device, recipe: Recipe) -> Rates:
             "try --device h100, or a device file that gives them"
         )
     gemm_tflops, unquantized_tflops, memory, link, network = (getattr(device, key) for key in keys)
+    if why_unquantized_rate(device, recipe, power_of_two):
+        gemm_tflops = unquantized_tflops
     return Rates(
         gemm=gemm_tflops * 1e12 * GEMM_SHARE,
         head=unquantized_tflops * 1e12 * GEMM_SHARE,
@@ -84,7 +95,7 @@ def measured_rates(path: Path, assumed: Rates, recipe: Recipe) -> tuple[Rates, l
         raise UserError(f"cannot read {path}: {cause}. Write it with: megatrain doctor --json > {path}") from None
     unquantized = report.matmul_tflops.get(recipe.dtype.number_type, 0) * 1e12
     found = {
-        "gemm": report.matmul_tflops.get(recipe.weights.number_type, 0) * 1e12,
+        "gemm": report.matmul_tflops.get(recipe.before_qat or recipe.name, 0) * 1e12,  # QAT has no GEMMs of its own
         "head": unquantized,
         "attention": unquantized * ATTENTION_SHARE / GEMM_SHARE,
         "memory": (report.memory_gb_per_s or 0) * GB,

@@ -15,7 +15,15 @@ from megatrain.files import expand_home
 from megatrain.plan.devices import GB, Device
 from megatrain.plan.job import Job
 from megatrain.plan.memory import fullest_rank
-from megatrain.plan.rates import ATTENTION_SHARE, BANDWIDTH_SHARE, GEMM_SHARE, Rates, assumed_rates, measured_rates
+from megatrain.plan.rates import (
+    ATTENTION_SHARE,
+    BANDWIDTH_SHARE,
+    GEMM_SHARE,
+    Rates,
+    assumed_rates,
+    measured_rates,
+    why_unquantized_rate,
+)
 from megatrain.plan.search import MOST_GPUS, MOST_LAYERS, SEARCHED_KEYS, Search, overrides, settings
 from megatrain.plan.speed import run_seconds, step_time
 from megatrain.plan.traffic import bytes_per_token
@@ -120,10 +128,13 @@ def plan_training(
     if held := sorted(given.intersection(SEARCHED_KEYS)):
         notes.append(f"Held as given: {', '.join(held)}.")
 
-    rates = assumed_rates(device, config.precision.formats)
+    recipe, power_of_two = config.precision.formats, config.precision.power_of_two_scales
+    rates = assumed_rates(device, recipe, power_of_two)
+    if why := why_unquantized_rate(device, recipe, power_of_two):
+        notes.append(f"{why}, so products are assumed to run at the rate of {recipe.dtype}.")
     measured: list[str] = []
     if doctor:
-        rates, measured = measured_rates(doctor, rates, config.precision.formats)
+        rates, measured = measured_rates(doctor, rates, recipe)
     search = Search(config, device.memory, rates, given)
     layouts = [_estimate(job, rates, device, arguments) for job in search.ranked(gpus, top)]
     model = config.model

@@ -108,7 +108,7 @@ class _Choice:
             return None
         from megatrain.precision import transformer_engine  # it imports the compiler, which takes a second
 
-        if obstacle := self._on_any_rank(transformer_engine.obstacle(self.device)):
+        if obstacle := self._on_any_rank(transformer_engine.obstacle(self.device, self.asked.formats)):
             if named:
                 raise cannot_run("transformer_engine", obstacle)
             return None

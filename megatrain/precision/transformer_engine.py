@@ -9,7 +9,7 @@ from collections import deque
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,8 +23,28 @@ from megatrain.precision.fused import FusedLayers
 from megatrain.precision.interfaces import LinearLayer, NormLayer
 from megatrain.precision.state import Precision
 from megatrain.precision.transfer import Handover
+from megatrain.recipes import FP8_BLOCKS, MXFP8, Recipe
 from megatrain.schema.precision import PrecisionConfig
 from megatrain.spec.sizes import TILE
+
+
+class Scaling(NamedTuple):
+    """One of Transformer Engine's recipes, by its names there."""
+
+    recipe: str
+    probe: str
+    """The function that says whether this machine can run it."""
+    capability: tuple[int, int]
+    """Of the oldest GPU that can."""
+    needs: str
+    """The same in words."""
+
+
+SCALINGS = {
+    FP8_BLOCKS: Scaling("Float8BlockScaling", "is_fp8_block_scaling_available", (9, 0), "blockwise FP8 needs Hopper"),
+    MXFP8: Scaling("MXFP8BlockScaling", "is_mxfp8_available", (10, 0), "MXFP8 needs Blackwell"),
+}
+"""By the format of the weights."""
 
 
 def fits(*sizes: int) -> bool:
@@ -32,13 +52,14 @@ def fits(*sizes: int) -> bool:
     return not any(size % TILE for size in sizes)
 
 
-def obstacle(device: torch.device) -> str | None:
-    """Why it has no blockwise FP8 on this healthy machine. A missing or broken package is left to the self-check."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0):
-        return f"its blockwise FP8 needs Hopper or newer, and this is an {torch.cuda.get_device_name(device)}"
+def obstacle(device: torch.device, recipe: Recipe) -> str | None:
+    """Why it cannot run the recipe on this healthy machine. A missing or broken package is left to the self-check."""
+    scaling = SCALINGS[recipe.weights]
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < scaling.capability:
+        return f"its {scaling.needs} or newer, and this is an {torch.cuda.get_device_name(device)}"
     with suppress(Exception):
         te = import_module("transformer_engine.pytorch")
-        available, reason = te.is_fp8_block_scaling_available(return_reason=True)
+        available, reason = getattr(te, scaling.probe)(return_reason=True)
         return None if available else reason
     return None
 
@@ -55,7 +76,9 @@ class TransformerEnginePrecision(Precision):
             raise ImportError("it is not installed: pip install --no-build-isolation 'megatrain[transformer-engine]'")
         self.te = import_module("transformer_engine.pytorch")
         recipes = import_module("transformer_engine.common.recipe")
-        self.te_recipe = recipes.Float8BlockScaling(use_f32_scales=not config.power_of_two_scales)
+        weights = self.recipe.weights
+        options = {"use_f32_scales": not config.power_of_two_scales} if weights.scale == "fp32" else {}
+        self.te_recipe = getattr(recipes, SCALINGS[weights].recipe)(**options)
         self.layers, self.keeps_weights = _Layers(experts), keeps_weights
         self.twins: dict[LinearLayer, _Twin] = {}
         self.notes.append("Transformer Engine runs the dense layers" + (" and the experts" if experts else ""))

@@ -11,8 +11,6 @@ from megatrain.quant.formats import ROUND_UP
 
 INFINITE, NAN = 254, 255
 """The bytes of a block with an infinity, and of one with a NaN."""
-SMALLEST_SCALE_BITS = 1 << 22
-"""2^-127, which is subnormal in FP32."""
 
 
 def scale_bytes(amax: Tensor) -> Tensor:
@@ -23,8 +21,7 @@ def scale_bytes(amax: Tensor) -> Tensor:
 
 def scale_values(scale: Tensor) -> Tensor:
     """The FP32 number that each byte stands for."""
-    bits = (scale.int() << 23).clamp_min_(SMALLEST_SCALE_BITS)
-    return bits.view(torch.float32).masked_fill_(scale == NAN, torch.nan)
+    return scale.view(torch.float8_e8m0fnu).float()
 
 
 def multipliers(scale: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ SHAPES += [pytest.param(shape, marks=pytest.mark.hardware("too large to interpre
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(("recipe", "power_of_two"), [("fp8", True), ("fp8", False), ("bf16", True)])
+@pytest.mark.parametrize(("recipe", "power_of_two"), [("fp8", True), ("fp8", False), ("mxfp8", True), ("bf16", True)])
 def test_each_kernel_matches_its_definition(shape, recipe, power_of_two):
     skip_unless_native(recipe)
     turn_off_tf32()
@@ -47,7 +47,7 @@ def test_gradients_are_right_and_repeatable(recipe, tolerance, backend, in_place
         assert relative_error(got, want) < tolerance
 
 
-@pytest.mark.parametrize("recipe", ["bf16", "fp8", "fp4_qat"])
+@pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8", "fp4_qat"])
 def test_the_host_never_waits(recipe, request):
     skip_unless_native(recipe)  # the emulation reads the experts' sizes
     with torch.device("cuda"):

@@ -216,6 +216,23 @@ def test_a_qat_run_exports_the_weights_that_it_trained_with(format, more, tmp_pa
         assert format == "fp8" or 8 * size == 4.25 * 4 * 3 * 64 * 256
 
 
+def test_an_mxfp8_run_exports_in_fp8_blocks_and_says_what_that_changes(tmp_path, capsys):
+    def outlier(model):  # it pushes the rest of its 128 × 128 block below E4M3's normal range
+        model.layers["0"].self_attn.o_proj.weight[0, 0] = 2.0**13
+
+    model = save_model(tmp_path / "run", *WIDE, "precision.recipe=mxfp8", edit=outlier)
+    log = command(capsys, "export", tmp_path / "run", "--out", tmp_path / "out", "--format", "fp8")[1]
+    assert "trained in E4M3 in 1 × 32 blocks" in log and "round otherwise" in log
+    assert megatrain.load(tmp_path / "run").precision.recipe.name == "mxfp8"
+    again = megatrain.load(tmp_path / "out")
+    for name, layer in model.named_modules():
+        if name.endswith("_proj") and not layer.protected:
+            exported, trained = again.get_submodule(name).weight, layer.dequantized().float()
+            is_normal = trained.abs() > trained.abs().max() * 2.0**-13
+            assert torch.equal(exported[is_normal], trained[is_normal]), name
+            assert name != "layers.0.self_attn.o_proj" or not torch.equal(exported, trained)
+
+
 def test_mxfp4_without_qat_says_so(tmp_path, capsys):
     save_model(tmp_path / "run", "model.hidden_size=32", "model.moe_intermediate_size=32")
     assert (

@@ -3,18 +3,18 @@
 import pytest
 import torch
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
-from megatrain.kernels.cases import cases
-from megatrain.kernels.gemm_variant import GemmShape
-from megatrain.kernels.triton.backend import TritonKernels
-from megatrain.kernels.triton.launch import KERNELS, record_launches
-from megatrain.kernels.triton.triton_private import compile_for
-from megatrain.recipes import RECIPES
-from tests.kernels.names import MICROSCALING, SCALED
-from tests.kernels.test_triton import DEEPSEEK_V3, compiled, unwritten_memory_is_nan  # noqa: F401
-from tests.precision.recipe_oracle import Recipe
-from tests.small import relative_error
+from megatrain.kernels.cases import cases  # noqa: E402
+from megatrain.kernels.gemm_variant import GemmShape  # noqa: E402
+from megatrain.kernels.triton.backend import TritonKernels  # noqa: E402
+from megatrain.kernels.triton.launch import KERNELS, record_launches  # noqa: E402
+from megatrain.kernels.triton.triton_private import compile_for  # noqa: E402
+from megatrain.recipes import RECIPES  # noqa: E402
+from tests.kernels.names import MICROSCALING, SCALED  # noqa: E402
+from tests.kernels.test_triton import DEEPSEEK_V3, compiled, unwritten_memory_is_nan  # noqa: E402, F401
+from tests.precision.recipe_oracle import Recipe  # noqa: E402
+from tests.small import relative_error  # noqa: E402
 
 FP8, MXFP8 = RECIPES["fp8"], RECIPES["mxfp8"]
 CPU = torch.device("cpu")
@@ -115,9 +115,11 @@ def test_the_gemms_compile_to_block_scaled_instructions_without_spills(
 ):
     kernels = TritonKernels(recipe, shared_memory=shared_memory, capability=capability, variants={"*": variant})
     names = set()
+    # Triton 3.6's assembler makes sm_120's TMA loads into calls, and puts one argument on the stack.
+    arguments = 8 if capability == 120 and triton.__version__.startswith("3.6.") else 0
     for case, launch, stack, _ in compiled(kernels, DEEPSEEK_V3, tmp_path, SCALED):
         names.add(launch.name)
-        assert stack == 0, case
+        assert stack <= arguments, case
         if launch.name != "order_scales":
             binary = compile_for(capability, KERNELS[launch.name], launch.arguments())
             assert instruction in binary.asm["ptx"], case

@@ -1,4 +1,4 @@
-"""`bf16` and `fp8` under each kind of parallelism, with each token choosing 4 of 8 experts.
+"""`bf16`, `fp8` and `mxfp8` under each kind of parallelism, with each token choosing 4 of 8 experts.
 
 Where a layout changes no sum inside a layer, gradients match one process as closely as in FP32. Tensor and expert
 parallelism round partial sums to BF16 before adding them, which moves some values across a rounding boundary of every
@@ -64,6 +64,7 @@ def one_process(compute, recipe):
         ("fp8", "pp=2 schedule=zero_bubble"),
         ("fp8", "pp=2 schedule=dualpipev"),
         ("bf16", "pp=2 schedule=dualpipev"),
+        ("mxfp8", "pp=2 schedule=zero_bubble"),
     ],
 )
 def test_data_and_pipeline_parallelism_change_no_rounding(recipe, layout):
@@ -90,6 +91,16 @@ def test_tensor_and_expert_parallelism_make_the_same_fp8_operands(ranks, layout)
     """
     want = one_process(gradients_in_fp64, "fp8")
     error, name = worst_error(under(gradients_in_fp64, "fp8", ranks, layout), want)
+    assert error < 1e-5, name
+    assert worst_error(want, one_process(gradients_in_fp64, "fp32"))[0] > 0.05, "nothing was rounded to FP8"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(4, "tp=2 ep=2 zero_stage=3"), (2, "ep=2 engine=deepspeed zero_stage=2")]
+)
+def test_mixed_layouts_make_the_same_mxfp8_operands(ranks, layout):
+    want = one_process(gradients_in_fp64, "mxfp8")
+    error, name = worst_error(under(gradients_in_fp64, "mxfp8", ranks, layout), want)
     assert error < 1e-5, name
     assert worst_error(want, one_process(gradients_in_fp64, "fp32"))[0] > 0.05, "nothing was rounded to FP8"
 

@@ -165,6 +165,29 @@ def test_a_device_without_fp8_gets_bf16(capsys):
     assert "precision.recipe=bf16" in run(capsys, "plan small --gpus 1 --device a100 --json")["command"]
 
 
+@pytest.mark.parametrize(
+    ("device", "key", "peak", "note"),
+    [
+        ("b200", "recipe=fp8", 4500, None),
+        ("b200", "recipe=mxfp8", 4500, None),
+        ("b200", "power_of_two_scales=false", 2250, "cannot apply scales"),
+        ("h100", "power_of_two_scales=false", 1979, None),
+        ("h100", "recipe=mxfp8", 989, "h100 emulates mxfp8"),
+    ],
+)
+def test_products_are_counted_at_the_rate_of_the_gemm_that_would_run(capsys, device, key, peak, note):
+    said = " ".join(run(capsys, f"plan tiny --gpus 1 --device {device} precision.{key} --json")["assumptions"])
+    assert f"products {0.65 * peak:,.4g} TFLOP/s" in said
+    assert note in said if note else "rate of BF16" not in said
+
+
+def test_a_measured_rate_is_that_of_the_planned_recipe(capsys, tmp_path):
+    (report := tmp_path / "doctor.json").write_text(json.dumps({"matmul_tflops": {"fp8": 10, "mxfp8": 3, "bf16": 5}}))
+    for recipe, rate in (("mxfp8", 3), ("fp4_qat", 10)):
+        plan = run(capsys, f"plan tiny --gpus 1 --doctor {report} precision.recipe={recipe} --json")
+        assert f"products {rate} TFLOP/s (from doctor)" in " ".join(plan["assumptions"])
+
+
 def test_own_device_and_measured_rates(capsys, tmp_path):
     (device := tmp_path / "half.yaml").write_text("\ufeffbase: H100\r\nmemory_gb: 20\r\n")
     plan = run(capsys, f"plan small --gpus 1 --device {device} --json")

@@ -16,7 +16,6 @@ from torch import nn
 
 from megatrain import quantize
 
-ROWS, COLUMNS, BLOCKS = (1, 128), (128, 1), (128, 128)
 RECIPES = []
 COUNTS = {"weights quantised": 0, "weight gradients": 0}
 
@@ -24,6 +23,18 @@ COUNTS = {"weights quantised": 0, "weight gradients": 0}
 @dataclass
 class Float8BlockScaling:
     use_f32_scales: bool = False
+
+    # The blocks of row tiles, of column tiles, and of weights in forward and in dgrad.
+    blocks = (1, 128), (128, 1), (128, 128), (128, 128)
+
+
+@dataclass
+class MXFP8BlockScaling:
+    blocks = (1, 32), (32, 1), (1, 32), (32, 1)
+
+
+def is_mxfp8_available(return_reason=False):
+    return (True, "") if return_reason else True
 
 
 def is_fp8_block_scaling_available(return_reason=False):
@@ -43,31 +54,35 @@ def _round(x, block):
     return quantize(x.detach().float(), format="e4m3", block=block).dequantize()
 
 
-def _round_weights(weights):
+def _round_weights(weights, blocks):
+    """For forward and for dgrad, each from the master."""
     COUNTS["weights quantised"] += 1
-    return torch.stack([_round(weight, BLOCKS) for weight in weights])
+    return torch.stack([torch.stack([_round(weight, block) for weight in weights]) for block in blocks])
 
 
 class _Gemm(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, module, splits, first, *weights):
+        rows, _, *blocks = ctx.blocks = RECIPES[-1].blocks
         if first is None or module.requantises:
-            rounded = _round_weights(weights)
+            rounded = _round_weights(weights, blocks)
         else:
-            rounded = module.cache = _round_weights(weights) if first or module.cache is None else module.cache
+            rounded = module.cache = _round_weights(weights, blocks) if first or module.cache is None else module.cache
         ctx.save_for_backward(x, None if module.requantises else rounded, *weights)
         ctx.module, ctx.splits, ctx.first, ctx.weights = module, splits, first, weights
         with torch.autocast(x.device.type, enabled=False):
-            return torch.cat([a @ w.T for a, w in zip(_round(x, ROWS).split(splits), rounded, strict=True)]).to(x.dtype)
+            pairs = zip(_round(x, rows).split(splits), rounded[0], strict=True)
+            return torch.cat([a @ w.T for a, w in pairs]).to(x.dtype)
 
     @staticmethod
     def backward(ctx, grad):
         x, rounded, *weights = ctx.saved_tensors
         splits, first = ctx.splits, ctx.first
-        rounded = _round_weights(weights) if rounded is None else rounded
+        rows, columns, *blocks = ctx.blocks
+        rounded = _round_weights(weights, blocks) if rounded is None else rounded
         if ctx.weights[0].requires_grad:
             outs = [weight.main_grad for weight in ctx.weights]  # bound now, written later
-            operands = _round(grad, COLUMNS).split(splits), _round(x, COLUMNS).split(splits)
+            operands = _round(grad, columns).split(splits), _round(x, columns).split(splits)
 
             def weight_gradient():
                 COUNTS["weight gradients"] += 1
@@ -77,7 +92,7 @@ class _Gemm(torch.autograd.Function):
                         out.copy_(g.T @ a if first else out + g.T @ a)
 
             ctx.module.queue.append(weight_gradient)
-        x_grad = torch.cat([g @ w for g, w in zip(_round(grad, ROWS).split(splits), rounded, strict=True)])
+        x_grad = torch.cat([g @ w for g, w in zip(_round(grad, rows).split(splits), rounded[1], strict=True)])
         return x_grad.to(x.dtype), *[None] * (3 + len(weights))
 
 
@@ -93,7 +108,7 @@ class _Module(nn.Module):
 
     def _run(self, x, splits, first):
         assert torch.is_autocast_enabled(x.device.type), "Data types for parameters must match when outside of autocast"
-        assert [Float8BlockScaling()] == RECIPES
+        assert RECIPES in ([Float8BlockScaling()], [MXFP8BlockScaling()])
         assert len(x) and not any(rows % 128 for rows in splits)
         return _Gemm.apply(x, self, splits, first, *self.parameters())
 
@@ -130,8 +145,8 @@ class GroupedLinear(_Module):
 
 MODULES = {
     "transformer_engine": [],
-    "transformer_engine.pytorch": [Linear, GroupedLinear, autocast, is_fp8_block_scaling_available],
-    "transformer_engine.common.recipe": [Float8BlockScaling],
+    "transformer_engine.pytorch": [Linear, GroupedLinear, autocast, is_fp8_block_scaling_available, is_mxfp8_available],
+    "transformer_engine.common.recipe": [Float8BlockScaling, MXFP8BlockScaling],
 }
 
 

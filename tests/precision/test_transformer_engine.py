@@ -7,13 +7,14 @@ from functools import partial
 import pytest
 import torch
 
-from megatrain.precision import Linear, Precision, routed_experts
+from megatrain.precision import Linear, Precision, routed_experts, transformer_engine
 from megatrain.precision.selfcheck import Shapes, layer_checks
 from megatrain.precision.transformer_engine import TransformerEnginePrecision
 from megatrain.schema.precision import PrecisionConfig
 from tests import simulator
 from tests.parallel.routing import fix_routing
 from tests.precision import stand_in
+from tests.precision.recipe_oracle import Mxfp8Recipe
 from tests.ranks import run_ranks
 from tests.small import assemble, new_trainer, relative_error, share, small_config, snapshot, worst_error
 
@@ -197,3 +198,23 @@ def test_tensor_and_expert_parallelism_match_one_process_but_for_rounding():
     [want], results = run_ranks(1, run, *keys), run_ranks(2, run, *keys, "parallel.tp=2", "parallel.ep=2")
     assert all(result[3] for result in results)
     assert worst_gradient(results, want) < 0.15 and relative_error(results[0][1], want[1]) < 1e-2
+
+
+@pytest.mark.parametrize("keeps_weights", [True, False])
+def test_mxfp8_runs_on_its_own_recipe(device, keeps_weights):
+    settings = FP8.replace(recipe="mxfp8")
+    if reason := transformer_engine.obstacle(device, settings.formats):
+        pytest.skip(reason)
+    precision = TransformerEnginePrecision(settings, device, True, keeps_weights)
+    shapes = Shapes(150, 128, 128, 3, 2, ((128, 256),), (128,), (1, 1, 1))
+    assert [check for check in layer_checks(precision, shapes) if not check.passed] == []
+
+    # These weights span more than E4M3 can hold under one scale, so every kind of block gives another result.
+    with device:
+        layer = Linear(128, 128, precision)
+    layer.weight.data.copy_(torch.randn(128, 128).mul(8).exp())
+    x, grad = (torch.eye(128, dtype=torch.bfloat16, device=device) for _ in range(2))
+    y = layer(x.requires_grad_())
+    y.backward(grad)
+    expected = Mxfp8Recipe().linear(x.cpu(), layer.weight.cpu(), grad.cpu())
+    assert torch.equal(y.cpu(), expected[0]) and torch.equal(x.grad.cpu(), expected[1])

@@ -19,6 +19,8 @@ FILES = {
     "GroupedLinear": "pytorch/module/grouped_linear.py",
     "autocast": "pytorch/quantization.py",
     "is_fp8_block_scaling_available": "pytorch/quantization.py",
+    "is_mxfp8_available": "pytorch/quantization.py",
+    "MXFP8BlockScaling": "common/recipe/__init__.py",
     "Float8BlockScaling": "common/recipe/__init__.py",
 }
 
@@ -48,6 +50,7 @@ def definition(path, file=None):
         ("GroupedLinear.backward_dw", stand_in.GroupedLinear.backward_dw),
         ("autocast.__init__", stand_in.autocast),
         ("is_fp8_block_scaling_available", stand_in.is_fp8_block_scaling_available),
+        ("is_mxfp8_available", stand_in.is_mxfp8_available),
     ],
 )
 def test_every_argument_exists_in_its_place_and_none_is_missing(path, ours):
@@ -66,6 +69,14 @@ def test_the_recipe_has_the_field_and_our_format_and_blocks():
     assert set(inspect.signature(stand_in.Float8BlockScaling).parameters) <= set(fields)
     names = "fp8_format", "x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim"
     assert [ast.unparse(fields[name]) for name in names] == ["Format.E4M3", "1", "2", "1"]
+
+
+def test_mxfp8s_defaults_are_e4m3_in_blocks_of_32_from_the_master_in_each_direction():
+    recipe = definition("MXFP8BlockScaling")
+    defaults = {n.target.id: ast.unparse(n.value) for n in recipe.body if isinstance(n, ast.AnnAssign)}
+    assert defaults["fp8_format"] == "Format.E4M3" and defaults.get("enable_2d_quantization", "False") == "False"
+    words = " ".join(ast.get_docstring(recipe).split())
+    assert "32 consecutive values" in words and "both versions are computed from the high precision input" in words
 
 
 def test_the_names_are_exported():
