@@ -101,6 +101,7 @@ def _shortened(config: Config, ranks: int) -> tuple[Config, int, int]:
     traced = min(real, 3 if config.parallel.pp == 1 else 2 * config.parallel.pp)
     keys = [f"train.micro_batch_size={layout.micro_batch_size}", "train.batch_ramp=null", "precision.backend=triton"]
     keys.append(f"train.global_batch_size={traced * layout.dp * layout.micro_batch_size}")
+    keys.append("parallel.overlap=false")  # it runs the same kernels, but would mix those of two micro-batches
     return with_overrides(config, *keys), traced, real
 
 

@@ -13,6 +13,10 @@ A schedule is written in the notation of the papers, with the chunk as a digit:
     B   backward, whole
     I   the first half of a split backward: the gradients of the inputs (dgrad), for which the stage before is waiting
     W   its second half: the gradients of the weights (wgrad), for which nothing waits, so that it can fill a bubble
+
+With `parallel.overlap`, the forward and the backward of a `Pair` take turns (`parallel/overlap.py`). DualPipeV has
+pairs by design. `1f1b` and `interleaved` get them by running further ahead, so that a backward no longer needs the
+forward next to it. The forwards keep their order, and so do the backwards.
 """
 
 from collections import Counter
@@ -22,6 +26,9 @@ from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T", covariant=True)
+
+MAX_PENDING_SENDS = 4
+"""A rank waits for older sends, to free their tensors. The schedule has had their receivers ready long since."""
 
 
 class ComputeKind(StrEnum):
@@ -58,21 +65,41 @@ W0, W1 = Computation(WGRAD, 0), Computation(WGRAD, 1)
 RankSchedule = list[Computation | Pair[Computation]]
 
 
-def rank_schedule(schedule: str, pp: int, rank: int, micro_batches: int) -> RankSchedule:
-    """Returns what one of `pp` ranks computes in a step, in order. `schedule` is a value of `parallel.schedule`.
+def rank_schedule(schedule: str, pp: int, rank: int, micro_batches: int, overlap: bool = False) -> RankSchedule:
+    """Returns what one of `pp` ranks computes in a step, in order. `schedule` is a value of `parallel.schedule`,
+    and `overlap` is `ParallelConfig.overlaps`.
 
     The order is right only for a number of micro-batches that `config/layout.py` accepts for the schedule. Others are
     not refused here, as the planner sizes up a layout before it checks it.
     """
-    if pp == 1:  # plain gradient accumulation
-        return _one_forward_one_backward(pp, rank, micro_batches)
-    return _SCHEDULES[schedule](pp, rank, micro_batches)
+    if pp == 1 or schedule == "1f1b":  # on one rank, that is plain gradient accumulation
+        return _one_forward_one_backward(pp, rank, micro_batches, overlap)
+    if schedule == "interleaved":
+        return _interleaved(pp, rank, micro_batches, overlap)
+    return _V_SCHEDULES[schedule](pp, rank, micro_batches)
 
 
 @lru_cache(4096)  # the planner asks for the same few in every layout that it tries
-def computations(schedule: str, pp: int, rank: int, micro_batches: int) -> tuple[Computation, ...]:
-    """Returns `rank_schedule` with each pair taken apart, its forward first."""
-    return tuple(unpaired(rank_schedule(schedule, pp, rank, micro_batches)))
+def computations(
+    schedule: str, pp: int, rank: int, micro_batches: int, overlap: bool = False
+) -> tuple[Computation | Pair[Computation], ...]:
+    """Returns `rank_schedule` as it runs: without overlap, each pair is taken apart, its forward first."""
+    order = rank_schedule(schedule, pp, rank, micro_batches, overlap)
+    return tuple(order if overlap else unpaired(order))
+
+
+def round_size(pp: int, micro_batches: int) -> int:
+    """The micro-batches that `interleaved` sends through one chunk before it turns to the other."""
+    return micro_batches // max(1, micro_batches // pp)
+
+
+def most_receive_buffers(schedule: str, pp: int, micro_batches: int, overlap: bool) -> int:
+    """A close bound on the messages that a rank has started to receive at one time, and has not yet used."""
+    if schedule == "interleaved":  # a whole round comes back to rank 0 before that turns to chunk 1
+        return max(4, round_size(pp, micro_batches) + 1)
+    if schedule == "1f1b":
+        return 3 if overlap else 2
+    return 4 if schedule == "dualpipev" else 3
 
 
 def unpaired(order: Iterable[T | Pair[T]]) -> list[T]:
@@ -86,31 +113,37 @@ def unpaired(order: Iterable[T | Pair[T]]) -> list[T]:
     return parts
 
 
-def _one_forward_one_backward(pp: int, rank: int, micro_batches: int) -> RankSchedule:
-    """1F1B: a rank runs ahead by one forward for each later rank, and so holds at most `pp - rank` micro-batches."""
-    ahead = min(pp - 1 - rank, micro_batches)
-    warmup = [F0] * ahead
-    steady = [F0, B0] * (micro_batches - ahead)
-    cooldown = [B0] * ahead
-    return [*warmup, *steady, *cooldown]
+def _one_forward_one_backward(pp: int, rank: int, micro_batches: int, overlap: bool) -> RankSchedule:
+    """1F1B: a rank runs ahead by one forward for each later rank, and so holds at most `pp - rank` micro-batches.
+
+    In pairs, a micro-batch spends a whole pair's time on each rank, both on its way there and on its way back. A rank
+    must then run twice as far ahead, and holds about twice as many.
+    """
+    later_ranks = pp - 1 - rank
+    ahead = 2 * later_ranks + 1 if overlap else later_ranks
+    return _alternate([F0] * micro_batches, [B0] * micro_batches, ahead, overlap)
 
 
-def _interleaved(pp: int, rank: int, micro_batches: int) -> RankSchedule:
+def _alternate(forwards: list[Computation], backwards: list[Computation], ahead: int, paired: bool) -> RankSchedule:
+    """A warmup of `ahead` forwards, then forwards and backwards in turn, then a cooldown of the backwards left."""
+    warmup, later_forwards = forwards[:ahead], forwards[ahead:]
+    steady = [Pair(*both) for both in zip(later_forwards, backwards, strict=False)]
+    cooldown = backwards[len(steady) :]
+    return [*warmup, *(steady if paired else unpaired(steady)), *cooldown]
+
+
+def _interleaved(pp: int, rank: int, micro_batches: int, overlap: bool) -> RankSchedule:
     """Megatron's interleaved 1F1B (arXiv 2104.04473). Rank r holds stages r and pp + r, which halves the bubble.
 
     The micro-batches go in rounds of at least `pp`. A round goes forward through chunk 0 and then through chunk 1, and
-    backward through them in the opposite order.
+    backward through them in the opposite order. For pairs, each rank runs ahead by one more forward.
     """
+    size = round_size(pp, micro_batches)
     rounds = max(1, micro_batches // pp)
-    round_size = micro_batches // rounds
-    forwards = ([F0] * round_size + [F1] * round_size) * rounds
-    backwards = ([B1] * round_size + [B0] * round_size) * rounds
-
-    ahead = min(round_size + 2 * (pp - 1 - rank), len(forwards))
-    warmup = forwards[:ahead]
-    steady = [part for both in zip(forwards[ahead:], backwards, strict=False) for part in both]
-    cooldown = backwards[len(backwards) - ahead :]
-    return [*warmup, *steady, *cooldown]
+    forwards = ([F0] * size + [F1] * size) * rounds
+    backwards = ([B1] * size + [B0] * size) * rounds
+    ahead = size + 2 * (pp - 1 - rank) + (1 if overlap else 0)
+    return _alternate(forwards, backwards, ahead, overlap)
 
 
 def _zero_bubble(pp: int, rank: int, micro_batches: int) -> RankSchedule:
@@ -174,9 +207,4 @@ def _dualpipev(pp: int, rank: int, micro_batches: int) -> RankSchedule:
     return [*warmup, *steady, *cooldown, *wgrads[later_ranks:]]
 
 
-_SCHEDULES = {
-    "1f1b": _one_forward_one_backward,
-    "interleaved": _interleaved,
-    "zero_bubble": _zero_bubble,
-    "dualpipev": _dualpipev,
-}
+_V_SCHEDULES = {"zero_bubble": _zero_bubble, "dualpipev": _dualpipev}

@@ -1,12 +1,14 @@
 """Every private API of torch that the kernels and the model use, so that an upgrade has one file to check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from torch.utils import _python_dispatch
 
 MOST_GRAPHS = 256
 CPU_HAS_BF16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
@@ -33,6 +35,28 @@ def allocate(module: nn.Module, device: torch.device, recurse: bool = True) -> N
 def version(x: Tensor) -> int:
     """A counter that grows with each in-place edit of x."""
     return 0 if x.is_inference() else x._version
+
+
+def dispatch_modes() -> list[Any]:
+    """The `TorchDispatchMode`s that this thread is under, such as a FLOP counter or FakeTensorMode, outermost first."""
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+@contextmanager
+def under_dispatch_modes(modes: Sequence[Any]) -> Iterator[None]:
+    """Puts this thread under modes that another thread has entered, as autograd does with its own threads."""
+    for mode in modes:
+        _python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in modes:
+            _python_dispatch._pop_mode()
+
+
+def profile_of_all_threads() -> Any:
+    """The `experimental_config` with which torch's profiler also records threads that autograd did not start."""
+    return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
 
 
 def compile_each_shape(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:

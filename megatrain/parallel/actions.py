@@ -140,12 +140,12 @@ def _numbered(layout: Layout, rank: int, micro_batches: int) -> deque[Scheduled]
                 wgrads_due[chunk].append(micro_batch)
         return StageWork(kind, stage_of_chunk[chunk], micro_batch)
 
-    numbered = deque[Scheduled]()
-    for entry in rank_schedule(layout.parallel.schedule, layout.parallel.pp, rank, micro_batches):
+    parallel, numbered = layout.parallel, deque[Scheduled]()
+    for entry in rank_schedule(parallel.schedule, parallel.pp, rank, micro_batches, parallel.overlaps):
         if isinstance(entry, Pair):
             numbered.append(Pair(number(entry.forward), number(entry.backward)))
         else:
             numbered.append(number(entry))
     if any(next(counter) != micro_batches for counter in (*forwards, *backwards)):
-        raise ValueError(f"{layout.parallel.schedule} cannot run {micro_batches} micro-batches on this layout")
+        raise ValueError(f"{parallel.schedule} cannot run {micro_batches} micro-batches on this layout")
     return numbered

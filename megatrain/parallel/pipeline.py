@@ -1,7 +1,8 @@
 """Runs a step's micro-batches through this rank's pipeline stages, by carrying out its list of actions.
 
 `config/schedules.py` orders the computations, and `parallel/actions.py` adds the sends and receives. Without a pipeline
-the list is a forward and a backward for each micro-batch in turn, which is plain gradient accumulation.
+the list is a forward and a backward for each micro-batch in turn, which is plain gradient accumulation. With
+`parallel.overlap`, the two passes of a pair take turns, as `parallel/overlap.py` describes.
 
 Only the residual stream and its gradient pass between stages. Every stage has the micro-batches' tokens, and may have
 a part of the loss of its own, such as its routers' balance loss. So a backward starts from that part as well as from
@@ -12,20 +13,20 @@ step, and reshards weights while their delayed gradients are still to come.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megatrain.config.layout import Layout
-from megatrain.config.schedules import ComputeKind, unpaired
+from megatrain.config.schedules import MAX_PENDING_SENDS, ComputeKind, Pair, unpaired
 from megatrain.model.objective import MicroBatch, Objective
-from megatrain.parallel.actions import Message, Receive, Send, StageWork, input_of, output_of, rank_actions
+from megatrain.parallel.actions import Action, Message, Receive, Send, StageWork, input_of, output_of, rank_actions
 from megatrain.parallel.mesh import Axis
+from megatrain.parallel.overlap import SaveState, nothing_to_save, run_pair
 from megatrain.parallel.transport import StageTransport
-
-# Older sends are waited for, to free their tensors. The schedule has had their receivers ready long since.
-MAX_PENDING_SENDS = 4
 
 
 class _Graph(NamedTuple):
@@ -37,9 +38,20 @@ class _Graph(NamedTuple):
 
 
 class StageRunner:
-    """Makes one pass over a step's micro-batches: forward, and backward too if gradients are enabled."""
+    """Makes one pass over a step's micro-batches: forward, and backward too if gradients are enabled.
 
-    def __init__(self, objective: Objective, layout: Layout, pp: Axis, batches: Sequence[MicroBatch]) -> None:
+    `save_pass_state` saves what the engine notes about the pass that is under way, for when two passes take turns.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        layout: Layout,
+        pp: Axis,
+        batches: Sequence[MicroBatch],
+        save_pass_state: SaveState = nothing_to_save,
+    ) -> None:
+        self.save_pass_state = save_pass_state
         self.objective = objective
         self.layout = layout
         self.pp = pp
@@ -52,14 +64,16 @@ class StageRunner:
         self.delayed_wgrads: dict[tuple[int, int], list[Callable[[], None]]] = {}
 
     def run(self, before_last_backward: Callable[[], None] = lambda: None) -> None:
-        """Carries out this rank's actions. A pair runs as its forward and then its backward.
+        """Carries out this rank's actions. Without overlap, a pair runs as its forward and then its backward.
 
         `before_last_backward` is called only when there is no pipeline: in one, each stage has a last backward of its
         own, and delayed wgrads may follow it.
         """
-        actions: list[StageWork | Send | Receive] = unpaired(rank_actions(self.layout, self.pp.rank, len(self.batches)))
+        actions: Sequence[Action] = rank_actions(self.layout, self.pp.rank, len(self.batches))
         if not torch.is_grad_enabled():
-            actions = [action for action in actions if _belongs_to_forward(action)]
+            actions = [action for action in unpaired(actions) if _belongs_to_forward(action)]
+        elif not self.layout.parallel.overlaps:
+            actions = unpaired(actions)
         last_backward = StageWork(ComputeKind.BACKWARD, 0, len(self.batches) - 1) if self.pp.size == 1 else None
         for action in actions:
             if action == last_backward:
@@ -67,8 +81,10 @@ class StageRunner:
             self._carry_out(action)
         self.transport.flush()
 
-    def _carry_out(self, action: StageWork | Send | Receive) -> None:
+    def _carry_out(self, action: Action) -> None:
         match action:
+            case Pair(forward, backward):
+                self._pair(forward, backward)
             case Send(message, destination):
                 self.transport.send(self.made.pop(message), destination)
             case Receive(message, source):
@@ -83,6 +99,25 @@ class StageRunner:
                 self._dgrad(action)
             case StageWork(ComputeKind.WGRAD):
                 self._wgrad(action)
+
+    def _pair(self, forward: StageWork, backward: StageWork) -> None:
+        """Runs a forward and a backward in turns.
+
+        The forward's experts alone are too quick to cover the return of the tokens' gradients. So the routed experts'
+        wgrads wait until that transfer has started, where the layout allows it.
+        """
+        delays = self.layout.parallel.delays_paired_wgrads
+        precision = self.objective.model.precision
+        with precision.defer_weight_gradients(routed_only=True) if delays else nullcontext([]) as wgrads:
+
+            def run_wgrads() -> None:
+                for wgrad in wgrads:
+                    wgrad()
+                wgrads.clear()
+
+            passes = partial(self._carry_out, forward), partial(self._carry_out, backward)
+            run_pair(*passes, self.transport.device, self.save_pass_state, run_wgrads)
+            run_wgrads()
 
     def _forward(self, work: StageWork) -> None:
         stage_input = self._take_input(work)

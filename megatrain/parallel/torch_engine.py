@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from megatrain.kernels.torch_private import allocate
 from megatrain.model.objective import MicroBatch
 from megatrain.parallel.model_part import ModelPart
+from megatrain.parallel.overlap import SaveState, nothing_to_save
 from megatrain.parallel.pipeline import StageRunner
 from megatrain.parallel.shards import Placement, Shard
 from megatrain.parallel.world import World
@@ -26,12 +27,15 @@ class TorchEngine:
 
     def __init__(self, part: ModelPart, world: World) -> None:
         self.part, self.data_parallel = part, None
+        self.save_pass_state: SaveState = nothing_to_save
         precision, mesh = part.model.precision, part.mesh
         precision.accumulate_in_place = True
         if (copies := mesh.dense_copies or mesh.expert_copies) is not None:
             from megatrain.parallel.fsdp import DataParallel  # a second of imports that one rank does not need
+            from megatrain.parallel.fsdp_passes import FsdpPassState
 
             self.data_parallel = DataParallel(part, copies)
+            self.save_pass_state = FsdpPassState(part.objective).save
         if part.layout.parallel.zero_stage == 3:
             part.release_weights_after_use()
         allocate(part.model, world.device)
@@ -39,7 +43,7 @@ class TorchEngine:
 
     def run(self, batches: Sequence[MicroBatch]) -> None:
         part, fsdp = self.part, self.data_parallel
-        runner = StageRunner(part.objective, part.layout, part.mesh.pp, batches)
+        runner = StageRunner(part.objective, part.layout, part.mesh.pp, batches, self.save_pass_state)
         if fsdp is None:
             runner.run()
         else:

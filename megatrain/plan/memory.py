@@ -2,14 +2,24 @@
 
 Master weights, optimizer state and most working weights stay for the whole step. On top of them, each forward adds
 its saved activations and each backward frees them, and a stage's gradients appear in its first backward. The peak
-lies inside a backward or just before a delayed wgrad, so those are the moments that are looked at.
+lies inside a backward or just before a delayed wgrad, so those are the moments that are looked at. With
+`parallel.overlap`, a forward adds its activations block by block while the backward of its pair frees others.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import NamedTuple, Self
 
-from megatrain.config.schedules import DGRAD, FORWARD, WGRAD, computations
+from megatrain.config.schedules import (
+    DGRAD,
+    FORWARD,
+    MAX_PENDING_SENDS,
+    WGRAD,
+    Pair,
+    computations,
+    most_receive_buffers,
+    round_size,
+)
 from megatrain.plan.activations import head_footprint, unit_footprint
 from megatrain.plan.job import Job
 from megatrain.plan.optimizer import state_bytes
@@ -18,8 +28,6 @@ from megatrain.plan.weights import WeightSharding, unit_weights
 from megatrain.recipes import FP32
 from megatrain.spec.costs import FP32_BYTES, NO_FOOTPRINT, Footprint
 
-HIDDEN_STATES_IN_TRANSIT = 6
-"""The buffers of a pipeline rank's sends and receives."""
 CAST_WEIGHT_BYTES = 2
 """Of a weight's copy in BF16, or of its two copies in FP8, of which one is transposed for dgrad."""
 
@@ -136,6 +144,8 @@ class _BackwardSegment(NamedTuple):
     weights: _WeightMemory = _WeightMemory()
     vocabulary_gradient: float = 0
     """The unsharded gradient of the embedding or the head, which is reduced only at the end of the stage."""
+    exchanges: bool = False
+    """Whether its units send tokens to experts. The passes of a pair take turns at those."""
 
 
 class _StageMemory:
@@ -148,10 +158,35 @@ class _StageMemory:
         self.delayed = sum([segment.repeats * segment.footprint.delayed for segment in segments])
         self.gradients = sum([segment.repeats * segment.weights.gradients for segment in segments])
 
-    def backward(self, is_first: bool, delays_wgrad: bool, zero: int) -> Iterator[Moment]:
-        """The moments at which one backward can peak. Gradients and activations are changes since its start."""
+    @cached_property
+    def saved_by_exchange(self) -> list[float]:
+        """Item n is what a forward has saved once it is through n blocks with exchanges."""
+        totals, saved = [0.0], 0.0
+        for segment in reversed(self.segments):
+            if segment.exchanges:
+                totals += [saved + (done + 1) * segment.footprint.saved for done in range(segment.repeats)]
+            saved += segment.repeats * segment.footprint.saved
+        return totals
+
+    def paired_forward(self, exchanges: int) -> tuple[float, float]:
+        """What a forward has saved, and its most scratch, while the backward is in its n-th block with exchanges.
+
+        The two keep step. If the forward has fewer such blocks, it runs to its end in one turn, the head included.
+        """
+        if exchanges < len(self.saved_by_exchange):
+            return self.saved_by_exchange[exchanges], 0
+        if exchanges == len(self.saved_by_exchange):
+            return self.saved, max(segment.footprint.peak - segment.footprint.saved for segment in self.segments)
+        return self.saved, 0
+
+    def backward(self, is_first: bool, delays_wgrad: bool, zero: int, partner: Self | None) -> Iterator[Moment]:
+        """The moments at which one backward can peak. Gradients and activations are changes since its start.
+
+        `partner` is the stage whose forward takes turns with it, if any.
+        """
         gradients = activations = vocabulary_gradients = last_reduction = 0.0
-        for position, (repeats, footprint, weights, vocabulary_gradient) in enumerate(self.segments):
+        exchanges = 0
+        for position, (repeats, footprint, weights, vocabulary_gradient, has_exchange) in enumerate(self.segments):
             vocabulary_gradients += vocabulary_gradient
             new_gradients = weights.gradients if is_first and not delays_wgrad else 0
             delayed = footprint.delayed if delays_wgrad else 0
@@ -159,12 +194,14 @@ class _StageMemory:
             scratch = max(footprint.peak - footprint.saved, delayed)
             reduction, expert_reduction = weights.reduction, weights.expert_reduction
 
-            # Between the second unit of a run and its last but one, everything changes linearly.
-            for done in (0, 1, repeats - 2, repeats - 1) if repeats > 4 else range(repeats):
+            # Between the second unit of a run and its last but one, everything changes linearly, if it runs alone.
+            for done in (0, 1, repeats - 2, repeats - 1) if repeats > 4 and not partner else range(repeats):
+                exchanges += has_exchange
+                partners_saved, partners_scratch = partner.paired_forward(exchanges) if partner else (0, 0)
                 # FSDP keeps the input of the previous reduction until it starts the next.
                 previous = reduction if done else last_reduction
                 reducing = expert_reduction + max(reduction, previous) if expert_reduction else reduction + previous
-                temporary = scratch + reducing
+                temporary = max(scratch, partners_scratch) + reducing
                 if zero == 3:  # the unit's weights, and the next block's, which a reduction's second copy replaces
                     prefetched = reduction if done < repeats - 1 else self._reduction_after(position)
                     temporary += weights.gathered + prefetched
@@ -172,7 +209,7 @@ class _StageMemory:
                     temporary = max(temporary, 2 * max(reduction, expert_reduction) - footprint.saved)
                 yield (
                     gradients + new_gradients * (done + 1),
-                    activations + new_activations * done,
+                    activations + new_activations * done + partners_saved,
                     vocabulary_gradients + temporary,
                 )
             gradients += new_gradients * repeats
@@ -217,7 +254,8 @@ def _stage_memories(job: Job, rank: int, zero: int) -> list[_StageMemory]:
         for unit, repeats in reversed(stage.runs):
             # Without a pipeline, no gradient comes back as far as a frozen unit.
             footprint = unit_footprint(unit, work) if unit.trains or pipelined else NO_FOOTPRINT
-            segments.append(_BackwardSegment(repeats, footprint, _weight_memory(planned, unit, sharding, zero)))
+            weights = _weight_memory(planned, unit, sharding, zero)
+            segments.append(_BackwardSegment(repeats, footprint, weights, exchanges=bool(unit.expert_layers)))
             if unit.embeds:
                 segments.append(use_of(embedding, NO_FOOTPRINT))
         stages.append(_StageMemory(segments))
@@ -228,31 +266,42 @@ def _micro_batches_to_play(job: Job) -> int:
     """Once the pipeline is full, further micro-batches only repeat the pattern."""
     parallel, micro_batches = job.layout.parallel, job.micro_batches
     if parallel.stages == parallel.pp:
-        return min(micro_batches, parallel.pp + 1)
-    round_size = micro_batches // max(1, micro_batches // parallel.pp)
-    return min(micro_batches, 4 * round_size)
+        return min(micro_batches, (2 * parallel.pp if parallel.overlaps else parallel.pp) + 1)
+    return min(micro_batches, 4 * round_size(parallel.pp, micro_batches))
+
+
+def _bytes_in_transit(job: Job) -> int:
+    """The buffers of a pipeline rank's sends and receives."""
+    parallel = job.layout.parallel
+    if parallel.pp == 1:
+        return 0
+    receives = most_receive_buffers(parallel.schedule, parallel.pp, job.micro_batches, parallel.overlaps)
+    return (MAX_PENDING_SENDS + receives) * job.hidden_bytes
 
 
 def _possible_peaks(job: Job, rank: int, stages: list[_StageMemory], zero: int) -> Iterator[Moment]:
     """Plays the rank's schedule, and yields each moment that may be its peak."""
     parallel = job.layout.parallel
     gradients = 0.0
-    activations: float = HIDDEN_STATES_IN_TRANSIT * job.hidden_bytes if parallel.pp > 1 else 0
+    activations: float = _bytes_in_transit(job)
     has_gradients = [False, False]  # for each of the rank's stages
     # Backwards that are alike differ only in what is held when they start, so only the fullest of each is looked into.
-    fullest_start: dict[tuple[int, bool, bool], tuple[float, float]] = {}
+    fullest_start: dict[tuple[int, bool, bool, _StageMemory | None], tuple[float, float]] = {}
 
-    for kind, chunk in computations(parallel.schedule, parallel.pp, rank, _micro_batches_to_play(job)):
+    for entry in computations(parallel.schedule, parallel.pp, rank, _micro_batches_to_play(job), parallel.overlaps):
+        partner = stages[entry.forward.chunk] if isinstance(entry, Pair) else None
+        kind, chunk = entry.backward if isinstance(entry, Pair) else entry
         stage = stages[chunk]
         if kind is FORWARD:
             activations += stage.saved
             continue
         if kind is not WGRAD:  # a whole backward, or its dgrad half
-            alike = chunk, not has_gradients[chunk], kind is DGRAD
+            alike = chunk, not has_gradients[chunk], kind is DGRAD, partner
             held_gradients, held_activations = fullest_start.get(alike, (0, 0))
             if gradients + activations >= held_gradients + held_activations:
                 fullest_start[alike] = gradients, activations
             activations += stage.delayed - stage.saved if kind is DGRAD else -stage.saved
+            activations += partner.saved if partner else 0
         if kind is not DGRAD and not has_gradients[chunk]:
             gradients += stage.gradients
             has_gradients[chunk] = True
@@ -260,6 +309,7 @@ def _possible_peaks(job: Job, rank: int, stages: list[_StageMemory], zero: int) 
             yield gradients, activations, 0
             activations -= stage.delayed
 
-    for (chunk, is_first, delays_wgrad), (gradients, activations) in fullest_start.items():
-        for more_gradients, more_activations, temporary in stages[chunk].backward(is_first, delays_wgrad, zero):
+    for (chunk, is_first, delays_wgrad, partner), (gradients, activations) in fullest_start.items():
+        moments = stages[chunk].backward(is_first, delays_wgrad, zero, partner)
+        for more_gradients, more_activations, temporary in moments:
             yield gradients + more_gradients, activations + more_activations, temporary

@@ -1,4 +1,7 @@
-"""The check that `train` makes before it allocates: will the run fit, and if not, which keys would make it."""
+"""The check that `train` makes before it allocates: will the run fit, and if not, which keys would make it.
+
+Overlap holds more activations and changes no result. So a run that would be short of memory with it goes without.
+"""
 
 from megatrain.config import Config
 from megatrain.config.layout import resolve_layout
@@ -13,11 +16,33 @@ ESTIMATE_ERROR = 0.15
 """The share by which the estimate may exceed the memory before a run is refused."""
 SHARE_FOR_TENSORS = 0.94
 """Of the memory, in a layout that is suggested. The rest is left to CUDA and NCCL."""
+SHARE_WITH_OVERLAP = 0.95
+"""Of the memory, the most that a run may need with overlap. It is a little more, so that a suggestion keeps overlap."""
+
+
+def settle_overlap(config: Config, ranks: int, memory_bytes: float, gpu: bool = True) -> tuple[Config, str | None]:
+    """Returns the config to run; and if it asks for overlap and has expert exchanges but gets none, a line on why."""
+    parallel, reason = config.parallel, None
+    if not parallel.overlap or parallel.ep == 1:
+        return config, None
+    job = Job.of(config, resolve_layout(config, ranks), gpu)
+    if parallel.overlap_obstacle:
+        reason = parallel.overlap_obstacle
+    elif job.micro_batches == 1:
+        reason = "a rank has only one micro-batch in a step; a smaller train.micro_batch_size would give it more"
+    elif (needed := sum(fullest_rank(job)[1])) > SHARE_WITH_OVERLAP * memory_bytes:
+        config = config.with_keys("parallel", overlap=False)
+        reason = (
+            f"a rank would need about {needed / GB:,.1f} GB of its {memory_bytes / GB:,.1f} with it; "
+            "`megatrain plan` lists layouts that have the room"
+        )
+    return config, reason and f"expert traffic runs without overlap: {reason}"
 
 
 def check_memory(config: Config, ranks: int, memory_bytes: float, gpu: bool = True) -> None:
-    """Refuses a run that clearly cannot fit in each rank's memory, and says what would."""
-    rank, memory = fullest_rank(Job.of(config, resolve_layout(config, ranks), gpu))
+    """Refuses a run that clearly cannot fit in each rank's memory, even without overlap, and says what would."""
+    to_run, _ = settle_overlap(config, ranks, memory_bytes, gpu)
+    rank, memory = fullest_rank(Job.of(to_run, resolve_layout(to_run, ranks), gpu))
     needed = sum(memory)
     if config.train.compile or config.precision.backend == "transformer_engine":  # they save other tensors
         needed -= memory.activations + memory.temporary

@@ -114,7 +114,7 @@ def _wgrad(
     def wgrad(out: Tensor, accumulate: bool) -> None:
         layer.kernels.weight_gradient(layer.by_expert(out), grad_columns, x, groups, accumulate)
 
-    return layer.precision.deliver_gradient(weight, wgrad)
+    return layer.precision.deliver_gradient(weight, wgrad, routed=groups is not None)
 
 
 # Their operands

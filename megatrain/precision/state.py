@@ -39,6 +39,7 @@ class Precision:
         self._has_gradients = False
         self._told_of_updates = False  # whether the training loop calls `invalidate`
         self._deferred: list[Callable[[], None]] | None = None
+        self._defers_routed_only = False
         self._underflow: dict[str, Tensor] | None = None
         self._watched: set[tuple[LinearLayer, bool]] = set()  # the passes that have been counted
         self.move_to(torch.device(device), config)
@@ -113,10 +114,11 @@ class Precision:
 
     # Weight gradients
 
-    def deliver_gradient(self, weight: Tensor, wgrad: WeightGradient) -> Tensor | None:
+    def deliver_gradient(self, weight: Tensor, wgrad: WeightGradient, routed: bool = False) -> Tensor | None:
         """Runs or queues `wgrad(out, accumulate)`, which computes the weight's gradient. Returns what autograd gets.
 
-        That is None if the gradient goes straight into `weight.grad`, whether now or later.
+        That is None if the gradient goes straight into `weight.grad`, whether now or later. `routed` says that the
+        weight is that of routed experts.
         """
         if not torch.compiler.is_compiling():
             self._has_gradients = True
@@ -132,21 +134,24 @@ class Precision:
                 weight.grad = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
             wgrad(weight.grad, started)
 
-        if self._deferred is None:
+        if self._deferred is None or (self._defers_routed_only and not routed):
             accumulate()
         else:
             self._deferred.append(accumulate)
         return None
 
     @contextmanager
-    def defer_weight_gradients(self) -> Iterator[list[Callable[[], None]]]:
-        """A backward pass inside runs only dgrad, and lists its wgrads. Calling them later adds to `weight.grad`."""
-        outer = self._deferred
-        self._deferred = []
+    def defer_weight_gradients(self, routed_only: bool = False) -> Iterator[list[Callable[[], None]]]:
+        """A backward pass inside runs only dgrad, and lists its wgrads. Calling them later adds to `weight.grad`.
+
+        With `routed_only`, it lists those of the routed experts, and runs the others at once.
+        """
+        outer = self._deferred, self._defers_routed_only
+        self._deferred, self._defers_routed_only = [], routed_only
         try:
             yield self._deferred
         finally:
-            self._deferred = outer
+            self._deferred, self._defers_routed_only = outer
 
     # Underflow
 

@@ -20,12 +20,35 @@ class ParallelConfig(Section):
     """Pipeline parallelism. Data parallelism takes the ranks that `tp` and `pp` leave."""
     schedule: Annotated[Literal["1f1b", "interleaved", "zero_bubble", "dualpipev"], AnyCase] = "1f1b"
     """Pipeline schedule. All but `1f1b` give each rank two stages."""
+    overlap: bool = True
+    """With `ep` > 1, run one micro-batch's expert exchanges under another's computation. Results are bit-equal."""
     split: tuple[Size, ...] | None = None
     """Units in each stage, out of: embedding, each block, the head, each MTP depth. The default balances cost."""
     zero_stage: Annotated[int, Field(ge=1, le=3)] = 1
     """What data parallelism shards during a step: 1 the optimizer's state, 2 also gradients, 3 also weights."""
     shard_size: OptionalSize = None
     """Hybrid sharding: shard over this many data-parallel ranks, and replicate over the rest."""
+
+    @property
+    def overlap_obstacle(self) -> str | None:
+        """Why expert exchanges cannot run under another micro-batch's computation in this layout, if they cannot."""
+        if self.engine == "deepspeed":
+            return "parallel.engine=deepspeed runs one pass at a time"
+        if self.zero_stage == 3:
+            return "under parallel.zero_stage=3 one pass would free the weights that the other is using"
+        if self.pp > 1 and self.schedule == "zero_bubble":
+            return "parallel.schedule=zero_bubble pairs no forward with a backward, as dualpipev does"
+        return None
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether forwards and backwards run in pairs, each hiding the other's expert exchanges."""
+        return self.overlap and self.ep > 1 and self.overlap_obstacle is None
+
+    @property
+    def delays_paired_wgrads(self) -> bool:
+        """Whether a pair may run the experts' wgrads after their dgrad. ZeRO 2 reduces the gradients before that."""
+        return self.zero_stage == 1
 
     @property
     def stages(self) -> int:

@@ -17,13 +17,13 @@ import torch
 
 from megatrain.checkpoint.folder import MILESTONE, checkpoint_path, open_checkpoint
 from megatrain.checkpoint.logs import read_journal
-from megatrain.config import Config
 from megatrain.data.loader.verification import verify_shards
 from megatrain.data.tokenizer.vocabulary_compression import merge_vocabulary
 from megatrain.errors import TemporaryError
+from megatrain.kernels.torch_private import profile_of_all_threads
 from megatrain.parallel.launchers import read_launch
 from megatrain.parallel.world import World, host_memory
-from megatrain.plan import check_memory
+from megatrain.plan import check_memory, settle_overlap
 from megatrain.recovery.checkpoint_manager import CheckpointManager
 from megatrain.recovery.journal import Journal, gave_up
 from megatrain.recovery.progress import Progress
@@ -52,7 +52,7 @@ def run(setup: Setup, stop_requests: StopRequests, display: Display) -> Stop | N
     with ExitStack() as held, watchdog, watchdog.join_ranks() as world:  # after an error, the lock goes last
         watchdog.connect(world)
         stop_requests.deferred = True
-        _check_memory(setup.config, world)
+        check_memory(setup.config, world.size, _least_memory(world), world.device.type == "cuda")
         if world.rank == 0:
             held.enter_context(lock_run(setup.run_dir, display.say))
             setup = _look_again(setup)
@@ -63,9 +63,15 @@ def run(setup: Setup, stop_requests: StopRequests, display: Display) -> Stop | N
     return stop
 
 
-def new_trainer(setup: Setup, world: World) -> Trainer:
-    """Builds this rank's part of the model and its optimizer. The weights are not set yet."""
-    return Trainer(setup.config, world, cache(partial(merge_vocabulary, setup.corpus.tokenizer)))
+def new_trainer(setup: Setup, world: World, say: Callable[[str], None] = lambda _: None) -> Trainer:
+    """Builds this rank's part of the model and its optimizer. The weights are not set yet.
+
+    If it has to go without overlap, that holds for this start alone, and the run's saved config does not change.
+    """
+    config, note = settle_overlap(setup.config, world.size, _least_memory(world), world.device.type == "cuda")
+    if note:
+        say(note)
+    return Trainer(config, world, cache(partial(merge_vocabulary, setup.corpus.tokenizer)))
 
 
 class TrainingJob:
@@ -84,7 +90,7 @@ class TrainingJob:
         self.display = display
         self.is_first_rank = world.rank == 0
         self.changed: changes.Changes = world.share(self.resolved.review() if self.is_first_rank else None)
-        self.trainer = new_trainer(setup, world)
+        self.trainer = new_trainer(setup, world, display.say)
         self.journal = Journal(self.run_dir, self.is_first_rank, display.say)
         self.identity = world.share(self.resolved.identity() if self.is_first_rank else None)
         self.checkpoints = CheckpointManager(
@@ -216,17 +222,20 @@ class TrainingJob:
         warm_up = min(max(steps_left - PROFILED_STEPS, least_warm_up), PROFILER_WARM_UP)
         schedule = torch.profiler.schedule(wait=0, warmup=warm_up, active=PROFILED_STEPS, repeat=1)
         with torch.profiler.profile(
-            schedule=schedule, record_shapes=True, on_trace_ready=lambda trace: trace.export_chrome_trace(str(file))
+            schedule=schedule,
+            experimental_config=profile_of_all_threads() if self.trainer.layout.parallel.overlaps else None,
+            record_shapes=True,
+            on_trace_ready=lambda trace: trace.export_chrome_trace(str(file)),
         ) as profiler:
             yield profiler.step
 
 
-def _check_memory(config: Config, world: World) -> None:
-    """Refuses a run that cannot fit its GPU, or on CPUs its rank's share of the host's memory."""
+def _least_memory(world: World) -> float:
+    """The bytes of the job's smallest GPU, or on CPUs a rank's least share of its host's memory. All ranks agree."""
     hosts = world.gather(socket.gethostname())
     on_gpu = world.device.type == "cuda"
     memory = torch.cuda.mem_get_info()[1] if on_gpu else host_memory() / hosts.count(hosts[world.rank])
-    check_memory(config, world.size, memory, on_gpu)
+    return min(world.gather(memory))
 
 
 def _look_again(setup: Setup) -> Setup:

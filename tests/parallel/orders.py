@@ -14,9 +14,9 @@ TORCHS_CLASSES = {
 }
 
 
-def bare_layout(schedule, pp):
-    """A layout with one unit in each stage, and no model."""
-    parallel = ParallelConfig(pp=pp, schedule=schedule)
+def bare_layout(schedule, pp, ep=1):
+    """A layout with one unit in each stage, and no model. With `ep` > 1, it overlaps if its schedule can."""
+    parallel = ParallelConfig(pp=pp, schedule=schedule, ep=ep)
     return Layout(parallel, 1, 1, tuple(range(stage, stage + 1) for stage in range(parallel.stages)))
 
 

@@ -2,6 +2,8 @@
 
 Gloo matches a send with its receive whenever both have been posted. NCCL runs the transfers of one CUDA stream strictly
 in turn, so a schedule that ends on Gloo can hang on NCCL. The replay is a model of those rules, not a run on NCCL.
+
+With expert parallelism, each stage also makes the exchanges of a MoE block with the other ranks of its stage.
 """
 
 from collections import defaultdict
@@ -15,29 +17,44 @@ import torch
 
 from megatrain.parallel import pipeline, transport
 from megatrain.parallel.mesh import Axis
+from megatrain.parallel.overlap import give_way
 
 
 class Call(NamedTuple):
-    """A rank posts a "send" or a "receive", or makes its compute stream "wait" for one that it has posted."""
+    """A rank posts a "send", a "receive" or an "exchange", or makes its compute stream "wait" for one of those."""
 
     kind: str
-    peer: int
+    peer: object  # a rank, or for an exchange the group
     message: object
 
 
 class _Identity:
-    """Stands in for the objective. Each stage passes on one number."""
+    """Stands in for the objective. Each stage passes on one number, and calls `exchange` as a MoE block would."""
 
-    def __init__(self):
+    def __init__(self, exchange):
+        self.exchange = exchange
         self.model = SimpleNamespace(precision=mock.MagicMock(), empty_residual=lambda *_: torch.zeros(1, 1))
 
     def __call__(self, batch, units, hidden):
-        hidden = torch.zeros(1, 1) if hidden is None else hidden.clone()
+        hidden = torch.zeros(1, 1, requires_grad=True).clone() if hidden is None else hidden.clone()
+        self.exchange((units.start, batch.number, "counts"), "counts")
+        for transfer in ("dispatch", "combine"):
+            name = units.start, batch.number, transfer
+            self.exchange(name, "network")
+            if (hidden := hidden.clone()).requires_grad:
+                hidden.register_hook(lambda _, name=name: self.exchange((*name, "gradient"), "network"))
         return hidden, hidden.sum()
 
 
 class _Recorder(pipeline.StageRunner):
-    """The real runtime, with `isend` and `irecv` that only take note of their calls."""
+    """The real runtime, with `isend` and `irecv` that only take note of their calls.
+
+    Ranks are numbered as in a run: the `ep` ranks of a stage are neighbours, and each is in a pipeline of its own.
+    """
+
+    def __init__(self, layout, rank, batches):
+        pp_rank, self.pipeline = divmod(rank, layout.parallel.ep)
+        super().__init__(_Identity(self._exchange), layout, Axis(pp_rank, layout.parallel.pp), batches)
 
     def record(self):
         self.calls = []
@@ -50,10 +67,19 @@ class _Recorder(pipeline.StageRunner):
         super()._carry_out(action)
 
     def isend(self, tensor, group, group_dst):
-        return self._post(Call("send", group_dst, self.message))
+        return self._post(Call("send", self._rank(group_dst), (self.pipeline, self.message)))
 
     def irecv(self, tensor, group, group_src):
-        return self._post(Call("receive", group_src, self.message))
+        return self._post(Call("receive", self._rank(group_src), (self.pipeline, self.message)))
+
+    def _rank(self, pp_rank):
+        return pp_rank * self.layout.parallel.ep + self.pipeline
+
+    def _exchange(self, name, wait):
+        if self.layout.parallel.ep > 1:
+            work = self._post(Call("exchange", f"experts {self.pp.rank}", name))
+            give_way(wait)
+            work.wait()
 
     def _post(self, call):
         self.calls.append(call)
@@ -61,29 +87,35 @@ class _Recorder(pipeline.StageRunner):
 
 
 def record(layout, micro_batches):
-    """Each pipeline rank's calls in one pass. As in a run, it goes backward only if gradients are enabled."""
-    pp, batches = layout.parallel.pp, [SimpleNamespace(batch=SimpleNamespace(ids=torch.zeros(1, 1)))] * micro_batches
-    return [_Recorder(_Identity(), layout, Axis(rank, pp), batches).record() for rank in range(pp)]
+    """Each rank's calls in one pass. As in a run, it goes backward only if gradients are enabled."""
+    batch = SimpleNamespace(ids=torch.zeros(1, 1))
+    batches = [SimpleNamespace(batch=batch, number=number) for number in range(micro_batches)]
+    return [_Recorder(layout, rank, batches).record() for rank in range(layout.parallel.pp * layout.parallel.ep)]
 
 
 def messages_match(ranks):
-    """NCCL has no tags: the n-th send from one rank to another fills the n-th receive, whatever it was meant for."""
-    sent, received = defaultdict(list), defaultdict(list)
+    """NCCL has no tags: the n-th send from one rank to another fills the n-th receive, whatever it was meant for.
+
+    Likewise, the n-th exchanges of a group's ranks meet.
+    """
+    sent, received, exchanged = defaultdict(list), defaultdict(list), defaultdict(dict)
     for rank, calls in enumerate(ranks):
         for kind, peer, message in calls:
             if kind == "send":
                 sent[rank, peer].append(message)
             elif kind == "receive":
                 received[peer, rank].append(message)
-    return sent == received
+            elif kind == "exchange":
+                exchanged[peer].setdefault(rank, []).append(message)
+    return sent == received and all(len(set(map(tuple, group.values()))) == 1 for group in exchanged.values())
 
 
 # For each rule, the queue on which a rank puts a transfer. A send and its receive run together, and only when each is
-# at the head of its queue.
+# at the head of its queue. So do all ranks' parts of an exchange.
 RULES = {
     "independent transfers": lambda call: call.message,  # Gloo
     "a stream for each peer": lambda call: call.peer,  # NCCL, as megatrain starts it
-    "one stream for the group": lambda call: "group",  # NCCL, if the group were made with `device_id`
+    "one stream for the group": lambda call: call.kind == "exchange",  # NCCL, if groups were made with `device_id`
     "transfers block compute": lambda call: "compute",  # NCCL, while it connects two ranks or loads a kernel
 }
 

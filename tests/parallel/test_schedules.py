@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -6,7 +7,16 @@ import torch
 
 from megatrain.config import load_config
 from megatrain.config.layout import resolve_layout
-from megatrain.config.schedules import BACKWARD, DGRAD, FORWARD, WGRAD, computations, unpaired
+from megatrain.config.schedules import (
+    BACKWARD,
+    DGRAD,
+    FORWARD,
+    WGRAD,
+    Pair,
+    computations,
+    most_receive_buffers,
+    unpaired,
+)
 from megatrain.errors import UserError
 from megatrain.parallel import pipeline
 from megatrain.parallel.actions import Receive, StageWork, all_actions, input_of, rank_actions
@@ -47,7 +57,7 @@ def test_a_number_of_micro_batches_that_a_schedule_cannot_run_is_refused(schedul
         all_actions(bare_layout(schedule, 4), batches)
 
 
-def most_receive_buffers(actions, stages):
+def count_receive_buffers(actions, stages):
     """The most messages at a time whose receive has been posted, and which no computation has taken yet."""
     held, most = set(), 0
     for action in unpaired(actions):
@@ -71,7 +81,7 @@ def test_the_computations_and_pairs_are_torchs_and_hold_no_more_receive_buffers(
             continue
         for rank, (ours, torchs) in enumerate(zip(all_actions(layout, batches), expected, strict=True)):
             assert without_transfers(ours) == without_transfers(torchs), (batches, rank)
-            assert most_receive_buffers(ours, stages) <= most_receive_buffers(torchs, stages), (batches, rank)
+            assert count_receive_buffers(ours, stages) <= count_receive_buffers(torchs, stages), (batches, rank)
             planners = [(work.kind, work.stage // pp) for work in unpaired(without_transfers(torchs))]
             assert list(computations(schedule, pp, rank, batches)) == planners
         compared += 1
@@ -97,6 +107,39 @@ def test_no_schedule_deadlocks_under_nccls_ordering(schedule, pp):
             assert messages_match(ranks) and not rules_that_deadlock(ranks), (batches, trains)
             replayed += 1
     assert replayed
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "dualpipev"])
+@pytest.mark.parametrize(
+    ("pp", "counts"), [(1, [1, 2, 5]), (2, [1, 2, 3, 4, 6]), (3, [2, 5, 6, 9]), (4, [7, 10]), (8, [16])]
+)
+def test_no_overlapped_schedule_deadlocks_with_its_expert_exchanges(schedule, pp, counts):
+    layout = bare_layout(schedule, pp, ep=2)
+    for batches in (count for count in counts if schedule != "dualpipev" or count >= 2 * pp):
+        ranks = record(layout, batches)
+        assert messages_match(ranks) and not rules_that_deadlock(ranks), batches
+        exchanges = [call for call in ranks[-1] if call.peer == f"experts {pp - 1}"]
+        assert len(exchanges) == 2 * 5 * batches * len(layout.stages) // pp
+        two_in_flight = any(call.kind == following.kind == "exchange" for call, following in pairwise(exchanges))
+        assert two_in_flight == any(isinstance(action, Pair) for action in rank_actions(layout, pp - 1, batches))
+        assert two_in_flight or batches == 1
+
+
+def test_the_replay_finds_exchanges_out_of_order_and_one_that_waits_across_a_pipeline_transfer():
+    first, second = Call("exchange", "experts", "a"), Call("exchange", "experts", "b")
+    assert not messages_match([[first, second], [second, first]])
+    wait = first._replace(kind="wait")
+    ranks = [[first, wait, Call("send", 1, "c")], [Call("receive", 0, "c"), Call("wait", 0, "c"), first, wait]]
+    assert messages_match(ranks) and rules_that_deadlock(ranks) == list(RULES)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("ep", [1, 2])
+@pytest.mark.parametrize(("pp", "batches"), [(2, 8), (4, 10), (8, 24), (16, 32)])
+def test_the_planners_bound_on_receive_buffers_is_close(schedule, ep, pp, batches):
+    layout = bare_layout(schedule, pp, ep)
+    most = max(count_receive_buffers(actions, len(layout.stages)) for actions in all_actions(layout, batches))
+    assert 0 <= most_receive_buffers(schedule, pp, batches, layout.parallel.overlaps) - most <= 2
 
 
 def test_the_replay_finds_the_deadlock_of_two_ranks_that_both_send_first():

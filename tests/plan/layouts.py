@@ -51,6 +51,7 @@ ON_CPU = [
     Case("tiny", 2, "layers=2 recipe=bf16 micro=2 zero_stage=2"),
     Case("tiny", 2, "layers=2 recipe=fp32 micro=2 zero_stage=3"),
     Case("tiny", 2, "layers=2 recipe=bf16 tp=2 ep=2 recompute=projections"),
+    Case("tiny", 2, "layers=3 recipe=bf16 ep=2 micro=2"),
     Case("tiny", 2, "layers=3 recipe=bf16 pp=2 schedule=zero_bubble"),
     Case("tiny", 2, "layers=3 recipe=fp32 pp=2 schedule=interleaved model.tie_word_embeddings=true"),
     Case("tiny", 1, "layers=2 recipe=bf16 model.mtp_style=parallel"),
