@@ -32,6 +32,7 @@ from megatrain.data import open_corpus
 from megatrain.kernels.definitions import routing
 from megatrain.model import Model
 from megatrain.model.batch import Batch
+from megatrain.model.layers import moe
 from megatrain.precision import Linear, Precision, RMSNorm
 from megatrain.precision.fused import FusedLayers
 from megatrain.quant.blocks import Quantized
@@ -173,10 +174,10 @@ class PlainLayers(FusedLayers):
     def linear(self, x: Tensor, layer: Linear, norm: RMSNorm | None) -> Tensor:
         return self.gemm(x if norm is None else norm(x), layer.weight, layer)
 
-    def mlp(self, x: Tensor, gate_up: Linear, down: Linear, norm: RMSNorm | None) -> Tensor:
+    def mlp(self, x: Tensor, gate_up: Linear, down: Linear, norm: RMSNorm | None, *_: Any) -> Tensor:
         return self._swiglu(x if norm is None else norm(x), gate_up, down, 0)
 
-    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Linear, down: Linear, _: int) -> Tensor:
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Linear, down: Linear, *_: Any) -> Tensor:
         total = torch.zeros_like(x)
         for expert in ids.unique().tolist():
             tokens, choice = (ids == expert).nonzero().T
@@ -240,6 +241,8 @@ def whole_model(model: Model, samples: Tensor) -> Iterator[tuple[str, list[float
             "attention core": patch("megatrain.model.layers.latent_attention.attention", fp8_attention),
         }
         with ExitStack() as stack:
+            # An expert layer's norm must go through `RMSNorm.forward` too.
+            stack.enter_context(patch.object(moe, "norm_for_readers", lambda norm, x, readers: [norm(x)] * readers))
             for part in patches.keys() & parts:
                 stack.enter_context(patches[part])
             return step(model, samples)

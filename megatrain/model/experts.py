@@ -9,6 +9,7 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
+from megatrain.kernels.operands import QuantizedTensor
 from megatrain.model.builder import Builder
 from megatrain.precision import routed_experts
 from megatrain.precision.transfer import Handover
@@ -28,9 +29,10 @@ class Experts(nn.Module):
         expert_ids: Tensor,
         routing_weights: Tensor,
         assignments: int | None = None,
+        rows: QuantizedTensor | None = None,
     ) -> Tensor:
         """For each token of x [T, d], the weighted sum of its experts [T, K]. See `routed_experts`."""
-        return routed_experts(x, expert_ids, routing_weights, self.gate_up_proj, self.down_proj, assignments)
+        return routed_experts(x, expert_ids, routing_weights, self.gate_up_proj, self.down_proj, assignments, rows)
 
 
 class ExpertExchange(Protocol):
@@ -43,18 +45,20 @@ class ExpertExchange(Protocol):
         """Waits for this rank's own tokens, and returns the weighted sum of each one's experts, [T, d]."""
 
 
-Dispatcher = Callable[[Tensor, Tensor, Tensor], ExpertExchange]
-"""Starts an exchange, given the tokens [T, d], their experts' ids [T, K] and their routing weights [T, K]."""
+Dispatcher = Callable[[Tensor, Tensor, Tensor, QuantizedTensor | None], ExpertExchange]
+"""Starts an exchange, given the tokens [T, d], their experts' ids [T, K] and their routing weights [T, K]; and
+the tokens' row tiles, if they have been made already."""
 
 
 class LocalExchange:
     """The dispatcher of a rank that holds all experts."""
 
-    def __init__(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor) -> None:
+    def __init__(self, x: Tensor, expert_ids: Tensor, routing_weights: Tensor, rows: QuantizedTensor | None) -> None:
         self.tensors: tuple[Tensor, ...] = x, expert_ids, routing_weights
+        self.rows = rows
 
     def run_experts(self, experts: Experts) -> None:
-        self.tensors = (experts(*self.tensors),)
+        self.tensors, self.rows = (experts(*self.tensors, rows=self.rows),), None
 
     def combine(self) -> Tensor:
         (result,) = self.tensors

@@ -50,12 +50,23 @@ class FusedLayers:
         rows, _ = _quantize_input(layer, x, gain, eps, None, False)
         return _forward_gemm(layer, rows, None, False)
 
-    def mlp(self, x: Tensor, gate_up: LinearLayer, down: LinearLayer, norm: NormLayer | None) -> Tensor:
-        """The SwiGLU MLP of norm(x), for x [T, d]."""
+    def quantize_once(self, x: Tensor, layer: LinearLayer) -> Operand | None:
+        """The `tiles` of x [T, d] for a dense MLP that starts with `layer`, and for experts; None if they need none."""
+        kernels = layer.kernels
+        if not kernels.quantized:
+            return None
+        return kernels.cast(x.detach(), kernels.recipe.activations, True, torch.is_grad_enabled())
+
+    def mlp(
+        self, x: Tensor, gate_up: LinearLayer, down: LinearLayer, norm: NormLayer | None, tiles: Operand | None = None
+    ) -> Tensor:
+        """The SwiGLU MLP of norm(x), for x [T, d]. Without a norm, `tiles` may have x from `quantize_once`."""
         gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
         if torch.is_grad_enabled():
-            return _apply_with_norm(_Mlp, norm, x, gain, None, gate_up.weight, down.weight, gate_up, down, eps, None)
-        return _mlp_forward(x, gain, None, gate_up, down, eps, None, False)[0]
+            return _apply_with_norm(
+                _Mlp, norm, x, gain, None, gate_up.weight, down.weight, gate_up, down, eps, None, tiles
+            )
+        return _mlp_forward(x, gain, None, gate_up, down, eps, None, tiles, False)[0]
 
     def experts(
         self,
@@ -65,13 +76,16 @@ class FusedLayers:
         gate_up: LinearLayer,
         down: LinearLayer,
         assignments: int,
+        tiles: Operand | None = None,
     ) -> Tensor:
         """See `routed_experts`."""
         backward = torch.is_grad_enabled()
         groups = gate_up.kernels.group(expert_ids, gate_up.experts, assignments, backward)
         if backward:
-            return _Mlp.apply(x, None, routing_weights, gate_up.weight, down.weight, gate_up, down, 0.0, groups, False)
-        return _mlp_forward(x, None, routing_weights, gate_up, down, 0.0, groups, False)[0]
+            return _Mlp.apply(
+                x, None, routing_weights, gate_up.weight, down.weight, gate_up, down, 0.0, groups, tiles, False
+            )
+        return _mlp_forward(x, None, routing_weights, gate_up, down, 0.0, groups, tiles, False)[0]
 
 
 def rms_norm(kernels: TorchKernels, x: Tensor, norm: NormLayer) -> Tensor:
@@ -120,12 +134,15 @@ def _wgrad(
 # Their operands
 
 
-def _quantize(layer: LinearLayer, x: Tensor | Handover, is_gradient: bool, rows: bool, columns: bool) -> Operand:
-    """An input or a gradient in the tilings asked for. What comes from another rank is row tiles already."""
+def _quantize(
+    layer: LinearLayer, x: Tensor | Handover, is_gradient: bool, rows: bool, columns: bool, tiles: Operand | None = None
+) -> Operand:
+    """An input or a gradient in the tilings asked for, unless `tiles` has them. From another rank come row tiles."""
     if isinstance(x, Handover):
         return Operand(x.take(), None)
     recipe, watched = layer.kernels.recipe, layer.precision.watches(layer, backward=is_gradient)
-    operand = layer.kernels.cast(x, recipe.gradients if is_gradient else recipe.activations, rows or watched, columns)
+    format = recipe.gradients if is_gradient else recipe.activations
+    operand = layer.kernels.cast(x, format, rows or watched, columns) if tiles is None else tiles
     if watched:
         assert operand.rows is not None
         layer.precision.count_underflow(layer, x, operand.rows)
@@ -139,6 +156,7 @@ def _quantize_input(
     eps: float,
     groups: Groups | HostGroups | None,
     backward: bool,
+    tiles: Operand | None = None,
 ) -> tuple[QuantizedTensor, SavedInput]:
     """Row tiles of norm(x) for the forward GEMM, and the least from which `_input_columns` can give column tiles."""
     kernels = layer.kernels
@@ -148,7 +166,7 @@ def _quantize_input(
         if layer.precision.watches(layer, backward=False):
             layer.precision.count_underflow(layer, layer.precision.plain_kernels.norm(x, gain, eps)[0].data, normed)
         return normed, (x, rstd)
-    rows, kept = _quantize(layer, x, is_gradient=False, rows=True, columns=backward and groups is None)
+    rows, kept = _quantize(layer, x, is_gradient=False, rows=True, columns=backward and groups is None, tiles=tiles)
     if groups is not None:  # each token is quantised and kept once, however many experts it visits
         assert rows is not None
         kept = rows
@@ -206,11 +224,12 @@ def _mlp_forward(
     down: LinearLayer,
     eps: float,
     groups: Groups | HostGroups | None,
+    tiles: Operand | None,
     backward: bool,
 ) -> tuple[Tensor, SavedInput, QuantizedTensor | None]:
     """The MLP's output, and what backward keeps of x and of h = [gate, up]."""
     precision, kernels = down.precision, down.kernels
-    rows, saved = _quantize_input(gate_up, x, gain, eps, groups, backward)
+    rows, saved = _quantize_input(gate_up, x, gain, eps, groups, backward, tiles)
     h = _forward_gemm(gate_up, rows, groups, backward)
     rows, kept = kernels.swiglu(h, routing_weights, groups, backward)
     if precision.watches(down, backward=False):
@@ -296,9 +315,10 @@ class _Mlp(torch.autograd.Function):
         down: LinearLayer,
         eps: float,
         groups: Groups | None,
+        tiles: Operand | None,
         passes_on_x: bool,
     ) -> Any:
-        y, saved, h = _mlp_forward(x, gain, routing_weights, gate_up, down, eps, groups, True)
+        y, saved, h = _mlp_forward(x, gain, routing_weights, gate_up, down, eps, groups, tiles, True)
         assert h is not None
         ctx.save_for_backward(gain, routing_weights, h.data, h.scale, *saved, *(groups or ()))
         ctx.gate_up, ctx.gate_up_weight = gate_up, gate_up_weight
@@ -339,4 +359,4 @@ class _Mlp(torch.autograd.Function):
         if handover is not None:
             handover.put(x_grad)
             x_grad = None
-        return x_grad, gain_grad, routing_grad, gate_up_grad, down_grad, None, None, None, None, None
+        return x_grad, gain_grad, routing_grad, gate_up_grad, down_grad, None, None, None, None, None, None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
-from megatrain.kernels.operands import Operand
+from megatrain.kernels.operands import Operand, QuantizedTensor
 from megatrain.precision.fused import rms_norm
 from megatrain.precision.state import Precision
 from megatrain.precision.transfer import Handover
@@ -108,10 +108,15 @@ class Linear(nn.Module):
         return f"weight={tuple(self.weight.shape)}, experts={self.experts}"
 
 
-def swiglu_mlp(x: Tensor, gate_up: Linear, down: Linear, norm: RMSNorm | None = None) -> Tensor:
-    """down(silu(gate) * up), where [gate, up] = gate_up(norm(x)), for x [T, d]."""
+def swiglu_mlp(
+    x: Tensor, gate_up: Linear, down: Linear, norm: RMSNorm | None = None, tiles: Operand | None = None
+) -> Tensor:
+    """down(silu(gate) * up), where [gate, up] = gate_up(norm(x)), for x [T, d].
+
+    `tiles` is x from `FusedLayers.quantize_once`, if other layers read x too.
+    """
     precision = gate_up.precision
-    return precision.layers.mlp(x if x.dtype == precision.dtype else x.to(precision.dtype), gate_up, down, norm)
+    return precision.layers.mlp(x if x.dtype == precision.dtype else x.to(precision.dtype), gate_up, down, norm, tiles)
 
 
 def routed_experts(
@@ -121,15 +126,18 @@ def routed_experts(
     gate_up: Linear,
     down: Linear,
     assignments: int | None = None,
+    rows: QuantizedTensor | None = None,
 ) -> Tensor:
     """[T, d]: the sum over k of routing_weights[t, k] * expert[expert_ids[t, k]](x[t]). No token is dropped.
 
     An id of -1 marks a slot whose expert is on another rank. `assignments` bounds the number of other slots, and sizes
     the buffers. If x is a `Handover`, the tokens come from it and the sums go to it, and the result is empty.
+    `rows` has the row tiles of x, if they have been made already.
     """
     precision = gate_up.precision
     if isinstance(x, Tensor) and x.dtype != precision.dtype:
         x = x.to(precision.dtype)
     if assignments is None:
         assignments = expert_ids.numel()
-    return precision.layers.experts(x, expert_ids, routing_weights.float(), gate_up, down, assignments)
+    tiles = None if rows is None else Operand(rows, None)
+    return precision.layers.experts(x, expert_ids, routing_weights.float(), gate_up, down, assignments, tiles)

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.groups import Groups
-from megatrain.kernels.operands import QuantizedTensor
+from megatrain.kernels.operands import Operand, QuantizedTensor
 from megatrain.precision.fused import FusedLayers
 from megatrain.precision.interfaces import LinearLayer, NormLayer
 from megatrain.precision.state import Precision
@@ -258,9 +258,14 @@ class _Layers(FusedLayers):
             return super().linear(x, layer, norm)
         return _gemm(x if norm is None else norm(x), layer)
 
-    def mlp(self, x: Tensor, gate_up: LinearLayer, down: LinearLayer, norm: NormLayer | None) -> Tensor:
+    def quantize_once(self, x: Tensor, layer: LinearLayer) -> Operand | None:
+        return None if _takes(layer) else super().quantize_once(x, layer)
+
+    def mlp(
+        self, x: Tensor, gate_up: LinearLayer, down: LinearLayer, norm: NormLayer | None, tiles: Operand | None = None
+    ) -> Tensor:
         if not _takes(gate_up, down):
-            return super().mlp(x, gate_up, down, norm)
+            return super().mlp(x, gate_up, down, norm, tiles)
         return _gemm(_SwiGlu.apply(self.linear(x, gate_up, norm), None, None, down.precision.plain_kernels), down)
 
     def experts(
@@ -271,9 +276,10 @@ class _Layers(FusedLayers):
         gate_up: LinearLayer,
         down: LinearLayer,
         assignments: int,
+        tiles: Operand | None = None,
     ) -> Tensor:
         if not (self.takes_experts and _takes(gate_up, down)):
-            return super().experts(x, expert_ids, routing_weights, gate_up, down, assignments)
+            return super().experts(x, expert_ids, routing_weights, gate_up, down, assignments, tiles)
         # GroupedLinear can be silently wrong unless each expert's rows are a multiple of 128.
         kernels = down.precision.plain_kernels
         groups = kernels.padded_groups(expert_ids, gate_up.experts, assignments)

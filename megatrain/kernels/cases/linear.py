@@ -59,10 +59,16 @@ def _norm_cases(kernels: TorchKernels, random: Callable[..., Tensor], tokens: in
     def with_residual(k: TorchKernels) -> tuple[Tensor, Tensor]:
         return k.norm_backward(grad, x, gain, rstd, other)
 
+    more_grads = random(tokens, hidden), random(tokens, hidden)
+
+    def with_three_readers(k: TorchKernels) -> tuple[Tensor, Tensor]:
+        return k.norm_backward(grad, x, gain, rstd, other, more_grads)
+
     def add_residual(k: TorchKernels) -> Tensor:
         return k.add_residual(x, grad, other)[0]
 
     yield Case("norm_backward, with the residual's", kernels, with_residual, close, 0, 4 * x.nbytes)
+    yield Case("norm_backward, for three readers", kernels, with_three_readers, close, 0, 6 * x.nbytes)
     yield Case("add_residual", kernels, add_residual, 0.0, 0, 4 * x.nbytes)
 
 

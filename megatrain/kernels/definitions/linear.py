@@ -133,12 +133,21 @@ class LinearDefinitions:
         return self._round(y, self.recipe.activations, by_columns=True)
 
     def norm_backward(
-        self, grad: Tensor, x: Tensor, gain: Tensor, rstd: Tensor, residual_grad: Tensor | None = None
+        self,
+        grad: Tensor,
+        x: Tensor,
+        gain: Tensor,
+        rstd: Tensor,
+        residual_grad: Tensor | None = None,
+        more_grads: Sequence[Tensor] = (),
     ) -> tuple[Tensor, Tensor]:
         """The gradients of x and of the gain, from that of RMSNorm(x).
 
         `residual_grad` is what reaches x around the norm. It is added to x's rounded gradient, as autograd would do.
+        `more_grads` has up to two further gradients of RMSNorm(x), which are added to `grad` in that way too.
         """
+        for more in more_grads:
+            grad = grad + more
         grad = grad.to(torch.float32, copy=True)
         normalised = x.to(torch.float32, copy=True).mul_(rstd)
         gain_grad_by_row = grad * normalised

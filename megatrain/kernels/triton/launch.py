@@ -29,6 +29,7 @@ KERNELS = {
         exchange.own_choices,
         rows.norm_backward,
         rows.combine,
+        rows.sum_by_slot,
         rows.add_residual,
         loss.cross_entropy,
         loss.softmax_stats,

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from megatrain.kernels.operands import Operand
 from megatrain.model.builder import Builder
 from megatrain.model.context import Context
 from megatrain.model.experts import Dispatcher, Experts, LocalExchange
@@ -10,6 +11,7 @@ from megatrain.model.kv_cache import Storage
 from megatrain.model.layer import Layer, LayerOutput
 from megatrain.model.router import Router, own_segments
 from megatrain.precision import RMSNorm, swiglu_mlp
+from megatrain.precision.shared_norm import norm_for_readers
 from megatrain.spec.layers.moe import MoESpec
 
 
@@ -21,8 +23,8 @@ class SharedExperts(nn.Module):
         self.gate_up_proj = build.linear("gate_up_proj")
         self.down_proj = build.linear("down_proj")
 
-    def forward(self, x: Tensor) -> Tensor:
-        return swiglu_mlp(x, self.gate_up_proj, self.down_proj)
+    def forward(self, x: Tensor, tiles: Operand | None = None) -> Tensor:
+        return swiglu_mlp(x, self.gate_up_proj, self.down_proj, tiles=tiles)
 
 
 class MoE(Layer):
@@ -36,10 +38,16 @@ class MoE(Layer):
 
     def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:
         """Routes the tokens, starts their dispatch, and meanwhile runs the shared experts. The block does the rest."""
-        x = norm(x)
-        routing_weights, routing = self.gate(x, self._padding(context))
-        exchange = self.dispatcher(x, routing.expert_ids, routing_weights)
-        shared = None if self.shared_experts is None else self.shared_experts(x)
+        if self.shared_experts is None:
+            for_experts, for_router = norm_for_readers(norm, x, 2)
+            tiles = None
+        else:
+            for_experts, for_shared, for_router = norm_for_readers(norm, x, 3)
+            tiles = self.precision.layers.quantize_once(for_shared, self.shared_experts.gate_up_proj)
+        routing_weights, routing = self.gate(for_router, self._padding(context))
+        rows = None if tiles is None else tiles.rows
+        exchange = self.dispatcher(for_experts, routing.expert_ids, routing_weights, rows)
+        shared = None if self.shared_experts is None else self.shared_experts(for_shared, tiles)
         return LayerOutput(shared, routing=routing, exchange=exchange)
 
     def _padding(self, context: Context) -> Tensor | None:

@@ -3,6 +3,7 @@
 The other subjects build on this class. `tiles.py` says how codes and scales are stored.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,16 +84,26 @@ class LinearLaunches(Gpu):
         return columns
 
     def norm_backward(
-        self, grad: Tensor, x: Tensor, gain: Tensor, rstd: Tensor, residual_grad: Tensor | None = None
+        self,
+        grad: Tensor,
+        x: Tensor,
+        gain: Tensor,
+        rstd: Tensor,
+        residual_grad: Tensor | None = None,
+        more_grads: Sequence[Tensor] = (),
     ) -> tuple[Tensor, Tensor]:
         m, n = x.shape
         height, width = 16, _next_power_of_two(n)
         programs = (m + height - 1) // height
         x_grad, gain_grad_by_program = x.new_empty(m, n), rstd.new_empty(programs, n)
         reads = {"GRAD": grad, "X": x, "GAIN": gain, "RSTD": rstd, "RESIDUAL_GRAD": residual_grad}
+        reads |= dict(zip(("SECOND_GRAD", "THIRD_GRAD")[: len(more_grads)], more_grads, strict=True))
         writes = {"X_GRAD": x_grad, "GAIN_GRAD": gain_grad_by_program}
         sizes = {"M": m, "N": n, "WIDTH": width, "HEIGHT": height, "num_warps": min(16, max(1, width // 256))}
-        launch("norm_backward", (programs,), reads, writes, **sizes)
+        # The next row of each matrix waits in shared memory, if they all fit.
+        matrices = 2 + len(more_grads) + (residual_grad is not None)
+        prefetch = matrices * width * x.itemsize + 1024 <= self.shared_memory
+        launch("norm_backward", (programs,), reads, writes, **sizes, PREFETCH=prefetch)
         return x_grad, gain_grad_by_program.sum(0)
 
     def add_residual(self, x: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,7 +150,7 @@ class LinearLaunches(Gpu):
         writes["HIDDEN_SCALES"] = storage.get("COLUMN_SCALES")
 
         slots = 0 if routing_weights is None else routing_weights.numel()
-        routing_grad_by_tile = None if routing_weights is None else routing_weights.new_zeros(tiles_in(n), slots)
+        routing_grad_by_tile = None if routing_weights is None else routing_weights.new_empty(tiles_in(n), slots)
         writes["ROUTING_GRAD"] = routing_grad_by_tile
         reads = {"GRAD": grad, "H": h.data, "H_SCALES": row_scales(h), "ROUTING_WEIGHTS": routing_weights}
         height, parts = (TILE, 3) if kernel_quantizes else (32, 1)
@@ -153,7 +164,12 @@ class LinearLaunches(Gpu):
         assert hidden.columns is not None
         if routing_weights is None or routing_grad_by_tile is None:
             return h_grad, hidden.columns, None
-        return h_grad, hidden.columns, routing_grad_by_tile.sum(0).view(routing_weights.shape)
+        assert groups is not None
+        routing_grad, width = routing_weights.new_empty(routing_weights.shape), 512
+        reads = {"BY_TILE": routing_grad_by_tile, "ROW_OF_SLOT": groups.row_of_slot}
+        sizes = {"slot_count": slots, "TILES": tiles_in(n), "WIDTH": width}
+        launch("sum_by_slot", ((slots + width - 1) // width,), reads, {"OUT": routing_grad}, **sizes)
+        return h_grad, hidden.columns, routing_grad
 
     def gemm(
         self, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | HostGroups | None, transposed: bool = False
