@@ -40,7 +40,7 @@ class _FrozenPrecision(Precision):
         assert layer.pinned is not None
         return layer.pinned
 
-    def watches(self, layer: LinearLayer) -> bool:
+    def watches(self, layer: LinearLayer, backward: bool) -> bool:
         return False
 
 

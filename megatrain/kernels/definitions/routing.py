@@ -43,9 +43,16 @@ class RoutingRule:
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
         """A model's rule. Groups that are all open count as one."""
-        groups = (model.n_group, model.topk_group) if model.topk_group < model.n_group else (1, 1)
-        weighing = model.scoring_func, model.norm_topk_prob, model.routed_scaling_factor
-        return cls(model.n_routed_experts, model.num_experts_per_tok, *groups, *weighing)
+        is_limited = model.topk_group < model.n_group
+        return cls(
+            experts=model.n_routed_experts,
+            top_k=model.num_experts_per_tok,
+            groups=model.n_group if is_limited else 1,
+            open_groups=model.topk_group if is_limited else 1,
+            scoring=model.scoring_func,
+            normalises=model.norm_topk_prob,
+            factor=model.routed_scaling_factor,
+        )
 
     @property
     def ranked_by(self) -> int:

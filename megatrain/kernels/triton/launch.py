@@ -117,7 +117,7 @@ def launch(name: str, grid: tuple[int, ...], reads: dict[str, Any], writes: dict
     outputs = {key: x for key, x in writes.items() if x is not None}
     tensors = list(inputs.values()), list(outputs.values())
     floats = {key: x for key, x in numbers.items() if isinstance(x, float)}
-    integers = {key: n + 0 for key, n in numbers.items() if not isinstance(n, float)}
+    integers: dict[str, Any] = {key: n + 0 for key, n in numbers.items() if not isinstance(n, float)}
     # A custom operation takes only flat lists, so the names travel as one string. Adding 0 turns a bool into an int.
     start = _start_op if torch.compiler.is_compiling() else _start
     names = " ".join([*inputs, *outputs, *integers, *floats])
