@@ -11,7 +11,7 @@ triton = pytest.importorskip("triton")
 
 from megatrain.kernels.cases import cases  # noqa: E402
 from megatrain.kernels.triton.backend import TritonKernels  # noqa: E402
-from megatrain.kernels.triton.launch import KERNELS, record_launches  # noqa: E402
+from megatrain.kernels.triton.launch import KERNELS, find_kernel, record_launches  # noqa: E402
 from megatrain.kernels.triton.triton_private import compile_for  # noqa: E402
 from megatrain.recipes import RECIPES  # noqa: E402
 from tests.kernels.names import MICROSCALING  # noqa: E402
@@ -74,12 +74,12 @@ def compiled(kernels, shape, folder, wanted=KERNELS):
         with record_launches() as launches:
             case.run()
         for launch in (launch for launch in launches if launch.name in wanted):
-            binary = compile_for(kernels.capability, KERNELS[launch.name], launch.arguments())
+            binary = compile_for(kernels.capability, find_kernel(launch.name), launch.arguments())
             if binary.hash not in seen:
                 seen.add(binary.hash)
                 (folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
                 tools = triton.knobs.nvidia
-                flags = ["-res-usage", *(["-sass"] if "STAGES" in launch.numbers else [])]
+                flags = ["-res-usage", *(["-sass"] if case.flops else [])]
                 listing = subprocess.run(
                     [tools.cuobjdump.path, *flags, folder / "kernel.cubin"],
                     env={**os.environ, "NVDISASM_PATH": os.path.dirname(tools.nvdisasm.path)},

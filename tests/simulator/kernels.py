@@ -21,9 +21,9 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatrain.kernels.triton import triton_private
+from tests.simulator.gluon import emulate
 from tests.simulator.tensors import on_host
 
 loaded = []
@@ -52,13 +52,13 @@ def _launcher(source, metadata):
         launches[metadata.name] += 1
         if _computes:
             with no_dispatch(), torch._C.DisableTorchFunction(), _as_compiled(function):
-                triton_private.interpret(source.fn, (x, y, z), given)
+                (emulate if source.fn.is_gluon() else triton_private.interpret)(source.fn, (x, y, z), given)
 
     return launch
 
 
 def _host_argument(name, value):
-    if isinstance(value, TensorDescriptor):
+    if hasattr(value, "block_shape"):  # a descriptor of Triton's or of Gluon's
         return replace(value, base=_host_argument(name, value.base))
     if torch.is_tensor(value) and value.device != torch.device("cuda", torch.cuda.current_device()):
         raise ValueError(f"pointer argument {name} is on {value.device}, and cannot be accessed from Triton")

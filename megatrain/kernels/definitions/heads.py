@@ -26,8 +26,9 @@ class HeadDefinitions(LinearDefinitions):
         nope_dim = q.shape[2] - k_rope.shape[1]
         q_rope = q[..., nope_dim:]
         rotation.write(q_rope, q_rope)
-        shared_key = torch.cat(rotation(k_rope.unsqueeze(1)), 2).expand_as(q_rope)
-        k, v = torch.cat([kv[..., :nope_dim], shared_key], 2), kv[..., nope_dim:]
+        shared_key = k_rope.new_empty(k_rope.shape[0], 1, k_rope.shape[1])
+        rotation.write(shared_key, k_rope.unsqueeze(1))
+        k, v = torch.cat([kv[..., :nope_dim], shared_key.expand_as(q_rope)], 2), kv[..., nope_dim:]
         padding = v_width - v.shape[2]
         return k, F.pad(v, (0, padding)) if padding else v.clone(memory_format=torch.contiguous_format)
 

@@ -42,6 +42,15 @@ def _fetch(X, row, column, rows, columns, HEIGHT: tl.constexpr, WIDTH: tl.conste
 
 
 @triton.jit
+def _weight_scale(B_SCALES, expert, n, k, N: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr):
+    """The scale of the weight's block at step k of column n. A column beyond the edge gets the last one's."""
+    down: tl.constexpr = (N + 127) // 128
+    across: tl.constexpr = (K + 127) // 128
+    block = tl.minimum(n, down - 1)
+    return tl.load(B_SCALES + expert * (down * across) + (k * down + block if TRANSPOSED else block * across + k))
+
+
+@triton.jit
 def _step(
     total, a, a_scale, B, B_SCALES, expert, n, k,
     E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr, TMA: tl.constexpr,
@@ -58,10 +67,7 @@ def _step(
     if B_SCALES is None:
         return tl.dot(a, b, total, input_precision="ieee")
     else:
-        down: tl.constexpr = (N + 127) // 128
-        across: tl.constexpr = (K + 127) // 128
-        block = tl.minimum(n, down - 1)
-        scale = tl.load(B_SCALES + expert * (down * across) + (k * down + block if TRANSPOSED else block * across + k))
+        scale = _weight_scale(B_SCALES, expert, n, k, N, K, TRANSPOSED)
         return total + tl.dot(a, b) * (a_scale * scale)[:, None]
 
 

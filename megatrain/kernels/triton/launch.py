@@ -56,6 +56,15 @@ binaries: set[object] = set()
 """Each compiled kernel that has run on a GPU."""
 
 
+def find_kernel(name: str) -> Any:
+    """One of `KERNELS`, or of the Gluon kernels. Gluon's API is experimental, so only their use imports it."""
+    if name in KERNELS:
+        return KERNELS[name]
+    from megatrain.kernels.triton import specialised
+
+    return getattr(specialised, name)
+
+
 @dataclass(frozen=True)
 class KernelLaunch:
     """One start of a kernel: its grid, the tensors that it reads and writes, and its other arguments, by name."""
@@ -68,8 +77,12 @@ class KernelLaunch:
 
     def arguments(self) -> dict[str, Any]:
         """What the kernel is called with. A pointer that was left out is None."""
-        given: dict[str, Any] = {**dict.fromkeys(KERNELS[self.name].arg_names), **self.reads, **self.writes}
-        if self.numbers.get("TMA"):  # a GEMM then takes descriptors, each with the shape of the block that it loads
+        given: dict[str, Any] = {**dict.fromkeys(find_kernel(self.name).arg_names), **self.reads, **self.writes}
+        if self.name not in KERNELS:
+            from megatrain.kernels.triton.specialised import BLOCKS_BY_KERNEL, descriptor
+
+            given |= {name: descriptor(given[name], block) for name, block in BLOCKS_BY_KERNEL[self.name].items()}
+        elif self.numbers.get("TMA"):  # a GEMM then takes descriptors, each with the shape of the block that it loads
             step = int(self.numbers["STEP"])
             blocks = {"A": [step, 128], "B": [step, 128]}
             if self.name == "gemm":
@@ -84,7 +97,7 @@ class KernelLaunch:
 
     def run(self) -> None:
         """Starts the kernel on a GPU, or on a CPU runs it under the interpreter."""
-        kernel, device = KERNELS[self.name], next(iter(self.writes.values())).device
+        kernel, device = find_kernel(self.name), next(iter(self.writes.values())).device
         if device.type == "cuda":
             with torch.cuda.device(device):
                 binaries.add(kernel[self.grid](**self.arguments()))
@@ -127,13 +140,13 @@ def launch(name: str, grid: tuple[int, ...], reads: dict[str, Any], writes: dict
 def _readable(name: str, key: str, x: Tensor) -> Tensor:
     if torch.compiler.is_compiling() or key not in _strided(name):
         return x.contiguous()
-    return x if x.stride(-1) == 1 or f"{key}_STEP" in KERNELS[name].arg_names else x.contiguous()
+    return x if x.stride(-1) == 1 or f"{key}_STEP" in find_kernel(name).arg_names else x.contiguous()
 
 
 @cache
 def _strided(name: str) -> list[str]:
     """The matrices of which a kernel can read some columns where they lie."""
-    return [key.removesuffix("_PITCH") for key in KERNELS[name].arg_names if key.endswith("_PITCH")]
+    return [key.removesuffix("_PITCH") for key in find_kernel(name).arg_names if key.endswith("_PITCH")]
 
 
 def _start(
@@ -151,7 +164,7 @@ def _start(
     for key in filter(reads.__contains__, _strided(name)):
         x = reads[key]
         numbers[f"{key}_PITCH"], step = (x.shape[1], 1) if x.is_contiguous() else x.stride()
-        if f"{key}_STEP" in KERNELS[name].arg_names:
+        if f"{key}_STEP" in find_kernel(name).arg_names:
             numbers[f"{key}_STEP"] = step
     if 0 in grid:
         return

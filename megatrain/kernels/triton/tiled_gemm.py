@@ -26,7 +26,7 @@ class TiledGemm(GemmVariant):
     """A limit on the steps whose operands are in flight. Shared memory sets another."""
 
     def takes(self, gpu: Gpu, shape: GemmShape) -> bool:
-        if not self.wide and not _has_wide_tiles(gpu, shape.n, shape.k):
+        if not self.wide and not has_wide_tiles(gpu, shape.n, shape.k):
             return False  # it would repeat the default
         return not gpu.recipe.microscaled if shape.quantized else shape.grouped
 
@@ -63,7 +63,7 @@ class TiledGemm(GemmVariant):
 
     def _tiling(self, gpu: Gpu, wide: bool, *widths: int) -> dict[str, int]:
         """A GEMM's constants: steps of 128 bytes along the sum, with as many in flight as shared memory holds."""
-        wide = wide and self.wide and _has_wide_tiles(gpu, *widths)
+        wide = wide and self.wide and has_wide_tiles(gpu, *widths)
         output_bytes = TILE * TILE * gpu.dtype.itemsize
         operand_blocks = (gpu.shared_memory - output_bytes - 3072) // (TILE * 128)
         stages = max(2, min(self.most_stages, operand_blocks // (3 if wide else 2)))
@@ -96,5 +96,6 @@ def _has_tma(gpu: Gpu, *widths: int) -> bool:
     return gpu.capability >= 90 and gpu.dtype != torch.float32 and all(width % 16 == 0 for width in widths)
 
 
-def _has_wide_tiles(gpu: Gpu, *widths: int) -> bool:
+def has_wide_tiles(gpu: Gpu, *widths: int) -> bool:
+    """Whether two tiles fit in a program's registers and arrive by TMA, which is so on Hopper."""
     return gpu.capability == 90 and _has_tma(gpu, *widths)

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
 import triton
+import triton.experimental.gluon.language  # or the interpreter would import it, and it would keep the patched language
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter, jit
@@ -104,5 +106,8 @@ def compile_for(capability: int, kernel: Any, arguments: dict[str, Any]) -> Any:
         **arguments
     )
     options, signature, constants, attributes = kernel._pack_args(backend, rest, bound, specialization, rest)
-    source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
+    source_type = triton.compiler.ASTSource
+    if kernel.is_gluon():
+        source_type = import_module("triton.experimental.gluon._runtime").GluonASTSource
+    source = source_type(kernel, signature, constants, attributes)
     return triton.compile(source, target=target, options=options.__dict__)

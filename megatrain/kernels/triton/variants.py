@@ -9,6 +9,7 @@ from megatrain.kernels.gemm_variant import GemmShape, GemmVariant, Gpu
 from megatrain.kernels.groups import Groups
 from megatrain.kernels.operands import QuantizedTensor
 from megatrain.kernels.triton.scaled_variants import DecodedGemm, ScaledGemm
+from megatrain.kernels.triton.specialised_gemm import SpecialisedGemm
 from megatrain.kernels.triton.tiled_gemm import TiledGemm
 
 
@@ -40,6 +41,7 @@ VARIANTS: dict[str, GemmVariant] = {
         TiledGemm("triton"),
         TiledGemm("triton-narrow", wide=False),
         TiledGemm("triton-3-stages", most_stages=3),
+        SpecialisedGemm("gluon", untried=True),
     )
 }
 """In order of preference: a shape's default is the first that takes it and is not untried."""
