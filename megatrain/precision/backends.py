@@ -27,10 +27,10 @@ def gains_from_triton(recipe: Recipe) -> bool:
     return recipe.weights != FP32
 
 
-def choose_kernels(config: PrecisionConfig, device: torch.device, recipe: Recipe) -> TorchKernels:
+def choose_kernels(config: PrecisionConfig, device: torch.device, recipe: Recipe, reserved: int = 0) -> TorchKernels:
     """The back end that `config` names; under `auto`, Triton on a GPU that can run the recipe, and otherwise torch.
 
-    Transformer Engine lies on top of either, and only in training.
+    Transformer Engine lies on top of either, and only in training. `reserved` multiprocessors are left to NCCL.
     """
     named = config.backend == "triton"
     wanted = named or (config.backend != "torch" and device.type == "cuda" and gains_from_triton(recipe))
@@ -51,6 +51,7 @@ def choose_kernels(config: PrecisionConfig, device: torch.device, recipe: Recipe
         multiprocessors=gpu.multi_processor_count,
         shared_memory=gpu.shared_memory_per_block_optin,
         capability=10 * gpu.major + gpu.minor,
+        reserved=reserved,
     )
 
 

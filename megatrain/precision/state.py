@@ -42,12 +42,13 @@ class Precision:
         self._defers_routed_only = False
         self._underflow: dict[str, Tensor] | None = None
         self._watched: set[tuple[LinearLayer, bool]] = set()  # the passes that have been counted
+        self._reserved = 0
         self.move_to(torch.device(device), config)
 
     def move_to(self, device: torch.device, config: PrecisionConfig) -> None:
         """Takes the kernels for this device. `config` is the same recipe, with the back end to use there."""
         self.config, self.device = config, device
-        self.kernels = choose_kernels(config, device, self.recipe)
+        self.kernels = choose_kernels(config, device, self.recipe, self._reserved)
         self.plain_kernels = replace(self.kernels, recipe=self.recipe.unquantized)
         """The same back end without quantisation, for norms and protected layers."""
         self.dtype = self.kernels.dtype
@@ -61,6 +62,11 @@ class Precision:
         """The recipe, the device and the back end, for the log; then the notes."""
         summary = f"{self.config.recipe} on {self.device.type}, {self.kernels.describe(self.device)}"
         return "\n".join([summary, *self.notes])
+
+    def reserve_multiprocessors(self, count: int) -> None:
+        """Keeps our persistent GEMMs off so many multiprocessors, at most half, for NCCL. It changes no result."""
+        self._reserved = count
+        self.move_to(self.device, self.config)
 
     def at_step(self, step: int) -> None:
         """Takes the recipe of this step: before `fp4_from_step`, that is the one which precedes QAT."""

@@ -44,7 +44,9 @@ class SpecialisedGemm(GemmVariant):
         reads["STARTS"] = None if groups is None else groups.starts
 
         def run(out: Tensor, accumulate: bool) -> None:
-            grid = (min(gpu.free_multiprocessors, out.shape[0] * tiles),)
+            # Tiles that fit in one wave have a program each, or reserving would always make two waves of them.
+            total = out.shape[0] * tiles
+            grid = (total if total <= gpu.multiprocessors else gpu.free_multiprocessors,)
             sizes = {"groups": out.shape[0], "tokens": tokens, "M": m, "N": n, "ACCUMULATE": accumulate}
             launch("specialised_weight_gradient", grid, reads, {"OUT": out}, **sizes, num_warps=4)
 
