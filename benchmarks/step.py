@@ -46,7 +46,7 @@ SHAPES = {
     },
     "cuda": {
         "v2-lite": "moonlight-16b model.num_hidden_layers=4 model.vocab_size=102400 model.intermediate_size=10944 "
-        "data.seq_len=4096 train.global_batch_size=2",
+        "data.seq_len=4096 optimizer.name=adamw train.global_batch_size=2",
         "v3": "deepseek-v3 model.num_hidden_layers=2 model.first_k_dense_replace=1 model.n_routed_experts=16 "
         "model.n_group=4 model.topk_group=2 model.vocab_size=32768 train.batch_ramp=null train.recompute=none "
         "optimizer.moments=fp32 train.global_batch_size=2",

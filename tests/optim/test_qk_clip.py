@@ -27,9 +27,9 @@ def largest_by_loop(q, k, documents):
 def test_the_largest_logit_counts_only_visible_pairs(length, size, masked):
     triton = pytest.importorskip("megatrain.kernels.triton.backend")
     generator = torch.Generator().manual_seed(0)
-    q, k = torch.randn(2, 2, 3, length, size, generator=generator)
+    q, k = torch.randn(2, 2, 6, length, size, generator=generator)
     q[:, 0], k[:, 0] = q[:, 0].abs(), -k[:, 0].abs()  # every logit of this head is negative
-    documents = (torch.rand(2, length, generator=generator) < 0.03 * masked).cumsum(1)
+    documents = (torch.rand(2, length, generator=generator) < 0.1 * masked).cumsum(1)
     for kernels in (TorchKernels(RECIPES["fp32"]), triton.TritonKernels(RECIPES["fp32"])):
         found = kernels.largest_logits(q, k, documents if masked else None)
         torch.testing.assert_close(found, largest_by_loop(q, k, documents))
