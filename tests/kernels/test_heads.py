@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.emulation import values_of
 from megatrain.kernels.rotation import Rotation
 from megatrain.precision.heads import assemble_heads
 from megatrain.recipes import RECIPES
@@ -51,3 +52,26 @@ def test_heads_and_their_gradients(kernels, interleaved, heads, nope_dim, rope_d
     grads = [torch.randn(heads, tokens, x.shape[2]).transpose(0, 1) for x in found]  # as attention may lay them out
     expected_grads = torch.autograd.grad(expected, leaves, [grad.double() for grad in grads])
     torch.testing.assert_close(torch.autograd.grad(found, leaves, grads), expected_grads, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [128, 37])
+def test_a_latents_norm_reads_it_where_the_projection_left_it(width):
+    triton = pytest.importorskip("megatrain.kernels.triton.backend").TritonKernels(RECIPES["fp8"])
+    from megatrain.kernels.triton.launch import record_launches
+
+    torch.manual_seed(0)
+    latent = torch.randn(18, 3 + width + 8).bfloat16()[:, 3:-8]
+    gain, grad = torch.randn(width), torch.randn(18, width).bfloat16()
+
+    def passes(x):
+        rows, rstd = triton.norm(x, gain, 1e-6)
+        return (
+            values_of(rows),
+            values_of(triton.norm_columns(x, gain, rstd)),
+            *triton.norm_backward(grad, x, gain, rstd),
+        )
+
+    with record_launches() as launches:
+        found = passes(latent)
+    assert [job.reads["X"].data_ptr() for job in launches if "X" in job.reads] == [latent.data_ptr()] * 3
+    assert all(map(torch.equal, found, passes(latent.contiguous())))

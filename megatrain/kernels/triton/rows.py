@@ -23,7 +23,7 @@ def _add_rounded(total, MORE, first, columns, inside):
 @triton.jit(do_not_specialize=["M"])
 def norm_backward(
     GRAD, SECOND_GRAD, THIRD_GRAD, X, GAIN, RSTD, RESIDUAL_GRAD, X_GRAD, GAIN_GRAD, M,
-    N: tl.constexpr, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, PREFETCH: tl.constexpr,
+    N: tl.constexpr, X_PITCH: tl.constexpr, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """HEIGHT rows of X's gradient, and their part of the gain's in GAIN_GRAD [programs, N]."""
     program, columns = tl.program_id(0), tl.arange(0, WIDTH)
@@ -32,7 +32,7 @@ def norm_backward(
     gain_grad = tl.zeros((WIDTH,), tl.float32)
     for row in tl.range(program * HEIGHT, tl.minimum(program * HEIGHT + HEIGHT, M), num_stages=1 + PREFETCH):
         first, rstd = tl.cast(row, tl.int64) * N, tl.load(RSTD + row)
-        unit = tl.load(X + first + columns, inside, 0.0).to(tl.float32) * rstd
+        unit = tl.load(X + tl.cast(row, tl.int64) * X_PITCH + columns, inside, 0.0).to(tl.float32) * rstd
         grad = tl.load(GRAD + first + columns, inside, 0.0).to(tl.float32)
         grad = _add_rounded(grad, SECOND_GRAD, first, columns, inside)
         grad = _add_rounded(grad, THIRD_GRAD, first, columns, inside)

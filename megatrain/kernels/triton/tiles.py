@@ -113,13 +113,17 @@ def _decode(codes, scales):
 
 
 @triton.jit
-def _block(X, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
-    """Pointers and mask of HEIGHT x 128 elements. Only the block's corner needs 64 bits."""
+def _block(X, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr, PITCH: tl.constexpr = None):
+    """Pointers and mask of HEIGHT x 128 elements. Only the block's corner needs 64 bits.
+
+    PITCH is the distance between rows, if X is some columns of a wider matrix.
+    """
+    pitch: tl.constexpr = N if PITCH is None else PITCH
     down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, 128)[None, :]
     inside = row + down < M
     if N % 128 != 0:
         inside = inside & (column + across < N)
-    return X + (tl.cast(row, tl.int64) * N + column) + (down * N + across), inside
+    return X + (tl.cast(row, tl.int64) * pitch + column) + (down * pitch + across), inside
 
 
 @triton.jit
@@ -140,9 +144,9 @@ def _row_scales(SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
 
 
 @triton.jit
-def _load(X, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
+def _load(X, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr, PITCH: tl.constexpr = None):
     """A block's FP32 values, decoded if X has row scales."""
-    pointers, inside = _block(X, row, column, M, N, HEIGHT)
+    pointers, inside = _block(X, row, column, M, N, HEIGHT, PITCH)
     x = tl.load(pointers, inside, 0.0).to(tl.float32)
     if SCALES is not None:
         scales, present = _row_scales(SCALES, row, column, M, N, HEIGHT)
@@ -189,10 +193,13 @@ def _is_spare(row, END):
 
 
 @triton.jit(do_not_specialize=["M"])
-def cast(X, X_SCALES, GAIN, RSTD, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M, N: tl.constexpr, ROUNDING: tl.constexpr):
+def cast(
+    X, X_SCALES, GAIN, RSTD, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M,
+    N: tl.constexpr, X_PITCH: tl.constexpr, ROUNDING: tl.constexpr,
+):  # fmt: skip
     """Row and column tiles of X [M, N], which is first decoded if it has scales, or normalised if GAIN is given."""
     row, column = _corner(tl.program_id(0), N, 128)
-    x = _load(X, X_SCALES, row, column, M, N, 128)
+    x = _load(X, X_SCALES, row, column, M, N, 128, X_PITCH)
     if GAIN is not None:
         rows, columns = row + tl.arange(0, 128)[:, None], column + tl.arange(0, 128)[None, :]
         x = x * tl.load(RSTD + rows, rows < M, 0.0) * tl.load(GAIN + columns, columns < N, 0.0)
@@ -305,11 +312,14 @@ def cast_weight(
 
 
 @triton.jit(do_not_specialize=["M"])
-def norm(X, GAIN, ROWS, ROW_SCALES, RSTD, M, eps, N: tl.constexpr, TILES: tl.constexpr, ROUNDING: tl.constexpr):
+def norm(
+    X, GAIN, ROWS, ROW_SCALES, RSTD, M, eps,
+    N: tl.constexpr, X_PITCH: tl.constexpr, TILES: tl.constexpr, ROUNDING: tl.constexpr,
+):  # fmt: skip
     """One row of RMSNorm(X), held as [TILES, 128]."""
     row, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, TILES)[:, None]
     columns = tiles * 128 + tl.arange(0, 128)[None, :]
-    x = tl.load(X + row * N + columns, columns < N, 0.0).to(tl.float32)
+    x = tl.load(X + row * X_PITCH + columns, columns < N, 0.0).to(tl.float32)
     rstd = tl.rsqrt(tl.sum(tl.sum(x * x, 1), 0) / N + tl.cast(eps, tl.float32))
     tl.store(RSTD + row, rstd)
     y = (x * rstd * tl.load(GAIN + columns, columns < N, 0.0)).to(X.dtype.element_ty)
