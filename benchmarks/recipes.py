@@ -27,7 +27,8 @@ def step_seconds(words: list[str], steps: int) -> list[float]:
         for trainer in trainers:
             trainer.initialise()
             trainer.schedule(1)
-        for _ in range(1 + steps):
+        warm_up = 3 if world.device.type == "cuda" else 1  # CUDA graphs are checked in the third step
+        for _ in range(warm_up + steps):
             shape = config.train.global_batch_size, config.data.seq_len + 1
             samples = torch.randint(config.model.vocab, shape, device=world.device)
             for trainer, own in zip(trainers, times, strict=True):
@@ -35,7 +36,7 @@ def step_seconds(words: list[str], steps: int) -> list[float]:
                 trainer.step(build_batch(config, samples, eos_id=0))
                 torch.get_device_module(world.device).synchronize()
                 own.append(time.perf_counter() - start)
-    return [statistics.median(own[1:]) for own in times]
+    return [statistics.median(own[warm_up:]) for own in times]
 
 
 def main() -> None:

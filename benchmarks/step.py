@@ -1,8 +1,9 @@
 """A whole training step of megatrain, transformers and TorchTitan on the same shapes, side by side.
 
-Each setting runs in a process of its own: one step to warm up, then the median of the timed steps. A step is
-forward, backward, clipping and AdamW on random tokens, with MTP off, as the peers do not train it. "Skewed" routing
-gives the first experts a router bias that draws several times their share of the tokens.
+Each setting runs in a process of its own: one step to warm up (on a GPU three, in which megatrain captures and checks
+its CUDA graphs), then the median of the timed steps. A step is forward, backward, clipping and AdamW on random tokens,
+with MTP off, as the peers do not train it. "Skewed" routing gives the first experts a router bias that draws
+several times their share of the tokens.
 
 MFU counts 2 FLOPs for each multiply-add of the active weights and of causal attention, (S + 1) / 2 keys a query, times
 3 for forward and backward. Its peak is the GPU's dense BF16 rate, or this CPU's measured FP32 product rate. Memory is
@@ -55,7 +56,7 @@ SHAPES = {
 }
 TOY = (
     "tiny model.num_hidden_layers=1 model.first_k_dense_replace=0 model.n_routed_experts=4 model.vocab_size=512 "
-    "data.seq_len=16 train.global_batch_size=1"
+    "data.seq_len=16 train.global_batch_size=1 train.cuda_graphs=false"
 )
 OURS = {"cpu": ["bf16", "fp8", "fp32"], "cuda": ["fp8", "bf16", "fp8 compile"]}
 PEERS = {
@@ -84,7 +85,8 @@ def measure(name: str, setting: str, config: Config, kind: str, skewed: bool, st
     spread = 0.25 * 0.01 * config.model.hidden_size**0.5  # of the scores
     bias = skewed * 3 * spread * torch.exp(-8 * torch.arange(experts) / experts)
     step, times = STEPS[name](config, set(setting.split()), device, bias), []
-    for _ in range(1 + steps):
+    warm_up = 3 if kind == "cuda" and config.train.cuda_graphs else 1
+    for _ in range(warm_up + steps):
         samples = torch.randint(
             config.model.vocab, (config.train.global_batch_size, config.data.seq_len + 1), device=device
         )
@@ -99,7 +101,7 @@ def measure(name: str, setting: str, config: Config, kind: str, skewed: bool, st
         raise RuntimeError("the loss is not finite")
     resident = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     memory = torch.cuda.max_memory_allocated() if kind == "cuda" else resident
-    return samples[:, 1:].numel() / statistics.median(times[1:] or times), memory
+    return samples[:, 1:].numel() / statistics.median(times[warm_up:] or times[-1:]), memory
 
 
 def main() -> None:

@@ -173,6 +173,15 @@ class Precision:
         finally:
             self._underflow = None
 
+    @contextmanager
+    def pause_underflow(self) -> Iterator[None]:
+        """Passes inside are not counted, even within `watch_underflow`."""
+        counts, self._underflow = self._underflow, None
+        try:
+            yield
+        finally:
+            self._underflow = counts
+
     @property
     def counts_underflow(self) -> bool:
         """Whether this is inside `watch_underflow`, under a recipe that quantises."""

@@ -65,6 +65,8 @@ class TrainConfig(ExtensibleSection):
     """Train the MTP modules alone, which gives an existing model a draft head."""
     compile: bool = False
     """Run each block through `torch.compile`."""
+    cuda_graphs: bool = True
+    """On one GPU, replay the micro-batches as CUDA graphs where that is possible and gives the eager results."""
     profile: bool = False
     """Write a profiler trace of three early steps of this start into the run's `profile` folder."""
 

@@ -42,6 +42,7 @@ FREE = (
     "train.micro_batch_size",
     "train.recompute",
     "train.compile",
+    "train.cuda_graphs",
     "train.profile",
     "train.validate_every",
     "train.validation_sequences",

@@ -126,6 +126,8 @@ class Loop:
         self.watchdog.expect(f"step {step}", 1 if len(samples) == self.batch_size else LONG)
         trainer.schedule(step)
         outcome = trainer.step(self.batches.take(trainer.share(samples), trainer.share(following)))
+        while trainer.graphs.notes:
+            self.journal.record("graphs", step, trainer.graphs.notes.pop(0))
         self.progress.step = step
         self.progress.next_sample = samples.stop
         self.batch_size = len(samples)

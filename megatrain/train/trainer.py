@@ -27,6 +27,7 @@ from megatrain.parallel.torch_engine import TorchEngine
 from megatrain.parallel.world import World
 from megatrain.precision.choice import checked_precision
 from megatrain.schema.fields import value_at
+from megatrain.train.cuda_graphs import CudaGraphs
 from megatrain.train.guard import Guard
 
 
@@ -69,6 +70,7 @@ class Trainer:
         self.qk_clip = QKClip(config.optimizer.qk_clip, self.model, world) if config.optimizer.qk_clip else None
         # On the device, so that a captured CUDA graph follows the schedules.
         self.lr, self.mtp_weight, self.bias_speed = (torch.zeros((), device=world.device) for _ in range(3))
+        self.graphs = CudaGraphs(config, world, self.model, self.engine)
         self.guard = Guard(config, self.model, world.device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=world.device)
         """Whether the last step was skipped."""
@@ -104,9 +106,11 @@ class Trainer:
         depths = len(targets) - 1
         loss_weights = torch.cat([self.mtp_weight.new_ones(1), self.mtp_weight.expand(depths) / depths])
         depth_weights, sequence_weight = loss_weights / targets.clamp(min=1), 1 / (len(batch) * self.layout.dp)
-        micro_batches = batch.split(self.layout.micro_batch_size)
+        parts = batch.split(self.layout.micro_batch_size)
+        micro_batches = [MicroBatch(part, depth_weights, sequence_weight, tally) for part in parts]
+        self.graphs.prepare(micro_batches)
         self.guard.sums.zero_()
-        self.engine.run([MicroBatch(micro, depth_weights, sequence_weight, tally) for micro in micro_batches])
+        self.graphs.run(micro_batches)
         if torch.is_grad_enabled():
             tally.grad_squares += self.guard.gradient_squares(self.engine.shards())
         self.world.sum(tally.all)

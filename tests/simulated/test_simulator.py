@@ -67,3 +67,18 @@ def test_its_nccl_refuses_what_nccl_does_and_ignores_tags():
     for message, cause in zip(messages, ["cpu", "contiguous", "int16", "not this rank's GPU"], strict=True):
         assert cause in message
     assert (total, received) == (8, 3)
+
+
+@pytest.mark.simulated
+def test_its_graphs_do_nothing_until_replayed_keep_their_addresses_and_refuse_syncs():
+    x, total, graph, factor = torch.ones(2, device="cuda"), torch.zeros(2, device="cuda"), torch.cuda.CUDAGraph(), 3
+    with torch.cuda.graph(graph):
+        total += x * factor
+    assert total.tolist() == [0, 0]
+    x.fill_(2)
+    x, factor = torch.zeros_like(x), 0  # the graph follows neither
+    graph.replay()
+    graph.replay()
+    assert total.tolist() == [12, 12]
+    with pytest.raises(RuntimeError, match="stream is capturing"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        total.sum().item()

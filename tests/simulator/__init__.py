@@ -2,7 +2,8 @@
 
 Tensors really are on `cuda:N`, over host memory, and each operation runs its CPU kernel (`tensors.py`). Triton's
 and Inductor's kernels are compiled for the GPU and checked against its limits, and their values come from Triton's
-interpreter (`kernels.py`). NCCL is Gloo with NCCL's refusals (`nccl.py`).
+interpreter (`kernels.py`). NCCL is Gloo with NCCL's refusals (`nccl.py`). A CUDA graph replays a list of the work
+that it captured (`graphs.py`).
 
 It says nothing about speed, races between streams, the tensor cores' rounding, or cuBLAS, cuDNN and NCCL themselves.
 
@@ -107,9 +108,10 @@ def install():
     gpu, count = GPUS[int(os.environ["SIMULATED_GPU"])], int(os.environ["SIMULATED_GPU_COUNT"])
     hooks.set_device_count(count)
 
-    from tests.simulator import kernels, nccl, runtime, tensors
+    from tests.simulator import graphs, kernels, nccl, runtime, tensors
 
     tensors.install(hooks)
     runtime.install(hooks, gpu, count)
     kernels.install(gpu)
+    graphs.install()
     nccl.install()

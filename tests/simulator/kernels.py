@@ -23,6 +23,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from megatrain.kernels.triton import triton_private
+from tests.simulator import graphs
 from tests.simulator.gluon import emulate
 from tests.simulator.tensors import on_host
 
@@ -49,10 +50,18 @@ def _launcher(source, metadata):
         if x >= 2**31 or max(y, z) > 65535:
             raise RuntimeError(f"Triton Error [CUDA]: invalid argument: {metadata.name} on a grid of {x, y, z}")
         given = {name: _host_argument(name, value) for name, value in zip(source.fn.arg_names, arguments, strict=True)}
-        launches[metadata.name] += 1
-        if _computes:
-            with no_dispatch(), torch._C.DisableTorchFunction(), _as_compiled(function):
-                (emulate if source.fn.is_gluon() else triton_private.interpret)(source.fn, (x, y, z), given)
+
+        def run():
+            launches[metadata.name] += 1
+            if _computes:
+                with no_dispatch(), torch._C.DisableTorchFunction(), _as_compiled(function):
+                    (emulate if source.fn.is_gluon() else triton_private.interpret)(source.fn, (x, y, z), given)
+
+        if graphs.capture is not None:
+            memory = (getattr(value, "base", value) for value in given.values())
+            graphs.capture.will_write(filter(torch.is_tensor, memory))
+            graphs.capture.work.append(run)
+        run()
 
     return launch
 

@@ -71,7 +71,7 @@ def _is_pinned(x):
 
 
 def _set_sync_debug_mode(mode):
-    tensors.host_may_wait = mode != "error"
+    tensors.sync_debug_mode = mode
 
 
 def install(hooks, gpu, count):
@@ -108,7 +108,7 @@ def install(hooks, gpu, count):
         cudaHostUnregister=lambda start: page_locked.pop(start) and 0,
     )
     constants = {
-        "is_available": True, "device_count": count, "is_bf16_supported": True, "is_current_stream_capturing": False,
+        "is_available": True, "device_count": count, "is_bf16_supported": True,
         "get_device_properties": properties, "get_device_capability": (major, minor), "get_device_name": gpu.name,
         "mem_get_info": (memory, memory), "memory_reserved": 0, "max_memory_reserved": 0,
         "get_rng_state": torch.zeros(16, dtype=torch.uint8), "set_rng_state": None, "cudart": cudart,
@@ -127,6 +127,7 @@ def install(hooks, gpu, count):
         "default_stream": lambda device=None: Stream(),
         "synchronize": lambda device=None: tensors.host_waits(),
         "set_sync_debug_mode": _set_sync_debug_mode,
+        "get_sync_debug_mode": lambda: tensors.sync_debug_mode,
         "max_memory_allocated": lambda device=None: 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
         "memory_allocated": lambda device=None: sum(storage.nbytes() for storage in tensors.storages),
         "check_error": lambda result: None,

@@ -1,12 +1,15 @@
 """Tensors on `cuda:N` over host memory. Each operation runs its CPU kernel, after the checks that CUDA would make."""
 
 import ctypes
+import warnings
 import weakref
 from functools import cache, partial
 
 import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map
+
+from tests.simulator import graphs
 
 CPU, aten = torch.device("cpu"), torch.ops.aten
 CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -16,8 +19,7 @@ INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}  # whose ind
 READ_BY_HOST = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_unique2"}
 
 unwritten_byte = 0xFF  # NaN in every float format, as unwritten GPU memory may be
-host_may_wait = True
-"""Cleared by `torch.cuda.set_sync_debug_mode("error")`."""
+sync_debug_mode = "default"
 generator_devices = {}
 storages = weakref.WeakSet()
 """Those that are alive on the GPUs."""
@@ -50,8 +52,12 @@ def on_host(x):
 
 
 def host_waits():
-    if not host_may_wait:
+    if graphs.capture is not None:
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+    if sync_debug_mode == "error":
         raise RuntimeError("called a synchronizing CUDA operation")
+    if sync_debug_mode == "warn":
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=4)
 
 
 def _check(op, name, args, kwargs, leaves):
@@ -83,9 +89,7 @@ def _run(op, *args, **kwargs):
     twins = {id(x): (x, on_host(x)) for x in leaves if torch.is_tensor(x)}
     args, kwargs = tree_map(lambda x: twins[id(x)][1] if torch.is_tensor(x) else x, (args, kwargs))
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        result = _cpu_kernel(op, name, args)(*args, **kwargs)
-        if name.startswith("empty") and result.numel():
-            result.untyped_storage().fill_(unwritten_byte)
+        result = (_compute if graphs.capture is None else _capture)(op, name, args, kwargs)
     for x, twin in twins.values():
         if x.shape != twin.shape:
             aten.set_.source_Tensor.redispatch(CPU_KERNELS, x, relabel(twin, x.device))
@@ -100,6 +104,30 @@ def _run(op, *args, **kwargs):
         return y
 
     return tree_map(on_device, result)
+
+
+def _compute(op, name, args, kwargs):
+    result = _cpu_kernel(op, name, args)(*args, **kwargs)
+    if name.startswith("empty") and result.numel():
+        result.untyped_storage().fill_(unwritten_byte)
+    return result
+
+
+def _capture(op, name, args, kwargs):
+    """Computes, and adds to the graph the same computation with the same memory for its results."""
+    arguments = op._schema.arguments
+    given = {argument.name: value for argument, value in zip(arguments, args, strict=False)} | kwargs
+    written = [given.get(argument.name) for argument in arguments if argument.is_write]
+    graphs.capture.will_write(filter(torch.is_tensor, tree_leaves(written)))
+    result = _compute(op, name, args, kwargs)
+
+    def again():
+        for fixed, new in zip(tree_leaves(result), tree_leaves(_compute(op, name, args, kwargs)), strict=True):
+            if torch.is_tensor(fixed) and fixed is not new:
+                fixed.copy_(new)
+
+    graphs.capture.work.append(again)
+    return result
 
 
 def _cpu_kernel(op, name, args):

@@ -7,7 +7,6 @@ from megatrain.parallel.shards import Placement, Shard
 from megatrain.parallel.world import World
 from megatrain.spec.parameters import MATRICES, Constant, ParameterSpec
 from megatrain.train.trainer import Trainer
-from tests.gpu.needs import skip_unless_native
 from tests.small import (
     EOS,
     FRONTIER,
@@ -165,23 +164,3 @@ def test_blocks_compile_without_a_graph_break(recipe):
     got = assemble(snapshot(trainer, grads=True))
     for name, want in gradients(config).items():
         assert relative_error(got[name], want) < 2**-7, name
-
-
-@pytest.mark.gpu
-@pytest.mark.hardware("CUDA graphs are not simulated")
-@pytest.mark.parametrize("recipe", ["bf16", "fp8"])
-def test_a_captured_step_equals_an_eager_one(recipe):
-    skip_unless_native(recipe)
-    config = small_config(f"precision.recipe={recipe}", "data.mask_documents=false", "train.steps=6")
-    eager, captured, graph = new_trainer(config), new_trainer(config), torch.cuda.CUDAGraph()
-    samples = samples_of(config).cuda()
-    for step in range(1, 7):
-        samples.copy_(samples_of(config, step))
-        eager.schedule(step)
-        captured.schedule(step)
-        eager.step(as_batch(config, samples))
-        if step == 3:
-            with torch.cuda.graph(graph):
-                captured.step(as_batch(config, samples))
-        graph.replay() if step >= 3 else captured.step(as_batch(config, samples))
-    torch.testing.assert_close(captured.model.state_dict(), eager.model.state_dict())
