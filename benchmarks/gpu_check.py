@@ -5,11 +5,12 @@ Correctness comes first:
   training  `small` on the embedded text, with MTP and document masking, in `fp8` and `bf16`; on all GPUs together
   tests     the GPU tests, which include each engine and kind of parallelism if there are several GPUs
 Then speed:
-  kernels   each Triton kernel (kernel_speed.py)
+  kernels   each Triton kernel, and each candidate for the GEMMs and attention (kernel_speed.py)
   step      a whole step, beside TorchTitan if that is installed (step.py)
 
 It needs only megatrain and pytest. It ends within 8 minutes, and goes on past a part that fails or overruns; either
-makes it exit 1. A second run is much quicker, since it compiles nothing.
+makes it exit 1. A second run is much quicker, since it compiles nothing. To keep to that time, only
+`kernels` times the candidates and the other parts run the default ones, unless you add --tune and more --minutes.
 """
 
 import argparse
@@ -38,6 +39,7 @@ TOY = """tiny model.num_hidden_layers=1 model.first_k_dense_replace=0 model.n_ro
     data.vocab_size=512 model.max_position_embeddings=16"""
 TOY_TRAINING = "train.steps=2 optimizer.warmup_steps=1 train.validation_sequences=1"
 LARGEST_GAP = 0.02  # between the recipes' last validation losses, as a share
+STEP_TARGET = 1.6
 
 
 class Failure(Exception):
@@ -149,9 +151,19 @@ def kernels(part: Part) -> None:
 
 def step(part: Part) -> None:
     large = torch.cuda.get_device_properties(0).total_memory > 70e9
-    shapes = ["toy", "--steps", "1"] if part.toy else ["small", *["v2-lite", "v3"] * large]
+    shapes = ["toy", "--steps", "1"] if part.toy else ["small", *["v3"] * large]
     without = ["flex", "transformers", *["compile"] * part.toy]
     part.benchmark("step.py", "--routing", "balanced", "--without", *without, "--shapes", *shapes)
+    best: dict[str, dict[str, float]] = {}
+    for row in part.results["measured"]["rows"]:
+        rates = best.setdefault(row["shape"], {})
+        rates[row["trainer"]] = max(rates.get(row["trainer"], 0), row.get("tokens_per_s", 0))
+    ratios = {
+        shape: rates["megatrain"] / rates["torchtitan"] for shape, rates in best.items() if rates.get("torchtitan")
+    }
+    part.results["over_torchtitan"] = ratios
+    for shape, ratio in ratios.items():
+        print(f"{shape}: {ratio:.2f} times TorchTitan's best, where the target on an H100 is {STEP_TARGET}")
 
 
 # Each part, and its share of the time.
@@ -159,7 +171,7 @@ PARTS: dict[str, tuple[Callable[[Part], None], int]] = {
     "doctor": (doctor, 3),
     "training": (training, 5),
     "tests": (tests, 5),
-    "kernels": (kernels, 1),
+    "kernels": (kernels, 3),
     "step": (step, 2),
 }
 
@@ -194,7 +206,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="a new file [default: gpu-check-DATE-TIME.json]")
     parser.add_argument("--minutes", type=float, default=7.7, help="for all parts together [default: 7.7]")
     parser.add_argument("--toy", action="store_true", help="tiny shapes and two tests, to check this script")
+    parser.add_argument("--tune", action="store_true", help="doctor, training and step choose their kernels by timing")
     args = parser.parse_args()
+    if not args.tune:
+        os.environ["MEGATRAIN_TUNING_SECONDS"] = "0"
     out = args.out or Path(time.strftime("gpu-check-%Y%m%d-%H%M%S.json"))
     if not torch.cuda.is_available():
         parser.error("no CUDA device was found")

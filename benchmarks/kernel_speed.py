@@ -6,27 +6,34 @@ holds. FLOPs count real tokens, not padding. Bytes are the least that an operati
 layer is forward and backward with sorting, quantisation and FP32 accumulation; its weights are already quantised, as
 in all but the first micro-batch of a step. A GPU without FP8 is timed in `bf16`.
 
+Then each candidate for the GEMMs and for attention is checked and timed as a run would do it, and the whole layer runs
+on the fastest. The GEMMs' targets are for those.
+
 Exits 1 if a kernel gives a wrong result. A missed target is marked, and is no failure.
 """
 
 import argparse
 import json
+import os
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from megatrain.kernels.cases import cases
+from megatrain.kernels.gemm_variant import GemmShape
 from megatrain.precision import Linear, Precision, routed_experts
 from megatrain.precision.backends import triton_obstacle
-from megatrain.precision.choice import turn_off_tf32
+from megatrain.precision.selfcheck import turn_off_tf32
+from megatrain.precision.tuning.checks import Operation
+from megatrain.precision.tuning.operations import AttentionOperation, GemmOperation
+from megatrain.precision.tuning.table import ATTENTION, Decision
+from megatrain.precision.tuning.tuner import BUDGET_VARIABLE, Tuner, TuningOptions
 from megatrain.recipes import RECIPES
 from megatrain.schema.precision import PrecisionConfig
 
@@ -34,13 +41,9 @@ Row = dict[str, Any]
 Timer = Callable[[Callable[[], Any]], float]
 Shape = tuple[int, int, int, int, int]  # tokens, model width, expert width, experts, choices for each token
 
-GEMM_TARGETS = {
-    "gemm (experts)": 1100,
-    "gemm, transposed (experts)": 1100,
-    "weight_gradient (experts)": 900,
-    "weight_gradient, accumulated (experts)": 900,
-}
-LAYER_TARGET, BANDWIDTH_TARGET = 800, 2.5
+GEMM_TARGETS = {"forward": 1200, "dgrad": 1200, "wgrad": 950}  # of the fastest candidate, grouped and in FP8
+LAYER_TARGET, BANDWIDTH_TARGET = 850, 2.5
+ATTENTION_SIZE = 1, 4096, 128, 192, 128  # DeepSeek-V3's sequences, their length, its heads, and their two sizes
 DEEPSEEK_V3, TOY = (4096, 7168, 2048, 8, 8), (8, 128, 128, 2, 2)
 
 
@@ -67,17 +70,44 @@ def time_kernels(precision: Precision, shape: Shape, seconds: Timer) -> Iterator
             target = BANDWIDTH_TARGET if quantises and precision.recipe.quantized else None
             yield row(case.name, case.bytes / seconds(case.run) / 1e12, "TB/s", target, **verdict)
             continue
-        target = GEMM_TARGETS.get(case.name) if precision.recipe.quantized else None
-        yield row(case.name, case.flops / seconds(case.run) / 1e12, target=target, **verdict)
-        if case.name in GEMM_TARGETS and kernels.capability == 90:
-            other = replace(case, kernels=replace(kernels, variants={"*": "triton-narrow"}))
-            yield row(f"{case.name}, in single tiles", case.flops / seconds(other.run) / 1e12)
+        yield row(case.name, case.flops / seconds(case.run) / 1e12, **verdict)
 
 
-def time_layer(recipe: str, device: torch.device, shape: Shape, seconds: Timer) -> float:
-    """TFLOP/s."""
+def choose_kernels(precision: Precision, shape: Shape) -> tuple[list[Decision], set[str]]:
+    """Tunes the experts' GEMMs, a shared expert's and attention as a run does. Also gives the faulty candidates."""
+    tokens, d, inner, experts, top_k = shape
+    kernels, device = precision.kernels, precision.device
+    operations: list[Operation] = []
+    for n, k, grouped in ((2 * inner, d, True), (d, inner, True), (2 * inner, d, False)):
+        rows_and_experts = (tokens * top_k, experts) if grouped else (tokens, 1)
+        for gemm in GEMM_TARGETS:
+            gemm_shape = GemmShape(gemm, grouped, kernels.quantized, n, k)
+            operations.append(GemmOperation.of(kernels, device, gemm_shape, *rows_and_experts))
+    _, length, heads, qk_size, v_size = ATTENTION_SIZE
+    flops = 3.5 * heads * (qk_size + v_size) * length * (length + 1)
+    operations.append(AttentionOperation(ATTENTION, ATTENTION, flops, 1, device, ATTENTION_SIZE))
+    os.environ[BUDGET_VARIABLE] = "inf"
+    tuner = Tuner(device, lambda value: [value], "", TuningOptions(uses_cache=False, measures_all=True))
+    return tuner.choose(operations[:1] if shape == TOY else operations), {name for _, name in tuner.faulty}
+
+
+def candidate_rows(table: list[Decision], faulty: set[str]) -> Iterator[Row]:
+    for decision in table:
+        words = decision.operation.split()
+        target = GEMM_TARGETS[words[2]] if words[:2] == ["fp8", "grouped"] else None
+        for name, seconds in decision.seconds.items():
+            is_chosen = name == decision.kernel
+            label = f"{decision.operation} on {name}{' (chosen)' * is_chosen}"
+            yield row(label, decision.flops / seconds / 1e12, target=target if is_chosen else None)
+        for name, problem in decision.problems.items():
+            yield row(f"{decision.operation} on {name}, passed over: {problem}", 0.0, right=name not in faulty)
+
+
+def time_layer(recipe: str, device: torch.device, shape: Shape, seconds: Timer, table: list[Decision]) -> float:
+    """TFLOP/s, on the kernels that the table has chosen."""
     tokens, d, inner, experts, top_k = shape
     precision = Precision(PrecisionConfig.model_validate({"recipe": recipe, "backend": "triton"}), device)
+    precision.adopt(table)
     precision.accumulate_in_place = True
     with device:
         layers = Linear(d, 2 * inner, precision, experts), Linear(inner, d, precision, experts)
@@ -93,28 +123,17 @@ def time_layer(recipe: str, device: torch.device, shape: Shape, seconds: Timer) 
     return 3 * 2 * tokens * top_k * 3 * d * inner / seconds(both_passes) / 1e12
 
 
-def time_cublaslt(device: torch.device, shape: Shape, seconds: Timer) -> float:
-    """TFLOP/s of the library's blockwise GEMM on the dense case's shape, to compare with `gemm`."""
-    m, k, n = shape[0], shape[1], 2 * shape[2]
-    with device:
-        a, b = (torch.randn(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
-        a_scale, b_scale = torch.ones(k // 128, m).T, torch.ones(n // 128, k // 128).T
-    by_rows, by_blocks = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
-    return 2 * m * n * k / seconds(lambda: F.scaled_mm(a, b.T, a_scale, by_rows, b_scale, by_blocks)) / 1e12
-
-
 def measure(shape: Shape, seconds: Timer) -> Iterator[Row]:
     device = torch.device("cuda", 0)
     recipes = ["bf16"] if triton_obstacle(device, RECIPES["fp8"]) else ["fp8", "bf16"]
     settings = PrecisionConfig.model_validate({"recipe": recipes[0], "backend": "triton"})
-    yield from time_kernels(Precision(settings, device), shape, seconds)
+    precision = Precision(settings, device)
+    yield from time_kernels(precision, shape, seconds)
+    table, faulty = choose_kernels(precision, shape)
+    yield from candidate_rows(table, faulty)
     for recipe in recipes:
         target = LAYER_TARGET if recipe == "fp8" else None
-        yield row(f"whole expert layer, {recipe}", time_layer(recipe, device, shape, seconds), target=target)
-    try:
-        yield row("cuBLASLt's dense GEMM", time_cublaslt(device, shape, seconds))
-    except (RuntimeError, ValueError) as error:  # it needs Hopper and CUDA 12.9
-        print(f"\ncuBLASLt's blockwise GEMM cannot run here: {str(error).splitlines()[0]}")
+        yield row(f"whole expert layer, {recipe}", time_layer(recipe, device, shape, seconds, table), target=target)
 
 
 def main() -> None:

@@ -9,6 +9,8 @@ from tests import simulator
 
 # Tests run side by side, and some start several ranks.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# No test depends on the clock, and on the simulated GPU time means nothing. Tests of tuning set this themselves.
+os.environ["MEGATRAIN_TUNING_SECONDS"] = "0"
 
 if find_spec("hypothesis"):  # the GPU tests need only pytest
     from hypothesis import settings

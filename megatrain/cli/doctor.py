@@ -36,6 +36,8 @@ def _as_text(report: dict[str, Any]) -> str:
     lines += [f"{name:<26}left out: {why}" for name, why in report["left_out"].items()]
     for recipe, rows in report["kernels"].items():
         lines += ["", *_kernel_table(recipe, rows, several_ranks)]
+    if report["tuning"]:
+        lines += ["", *_tuning_table(report["tuning"])]
     rates = ", ".join(f"{recipe} {rate:.4g}" for recipe, rate in report["matmul_tflops"].items())
     lines += ["", f"GEMMs, TFLOP/s: {rates}", f"memory copy: {report['memory_gb_per_s']:.4g} GB/s"]
     for span, found in report["collectives_gb_per_s"].items():
@@ -53,3 +55,20 @@ def _kernel_table(recipe: str, rows: list[dict[str, Any]], several_ranks: bool) 
         error = "defines" if row["error"] is None else f"{row['error']:.1e}"
         line = f"  {row['name']:<40}{error:>10}{row['rate']:>10.4g} {row['unit']:<8}"
         yield f"{line}{row['slowest_rank']:>13}" if several_ranks else line.rstrip()
+
+
+def _tuning_table(tuning: dict[str, Any]) -> Iterator[str]:
+    """A line for each operation, with the rate of each candidate; then why any was passed over."""
+    rows = tuning["operations"]
+    yield f"What auto chooses (*) for {tuning['recipe']}, in TFLOP/s"
+    reasons = []
+    for row in rows:
+        timed = [
+            f"{'*' * (name == row['kernel'])}{name} {row['flops'] / seconds / 1e12:.4g}"
+            for name, seconds in row["seconds"].items()
+        ]
+        cells = timed or [f"*{row['kernel'] or 'the default'}, not timed"]
+        cells += [f"{name} passed over" for name in row["problems"]]
+        yield f"  {row['operation']:<40}{', '.join(cells)}"
+        reasons += [f"{name}: {problem}" for name, problem in row["problems"].items()]
+    yield from (f"  passed over {reason}" for reason in dict.fromkeys(reasons))

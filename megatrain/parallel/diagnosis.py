@@ -1,15 +1,15 @@
 """What `megatrain doctor` finds out: whether each back end is right, how fast it is, and how fast the ranks talk.
 
 For each recipe it runs the self-check of every back end that a run could take, and times the kernels' cases on the
-best one that passed. Then it times a memory copy and the collectives. docs/doctor.md describes the report's keys.
+best one that passed. On a GPU it tunes as a new run would. Then it times a memory copy and the collectives.
+docs/doctor.md describes the report's keys.
 """
 
-import math
 import platform
 import socket
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
@@ -18,12 +18,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatrain.config import Config
+from megatrain.config import Config, load_config
+from megatrain.config.layout import DEFAULT_MICRO_BATCH_TOKENS
+from megatrain.errors import UserError
+from megatrain.kernels.timing import best_seconds
 from megatrain.parallel.world import World, host_memory
 from megatrain.precision import Precision
 from megatrain.precision.backends import gains_from_triton, triton_obstacle
-from megatrain.precision.choice import turn_off_tf32
-from megatrain.precision.selfcheck import Shapes, first_problem, kernel_checks, layer_checks, torch_checks
+from megatrain.precision.choice import checked_precision
+from megatrain.precision.selfcheck import (
+    Shapes,
+    first_problem,
+    kernel_checks,
+    layer_checks,
+    torch_checks,
+    turn_off_tf32,
+)
+from megatrain.precision.tuning.table import ATTENTION, GEMM, WGRAD, tflops_of
+from megatrain.precision.tuning.tuner import TuningOptions, budget_seconds
 from megatrain.recipes import RECIPES
 from megatrain.schema.precision import PrecisionConfig
 
@@ -51,6 +63,12 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
         backend = "triton" if backends.get(f"triton, {recipe}", "untried") is None else "torch"
         precision = Precision(PrecisionConfig.model_validate({"recipe": recipe, "backend": backend}), device)
         kernels[recipe] = [_slowest(world.gather(row)) for row in _kernel_rows(precision, shapes)]
+    tuning = None
+    if gpu and min(world.gather(budget_seconds())) and (config is None or config.precision.backend == "auto"):
+        try:
+            tuning = _tuning(world, config or _deepseek_v3(has_fp8="triton, fp8" in backends))
+        except UserError as error:  # all ranks have the same
+            backends["auto"] = str(error)
     copied = torch.ones(1 << (28 if gpu else 23), device=device)
     seconds = max(world.gather(best_seconds(partial(torch.empty_like(copied).copy_, copied), device)))
     return {
@@ -61,6 +79,7 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
         "backends": backends,
         "left_out": left_out,
         "kernels": kernels,
+        "tuning": tuning,
         "matmul_tflops": {recipe: _gemm_rate(rows) for recipe, rows in kernels.items()},
         "memory_gb_per_s": 2 * copied.nbytes / seconds / 1e9,
         "collectives_gb_per_s": _collectives(world),
@@ -72,6 +91,27 @@ def _recipes(world: World, config: Config | None) -> list[str]:
     is_blackwell = world.device.type == "cuda" and torch.cuda.get_device_capability(world.device) >= (10, 0)
     with_microscaling = any(world.gather(is_blackwell)) or (config is not None and config.precision.formats.microscaled)
     return [name for name, each in RECIPES.items() if not each.qat and (with_microscaling or not each.microscaled)]
+
+
+def _deepseek_v3(has_fp8: bool) -> Config:
+    """The model that is tuned if none is named, with 8 experts on a GPU."""
+    return load_config(["deepseek-v3", "parallel.ep=32", *([] if has_fp8 else ["precision.recipe=bf16"])])
+
+
+def _tuning(world: World, config: Config) -> dict[str, Any]:
+    """Times every candidate of every operation anew, and leaves the times in the cache."""
+    train = config.train
+    usual_size = min(train.global_batch_size, max(1, DEFAULT_MICRO_BATCH_TOKENS // config.data.seq_len))
+    options = TuningOptions(uses_cache=world.rank == 0, measures_all=True)
+    table = checked_precision(
+        config, train.micro_batch_size or usual_size, world.device, world.gather, options
+    ).decisions
+    return {
+        "recipe": config.precision.recipe,
+        "gemm_tflops": tflops_of(table, GEMM, WGRAD),
+        "attention_tflops": tflops_of(table, ATTENTION),
+        "operations": [asdict(row) for row in table],
+    }
 
 
 def _first_of_any_rank(problems: list[str | None]) -> str | None:
@@ -124,20 +164,6 @@ def _gemm_rate(rows: list[dict[str, Any]]) -> float:
     """The harmonic mean over the GEMMs of a step, dense and routed, forward and backward."""
     rates = [row["rate"] for row in rows if row["unit"] == "TFLOP/s" and "accumulated" not in row["name"]]
     return len(rates) / sum(1 / rate for rate in rates)
-
-
-def best_seconds(call: Callable[[], Any], device: torch.device) -> float:
-    """A call's best time in three rounds. A short one is repeated, so that a GPU does not wait for the host."""
-    best = math.inf
-    for _ in range(3):
-        calls = 10 if device.type == "cuda" and best < 0.005 else 1
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        torch.get_device_module(device).synchronize()
-        best = min(best, (time.perf_counter() - start) / calls)
-    return best
 
 
 def _collectives(world: World) -> dict[str, dict[str, float]]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from megatrain.config.text import MAX_FILE_BYTES
 from megatrain.errors import UserError
 from megatrain.plan.devices import GB, Device, tflops_key
-from megatrain.recipes import Recipe
+from megatrain.recipes import RECIPES, Recipe
 from megatrain.schema.fields import Positive
 
 # The shares of the peak that are assumed to be sustained.
@@ -77,10 +77,19 @@ def assumed_rates(device: Device, recipe: Recipe, power_of_two: bool = True) -> 
     )
 
 
+class _TunedRates(BaseModel):
+    """What the kernels that `auto` chooses reach on a model's own shapes."""
+
+    recipe: str
+    gemm_tflops: Positive | None = None
+    attention_tflops: Positive | None = None
+
+
 class _DoctorRates(BaseModel):
     """The part of `megatrain doctor --json` that is read."""
 
     matmul_tflops: dict[str, Positive]
+    tuning: _TunedRates | None = None
     memory_gb_per_s: Positive | None = None
     collectives_gb_per_s: dict[str, dict[str, Positive]] = {}
 
@@ -102,5 +111,10 @@ def measured_rates(path: Path, assumed: Rates, recipe: Recipe) -> tuple[Rates, l
         "link": report.collectives_gb_per_s.get("node", {}).get("all_to_all", 0) * GB,
         "network": report.collectives_gb_per_s.get("world", {}).get("all_to_all", 0) * GB,
     }
+    if report.tuning and (tuned := RECIPES.get(report.tuning.recipe)):
+        if tuned.gemm_formats == recipe.gemm_formats and report.tuning.gemm_tflops:
+            found["gemm"] = report.tuning.gemm_tflops * 1e12
+        if tuned.dtype == recipe.dtype and report.tuning.attention_tflops:
+            found["attention"] = report.tuning.attention_tflops * 1e12
     measured = {name: rate for name, rate in found.items() if rate}
     return replace(assumed, per_node=assumed.per_node, **measured), list(measured)

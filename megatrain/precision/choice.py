@@ -1,11 +1,11 @@
 """Chooses the back end that a command runs on: the most preferred one that passes its self-check on every rank.
 
-`auto` prefers Transformer Engine for the dense layers of training, then Triton, then plain torch. That order is fixed,
-and is not measured. A back end that the user names must pass, or the command stops.
+`auto` prefers Transformer Engine for the dense layers of training, then Triton, then plain torch. In training on a GPU,
+`tuning/` then picks each operation's kernel by measuring. A back end that the user names runs its default kernels, and
+must pass, or the command stops.
 """
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -16,14 +16,23 @@ import torch
 
 from megatrain.config import Config, ModelConfig
 from megatrain.errors import UserError
+from megatrain.kernels.gemm_variant import GemmShape
 from megatrain.precision import selfcheck
 from megatrain.precision.backends import TRY_AUTO, cannot_run, gains_from_triton, triton_obstacle
-from megatrain.precision.selfcheck import Check, Shapes, first_problem, kernel_checks, layer_checks, torch_checks
+from megatrain.precision.selfcheck import (
+    Check,
+    Shapes,
+    first_problem,
+    kernel_checks,
+    layer_checks,
+    torch_checks,
+    turn_off_tf32,
+)
 from megatrain.precision.state import Precision
+from megatrain.precision.tuning.run import tune
+from megatrain.precision.tuning.tuner import Gather, TuningOptions
 from megatrain.schema.precision import PrecisionConfig
 
-Gather = Callable[[Any], list[Any]]
-"""Gives each rank the list of all ranks' values."""
 TOKENS_CHECKED_FOR_INFERENCE = 160  # more than one tile, and a partial one
 
 
@@ -32,21 +41,19 @@ def accelerates(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def turn_off_tf32() -> None:
-    """Keeps FP32 GEMMs, such as the router's, in FP32. NVIDIA's containers turn on TF32, which has only 10 bits."""
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
-    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # Inductor's advice to turn it on
-
-
-def checked_precision(config: Config, micro_batch_size: int, device: torch.device, gather: Gather) -> Precision:
+def checked_precision(
+    config: Config, micro_batch_size: int, device: torch.device, gather: Gather, tuning: TuningOptions | None = None
+) -> Precision:
     """The `Precision` of a training run, on the chosen back end. All ranks call this together."""
     if not _needs_checks(config.precision, device):
         return Precision(config.precision, device)
     choice = _Choice(config.precision, Shapes.of(config, micro_batch_size, device), device, gather)
     kernels = choice.kernels()
-    precision = choice.transformer_engine(kernels, config) or Precision(kernels, device)
+    transformer_engine = choice.transformer_engine(kernels, config)
+    precision = transformer_engine() if transformer_engine else Precision(kernels, device)
     precision.notes += choice.notes
+    if config.precision.backend == "auto" and device.type == "cuda":
+        tune(precision, transformer_engine, config, micro_batch_size, gather, tuning or TuningOptions())
     torch.cuda.empty_cache()
     return precision
 
@@ -96,11 +103,33 @@ class _Choice:
                 raise cannot_run("triton", obstacle)
             self.notes.append(f"WARNING: running {self.asked.recipe} slowly, in plain torch, because {obstacle}")
             return plain
-        passed = self._passes("triton", lambda: kernel_checks(Precision(triton, device), shapes), named == "triton")
-        return triton if passed else plain
+        while not self._passes("triton", lambda: kernel_checks(Precision(triton, device), shapes), named == "triton"):
+            if not any(self.gather(dropped := self._drop_default_gemm(triton))):
+                return plain
+            self.notes.append(f"checking triton again without its GEMM {dropped or 'of another rank'}")
+        return triton
 
-    def transformer_engine(self, kernels: PrecisionConfig, config: Config) -> Precision | None:
-        """Its layers on top of these kernels, if it is wanted and works. Under `auto` it gets no experts."""
+    def _drop_default_gemm(self, triton: PrecisionConfig) -> str | None:
+        """Takes the default GEMM out of this process's table if other code can stand in for it, and gives its name.
+
+        Blackwell's default uses instructions of its own, and a fault there need not cost the whole back end.
+        """
+        if self.device.type != "cuda":
+            return None
+        try:
+            from megatrain.kernels.triton.variants import VARIANTS
+
+            kernels: Any = Precision(triton, self.device).kernels
+        except Exception:  # Triton itself is broken, which the failed check has told
+            return None
+        shape = GemmShape("forward", True, kernels.quantized, 2 * self.shapes.expert_width, self.shapes.hidden)
+        default, *others = (variant for variant in kernels.candidates(shape) if not variant.untried)
+        if all(type(other) is type(default) for other in others):
+            return None
+        return VARIANTS.pop(default.name).name
+
+    def transformer_engine(self, kernels: PrecisionConfig, config: Config) -> Callable[[], Precision] | None:
+        """What builds its layers on top of these kernels, if it is wanted and works. `auto` gives it no experts."""
         named, shapes = self.asked.backend == "transformer_engine", self.shapes
         # Under torch.compile each of its layers would break the graph, so there it runs only when named.
         wanted = self.asked.backend == "auto" and self.asked.formats.transformer_engine and not config.train.compile
@@ -130,7 +159,7 @@ class _Choice:
             return None
         if left_out:
             self.notes.append(f"our kernels run {', '.join(left_out)}: not in multiples of 128")
-        return build()
+        return build
 
     def _on_any_rank(self, obstacle: str | None) -> str | None:
         return next(filter(None, self.gather(obstacle)), None)

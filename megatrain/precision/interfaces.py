@@ -48,6 +48,7 @@ class SharedState(Protocol):
     """A `Precision`."""
 
     plain_kernels: TorchKernels
+    chosen: dict[str, str | None]
 
     def working_copy(self, layer: LinearLayer, backward: bool) -> Operand: ...
     def deliver_gradient(self, weight: Tensor, wgrad: WeightGradient, routed: bool = False) -> Tensor | None: ...

@@ -5,6 +5,7 @@ There are three sets of checks. `torch_checks` tests what every back end leaves 
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,7 +25,7 @@ from megatrain.precision.head import head_loss
 from megatrain.precision.layers import Linear, RMSNorm, routed_experts, swiglu_mlp
 from megatrain.precision.state import Precision
 from megatrain.spec.model import model_spec
-from megatrain.spec.parameters import ComputeFormat, Cut
+from megatrain.spec.parameters import ComputeFormat, Cut, ParameterSpec
 
 # More experts, heads or tokens than these would only repeat the same work.
 MOST_EXPERTS = 8
@@ -94,16 +95,21 @@ class Shapes:
         )
 
 
-def _dense_layers(model: ModelConfig, tp: int) -> tuple[list[tuple[int, int]], list[int]]:
-    """A rank's part of each quantised weight but the experts': the linear layers' (in, out), and the MLPs' widths."""
-    sizes = {}
+def quantised_weights(model: ModelConfig, tp: int) -> Iterator[tuple[ParameterSpec, int, int]]:
+    """Each weight that a recipe may quantise, with the (in, out) of a rank's part of it, or of one expert."""
     # Only the blocks have any, and they need no vocabulary, which `doctor` may not know.
     weights = (weight.under(str(block.index)) for block in model_spec(model).blocks for weight in block.parameters)
     for weight in weights:
-        if weight.compute is ComputeFormat.QUANTISED and not weight.experts:
+        if weight.compute is ComputeFormat.QUANTISED:
             inputs = weight.columns // tp if weight.cut is Cut.ROW_PARALLEL else weight.columns
             outputs = weight.rows // tp if weight.cut is Cut.COLUMN_PARALLEL else weight.rows
-            sizes[weight.name] = inputs, outputs
+            yield weight, inputs, outputs // (weight.experts or 1)
+
+
+def _dense_layers(model: ModelConfig, tp: int) -> tuple[list[tuple[int, int]], list[int]]:
+    """A rank's part of each quantised weight but the experts': the linear layers' (in, out), and the MLPs' widths."""
+    weights = quantised_weights(model, tp)
+    sizes = {weight.name: (inputs, outputs) for weight, inputs, outputs in weights if not weight.experts}
     mlp_widths = []
     for gate_up in [name for name in sizes if name.endswith(".gate_up_proj.weight")]:
         down = gate_up.replace(".gate_up_proj.", ".down_proj.")
@@ -124,6 +130,13 @@ class Check(NamedTuple):
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance
+
+
+def turn_off_tf32() -> None:
+    """Keeps FP32 GEMMs, such as the router's, in FP32. NVIDIA's containers turn on TF32, which has only 10 bits."""
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # Inductor's advice to turn it on
 
 
 def has_values(device: torch.device) -> bool:
@@ -160,7 +173,7 @@ def layer_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
 
     def check(name: str, tolerance: float, sizes: list[tuple[int, int]], experts: int = 0) -> Check:
         found, expected = (_train_briefly(p, shapes, sizes, experts) for p in (precision, definition))
-        return Check(name, _distance(found, expected), tolerance)
+        return Check(name, distance(found, expected), tolerance)
 
     for inputs, outputs in shapes.linears:
         yield check(f"linear {inputs} → {outputs}", tight, [(inputs, outputs)])
@@ -224,9 +237,9 @@ def torch_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
     mask = document_mask(documents) if shapes.masks_documents else None
     fused = partial(attention, scale=1 / math.sqrt(qk_size), mask=mask)
     grad = random(*inputs[2].shape).to(precision.dtype)
-    found = _with_gradients(fused, inputs, grad)
-    expected = _with_gradients(textbook, map(Tensor.double, inputs), grad)
-    yield Check("attention", _distance(found, expected), _tolerance_of_dtype(precision.dtype))
+    found = with_gradients(fused, inputs, grad)
+    expected = with_gradients(textbook, map(Tensor.double, inputs), grad)
+    yield Check("attention", distance(found, expected), _tolerance_of_dtype(precision.dtype))
     yield _head_check(precision, shapes)
 
 
@@ -244,8 +257,8 @@ def _head_check(precision: Precision, shapes: Shapes) -> Check:
     with torch.enable_grad():
         loss = head_loss(x.requires_grad_(), head, targets, weights)[0]
         found = [loss.detach(), *torch.autograd.grad(loss, [x, head.weight])]
-    expected = _with_gradients(textbook, [x.double(), head.weight.double()], x.new_ones(()))
-    return Check("cross-entropy", _distance(found, expected), _tolerance_of_dtype(precision.dtype))
+    expected = with_gradients(textbook, [x.double(), head.weight.double()], x.new_ones(()))
+    return Check("cross-entropy", distance(found, expected), _tolerance_of_dtype(precision.dtype))
 
 
 def _tolerance_of_dtype(dtype: torch.dtype) -> float:
@@ -259,13 +272,14 @@ def _random(device: torch.device) -> Callable[..., Tensor]:
 
 
 @torch.enable_grad()
-def _with_gradients(function: Callable[..., Tensor], inputs: Any, grad: Tensor) -> list[Tensor]:
+def with_gradients(function: Callable[..., Tensor], inputs: Any, grad: Tensor) -> list[Tensor]:
+    """`function(*inputs)`, and the gradient of each input when that of the result is `grad`."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     y = function(*leaves)
     return [y.detach(), *torch.autograd.grad(y, leaves, grad.to(y.dtype))]
 
 
-def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
+def distance(found: list[Tensor], expected: list[Tensor]) -> float:
     """The largest relative distance in any pair, or NaN. The floor spares results that are zero but for rounding."""
     pairs = ((a.float(), b.float()) for a, b in zip(found, expected, strict=True))
     return float(torch.stack([(a - b).norm() / b.norm().clamp_min(1.0) for a, b in pairs]).max())

@@ -5,7 +5,7 @@ and kept until the master changes, so all the micro-batches of a step share one.
 gradients go, and counts the values that quantisation flushes to zero.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,7 @@ from megatrain.kernels.torch_private import version
 from megatrain.precision.backends import choose_kernels
 from megatrain.precision.fused import FusedLayers
 from megatrain.precision.interfaces import LinearLayer, WeightGradient
+from megatrain.precision.tuning.table import ATTENTION, Decision, Record, record_of
 from megatrain.schema.precision import PrecisionConfig
 
 
@@ -31,6 +32,10 @@ class Precision:
         """What runs whole layers."""
         self.notes: list[str] = []
         """What the choice of back end has to tell the user, a line each."""
+        self.decisions: Sequence[Decision] = ()
+        """What tuning has decided, and why."""
+        self.chosen: Record = {}
+        """The kernel that tuning has chosen for each operation. Checkpoints record it."""
         self.attention: str | None = None
         """The attention kernel that the run has chosen, if any."""
         self.accumulate_in_place = False
@@ -49,11 +54,19 @@ class Precision:
         """Takes the kernels for this device. `config` is the same recipe, with the back end to use there."""
         self.config, self.device = config, device
         self.kernels = choose_kernels(config, device, self.recipe, self._reserved)
+        if self.chosen and config.backend == "triton":
+            self.kernels = replace(self.kernels, variants=self.chosen)  # type: ignore[call-arg]
         self.plain_kernels = replace(self.kernels, recipe=self.recipe.unquantized)
         """The same back end without quantisation, for norms and protected layers."""
         self.dtype = self.kernels.dtype
         """Of unquantised activations."""
         self._drop_copies()
+
+    def adopt(self, decisions: Sequence[Decision]) -> None:
+        """Runs the kernels that tuning has chosen."""
+        self.decisions, self.chosen = decisions, record_of(decisions)
+        self.attention = self.chosen.get(ATTENTION)
+        self.move_to(self.device, self.config)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_copies": {}, "_deferred": None, "_underflow": None}

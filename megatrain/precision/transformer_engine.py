@@ -6,6 +6,7 @@ checkpoints never see it. Norms, SwiGLU and the permutation of tokens stay on ou
 """
 
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,6 +24,7 @@ from megatrain.precision.fused import FusedLayers
 from megatrain.precision.interfaces import LinearLayer, NormLayer
 from megatrain.precision.state import Precision
 from megatrain.precision.transfer import Handover
+from megatrain.precision.tuning.table import OURS, Decision, layer_name
 from megatrain.recipes import FP8_BLOCKS, MXFP8, Recipe
 from megatrain.schema.precision import PrecisionConfig
 from megatrain.spec.sizes import TILE
@@ -82,6 +84,11 @@ class TransformerEnginePrecision(Precision):
         self.layers, self.keeps_weights = _Layers(experts), keeps_weights
         self.twins: dict[LinearLayer, _Twin] = {}
         self.notes.append("Transformer Engine runs the dense layers" + (" and the experts" if experts else ""))
+
+    def adopt(self, decisions: Sequence[Decision]) -> None:
+        super().adopt(decisions)
+        if OURS in self.chosen.values():
+            self.notes[0] += ", except where our kernels are faster"
 
     def invalidate(self) -> None:
         super().invalidate()
@@ -244,7 +251,10 @@ def _gemm(x: Tensor, layer: Any, splits: list[int] | None = None) -> Tensor:
 
 
 def _takes(*layers: LinearLayer) -> bool:
-    return all(not layer.protected and fits(*layer.by_expert(layer.weight).shape[1:]) for layer in layers)
+    weights = [layer.by_expert(layer.weight).shape[1:] for layer in layers]
+    if layers[0].precision.chosen.get(layer_name(weights)) == OURS:  # they were timed, and are faster
+        return False
+    return not any(layer.protected for layer in layers) and all(fits(*weight) for weight in weights)
 
 
 class _Layers(FusedLayers):

@@ -17,8 +17,8 @@ class PrecisionConfig(ExtensibleSection):
     fp4_from_step: Size = 1
     """Under `fp4_qat`, the first step in FP4. Earlier steps are plain `fp8`."""
     backend: Annotated[Literal["auto", "torch", "triton", "transformer_engine"], AnyCase] = "auto"
-    """What runs the layers. `auto` prefers Transformer Engine, then Triton, then torch, and takes the first that
-    passes a self-check; it does not time them. One that is named must pass."""
+    """What runs the layers. `auto` takes those that pass a self-check, and in training on a GPU times their
+    kernels and takes the fastest for each operation. One that is named must pass, and is not timed."""
     power_of_two_scales: bool = True
     """Round each FP8 scale up to a power of two."""
 

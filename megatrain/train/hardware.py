@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatrain.config import Config
-from megatrain.parallel.diagnosis import best_seconds
+from megatrain.kernels.timing import best_seconds
 from megatrain.parallel.world import World
 from megatrain.plan import peak_flops
 from megatrain.spec.model import training_flops

@@ -24,6 +24,7 @@ from megatrain.kernels.torch_private import profile_of_all_threads
 from megatrain.parallel.launchers import read_launch
 from megatrain.parallel.world import World, host_memory
 from megatrain.plan import check_memory, settle_overlap
+from megatrain.precision.tuning.tuner import TuningOptions
 from megatrain.recovery.checkpoint_manager import CheckpointManager
 from megatrain.recovery.journal import Journal, gave_up
 from megatrain.recovery.progress import Progress
@@ -63,7 +64,9 @@ def run(setup: Setup, stop_requests: StopRequests, display: Display) -> Stop | N
     return stop
 
 
-def new_trainer(setup: Setup, world: World, say: Callable[[str], None] = lambda _: None) -> Trainer:
+def new_trainer(
+    setup: Setup, world: World, say: Callable[[str], None] = lambda _: None, tuning: TuningOptions | None = None
+) -> Trainer:
     """Builds this rank's part of the model and its optimizer. The weights are not set yet.
 
     If it has to go without overlap, that holds for this start alone, and the run's saved config does not change.
@@ -71,7 +74,7 @@ def new_trainer(setup: Setup, world: World, say: Callable[[str], None] = lambda 
     config, note = settle_overlap(setup.config, world.size, _least_memory(world), world.device.type == "cuda")
     if note:
         say(note)
-    return Trainer(config, world, cache(partial(merge_vocabulary, setup.corpus.tokenizer)))
+    return Trainer(config, world, cache(partial(merge_vocabulary, setup.corpus.tokenizer)), tuning)
 
 
 class TrainingJob:
@@ -90,7 +93,7 @@ class TrainingJob:
         self.display = display
         self.is_first_rank = world.rank == 0
         self.changed: changes.Changes = world.share(self.resolved.review() if self.is_first_rank else None)
-        self.trainer = new_trainer(setup, world, display.say)
+        self.trainer = new_trainer(setup, world, display.say, self._tuning_options())
         self.journal = Journal(self.run_dir, self.is_first_rank, display.say)
         self.identity = world.share(self.resolved.identity() if self.is_first_rank else None)
         self.checkpoints = CheckpointManager(
@@ -129,6 +132,16 @@ class TrainingJob:
             return self.checkpoints.return_to_anchor(progress, "the last start gave up, and these weights may be why")
         return progress
 
+    def _tuning_options(self) -> TuningOptions:
+        """A resume or a branch keeps its checkpoint's kernels. Only rank 0 has looked at the folder under the lock."""
+        checkpoint = self.resolved.checkpoint
+        return TuningOptions(
+            recorded=self.world.share(checkpoint.state.get("kernels", {}) if checkpoint else {}),
+            uses_cache=self.is_first_rank,
+            say=self.display.say,
+            on_progress=partial(self.watchdog.expect, "starting", LONG),
+        )
+
     def _begin(self) -> Progress:
         """Sets the trainer's state for a run that has no checkpoint."""
         if not self.identity.source:
@@ -166,6 +179,8 @@ class TrainingJob:
         details = {"next_sample": progress.next_sample, "ranks": self.world.size, "changes": self.changed}
         if self.resolved.source:
             details["source"] = self.identity.source
+        if kernels := self.trainer.model.precision.chosen:
+            details["kernels"] = kernels
         self.journal.record("start", progress.step, self._describe_start(progress.step), **details)
         self.checkpoints.describe_run()
         total = count_parameters(self.config.model, mtp=True)

@@ -26,6 +26,7 @@ from megatrain.parallel.tables import lookup_tables
 from megatrain.parallel.torch_engine import TorchEngine
 from megatrain.parallel.world import World
 from megatrain.precision.choice import checked_precision
+from megatrain.precision.tuning.tuner import TuningOptions
 from megatrain.schema.fields import value_at
 from megatrain.train.cuda_graphs import CudaGraphs
 from megatrain.train.guard import Guard
@@ -56,11 +57,13 @@ class Outcome:
 class Trainer:
     """One rank's part of the model, with its engine and optimizer. All ranks call each method together."""
 
-    def __init__(self, config: Config, world: World, merged_ids: MergedIds = tuple) -> None:
+    def __init__(
+        self, config: Config, world: World, merged_ids: MergedIds = tuple, tuning: TuningOptions | None = None
+    ) -> None:
         self.config, self.world, self.merged_ids = config, world, merged_ids
         self.layout = resolve_layout(config, world.size)
         self.mesh = Mesh(self.layout, world)
-        precision = checked_precision(config, self.layout.micro_batch_size, world.device, world.gather)
+        precision = checked_precision(config, self.layout.micro_batch_size, world.device, world.gather, tuning)
         part = build_part(config, self.layout, self.mesh, precision)
         self.model, self.engine = part.model, _start_engine(config, part, world)
         if lookup_tables(self.model):
@@ -155,7 +158,9 @@ class Trainer:
 
     def counters(self) -> dict[str, Any]:
         """The state that is not in `pieces`."""
-        return {"updates": int(self.optimizer.steps), **self.guard.counters()}
+        counters = {"updates": int(self.optimizer.steps), **self.guard.counters()}
+        kernels = self.model.precision.chosen
+        return counters | {"kernels": kernels} if kernels else counters
 
     def restore(self, counters: dict[str, Any]) -> None:
         """Ends the loading of a checkpoint, once its tensors have been written to `pieces`."""

@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from megatrain.cli import main
+from megatrain.kernels import timing
 from megatrain.parallel import diagnosis
 from megatrain.precision.selfcheck import Check, Shapes
 from tests.ranks import run_ranks
@@ -50,7 +51,7 @@ def _on_two_nodes():
         return now[0]
 
     socket.gethostname = lambda: f"node{rank // 2}"
-    diagnosis.time = SimpleNamespace(perf_counter=clock)
+    timing.time = SimpleNamespace(perf_counter=clock)
     diagnosis.ON_CPU = Shapes(8, 16, 8, 2, 1, (), (), (4, 4, 4))
     return _doctor("--json")
 

@@ -56,6 +56,7 @@ def test_gpu_check_runs_every_part_on_two_gpus_and_leaves_one_report(simulated_g
     assert [results["training"][recipe][-1]["step"] for recipe in ("fp8", "bf16")] == [2, 2]
     assert list(results["tests"].values()) == ["passed"] * 2
     assert sum(row.get("right", False) for row in results["kernels"]["measured"]) > 20
+    assert sum("(chosen)" in row["name"] and row["h100_target"] == 1200 for row in results["kernels"]["measured"]) == 1
     assert [row["setting"] for row in results["step"]["measured"]["rows"] if row["tokens_per_s"]] == ["fp8", "bf16"]
     if not any(metadata.distributions(name="torchtitan")):
         assert results["step"]["measured"]["not_installed"] == ["torchtitan"] and "torchtitan is not" in done.stdout

@@ -70,9 +70,11 @@ def environment(capability=90, count=1):
         "SIMULATED_GPU_COUNT": str(count),
         "SIMULATED_GPU_HOOKS": str(_build_hooks()),
         "PYTHONPATH": os.pathsep.join([str(HERE / "site"), str(HERE.parents[1])]),
-        # Neither cache may hand what was made here to a real GPU.
+        # No cache may hand what was made here to a real GPU.
         "TRITON_CACHE_DIR": str(_cache() / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(_cache() / "inductor"),
+        "XDG_CACHE_HOME": str(_cache()),
+        "MEGATRAIN_TUNING_SECONDS": "0",  # time means nothing here, and each candidate would be compiled
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a kernel that another process compiled has no source to interpret
     }
 

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 import torch
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.simulator import graphs
 
@@ -133,6 +133,8 @@ def _capture(op, name, args, kwargs):
 def _cpu_kernel(op, name, args):
     if name in ("mm", "addmm", "bmm"):
         return partial(_matmul, "dtype" in op._overloadname)
+    if name == "_scaled_mm_v2":
+        return _scaled_matmul
     if any(place < len(args) and not torch.is_tensor(args[place]) for place in _tensor_arguments(op)):
         return op.overloadpacket  # a number that the dispatcher had wrapped
     return op
@@ -153,6 +155,26 @@ def _matmul(names_dtype, *args, out=None, beta=1, alpha=1):
         a, b = ((x.contiguous().view(torch.int32) & -(1 << 13)).view(torch.float32) for x in (a, b))
     result = (alpha * (a.to(wide) @ b.to(wide)) + (beta * added[0].to(wide) if added and beta else 0)).to(dtype)
     return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _scaled_matmul(a, b, a_scales, a_kinds, a_swizzles, b_scales, b_kinds, b_swizzles, bias, dtype, *_):
+    """cuBLASLt's blockwise GEMM on Hopper. torch's own rule for fake tensors checks the scales' layouts."""
+
+    def on_meta(x):
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+    torch.ops.aten._scaled_mm_v2(
+        *tree_map_only(torch.Tensor, on_meta, (a, b, a_scales, a_kinds, a_swizzles, b_scales, b_kinds, b_swizzles)),
+        bias,
+        dtype,
+    )
+    if a.stride(1) != 1 or b.stride(0) != 1 or len(a) % 4:
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
+    (depth, columns), b_scale = b.shape, b_scales[0].T
+    if b_kinds == [torch.nn.functional.ScalingType.BlockWise128x128.value]:
+        b_scale = b_scales[0].repeat_interleave(128, 1)
+    left = a.float() * a_scales[0].repeat_interleave(128, 1)
+    return (left @ (b.float() * b_scale.repeat_interleave(128, 0)[:depth, :columns])).to(dtype)
 
 
 def install(hooks):

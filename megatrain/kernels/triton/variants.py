@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from megatrain.kernels.cublaslt import CUBLASLT, CublasLtGemm
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.gemm_variant import GemmShape, GemmVariant, Gpu
 from megatrain.kernels.groups import Groups
@@ -42,6 +43,7 @@ VARIANTS: dict[str, GemmVariant] = {
         TiledGemm("triton-narrow", wide=False),
         TiledGemm("triton-3-stages", most_stages=3),
         SpecialisedGemm("gluon", untried=True),
+        CublasLtGemm(CUBLASLT),
     )
 }
 """In order of preference: a shape's default is the first that takes it and is not untried."""
