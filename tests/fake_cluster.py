@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -92,6 +93,8 @@ def fake_rank(config, ranks, rank):
             stack.enter_context(mode)
             stack.enter_context(memory)
             allocate(module, device)
+            # FSDP cannot see that a fake shard is padded already. It would replace the shard, and so lose its hooks.
+            stack.enter_context(patch.object(FSDPParam, "reset_sharded_param", lambda self: None))
 
         def read_sizes(group, counts):
             tokens = trainer.layout.micro_batch_size * config.data.seq_len // config.parallel.tp

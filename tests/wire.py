@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatrain.config import load_config, with_overrides
 from megatrain.config.layout import resolve_layout
 from megatrain.spec.model import model_spec
-from megatrain.spec.parameters import Cut
+from megatrain.spec.parameters import ComputeFormat, Cut
 from tests.ranks import run_ranks
 from tests.small import as_batch, new_trainer
 
@@ -66,7 +66,7 @@ class Wire(TorchDispatchMode):
                 return module
             if module == "torch_engine":
                 return "pipeline" if group in frame.f_locals["self"].vocabulary_groups.values() else "tensor"
-            if ".fsdp" in module or module == "tables":
+            if ".fsdp" in module or module in ("tables", "narrow_gather"):
                 return "data"
             if module == "megatrain.train.trainer":  # the loss and the experts' loads: a few kB a step
                 return "metrics"
@@ -115,11 +115,21 @@ def minimum(config, ranks, crossings):
     holds = [[every[index] for index in layout.units_of(rank)] for rank in range(p.pp)]
     tables = sum(any(u.embeds for u in held) + any(u.predicts for u in held) for held in holds)
     dense = p.tp * size[Cut.WHOLE] + size[Cut.COLUMN_PARALLEL] + size[Cut.ROW_PARALLEL] + tables * table
+    # The result is spread in the format that it is multiplied in. Scales are left out.
+    recipe = config.precision.formats
+    bits = {ComputeFormat.FP32: 32, ComputeFormat.UNQUANTISED: recipe.dtype.bits}
+    spared = {
+        cut: sum(w.size * (32 - bits.get(w.compute, recipe.weights.bits)) / 64 for w in weights if w.cut == cut)
+        for cut in Cut
+    }
+    dense -= p.tp * spared[Cut.WHOLE] + spared[Cut.COLUMN_PARALLEL] + spared[Cut.ROW_PARALLEL]
+    dense -= tables * table * (32 - recipe.dtype.bits) / 64
+    experts = size[Cut.EXPERT_PARALLEL] - spared[Cut.EXPERT_PARALLEL]
     hops = len(layout.stages) - 1 - p.splits_backward  # a V turns on one rank
     return {
         "dispatch": 2 * visits * (d + 4 * d / 128 if config.precision.recipe == "fp8" else d * value),
         "combine": 2 * visits * d * value,
         "tensor": (p.tp - 1) * (2 * widths * value + 8 * size[Cut.WHOLE] / tokens),
         "pipeline": 2 * hops * d * value + 8 * (tables - 2) * table / tokens,
-        "data": 8 * ((layout.dp - 1) * dense + (layout.dp * p.tp // p.ep - 1) * size[Cut.EXPERT_PARALLEL]) / tokens,
+        "data": 8 * ((layout.dp - 1) * dense + (layout.dp * p.tp // p.ep - 1) * experts) / tokens,
     }

@@ -8,7 +8,7 @@ refused without one. Three small tables correct the bytes where a launch's tenso
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -59,7 +59,7 @@ def kernel_cost(job: KernelLaunch, category: str, load: Load, rates: Rates) -> C
     if multiplies(KERNELS[job.name]):
         raise NotImplementedError(f"the kernel {job.name} multiplies matrices: give it a rule in {__file__}")
     moved = bytes_moved(job, load)
-    category = OPTIMIZER if job.name == "cast_weight" else category
+    category = OPTIMIZER if job.name in ("cast_weight", "transpose_codes") else category
     return Cost(job.name, category, moved, moved / rates.memory / 1e12, triton=True)
 
 
@@ -125,10 +125,29 @@ def _largest_logits(job: KernelLaunch, load: Load, rates: Rates) -> Cost:
     return Cost(job.name, "attention", moved, seconds, flops, "bf16", triton=True)
 
 
+def _merged_weight_gradient(job: KernelLaunch, load: Load, rates: Rates) -> Cost:
+    """One micro-batch's share of the launch: a main loop with its own start-up, and a part of the FP32 result's bytes.
+
+    `trace.py` has every micro-batch make this launch, so that any one of them can stand for all.
+    """
+    parts, (m, n) = int(job.numbers["parts"]), (int(job.numbers[key]) for key in "MN")
+    first = {key.removesuffix("0"): x for key, x in job.reads.items() if key.endswith("0")}
+    one = replace(job, name="weight_gradient", reads=first, numbers=job.numbers | {"tokens": job.numbers["tokens0"]})
+    result = bytes_of(job.writes["OUT"])
+    moved = bytes_moved(one, load) - result + 2 * result / parts
+    fp8, together, rows = "A_SCALES" in first, 2 if job.numbers["WIDE"] else 1, load.real_rows(one)
+    tiles, steps = math.prod(job.grid), load.live_rows(one) / TILE / job.grid[-1]
+    rate = rates.weight_gradient if fp8 else rates.bf16_triton
+    seconds = seconds_in_waves(tiles, steps * 2 * TILE**3 * together, rate, moved, rates)
+    name = f"{job.name} {m}x{n}x{parts * rows} grouped, {tiles} tiles, 1/{parts} of it"
+    return Cost(name, "weight gradients", moved, seconds, 2 * rows * m * n, "fp8" if fp8 else "bf16", triton=True)
+
+
 MULTIPLYING: dict[str, Callable[[KernelLaunch, Load, Rates], Cost]] = {
     "gemm": _gemm,
     "largest_logits": _largest_logits,
     "weight_gradient": _weight_gradient,
+    "merged_weight_gradient": _merged_weight_gradient,
 }
 
 

@@ -21,6 +21,7 @@ from megatrain.parallel.actions import StageWork
 from megatrain.parallel.pipeline import StageRunner
 from megatrain.parallel.routes import ExpertGroup, Sizes
 from megatrain.parallel.world import World
+from megatrain.precision.wgrad_queue import WgradQueue
 from megatrain.train.trainer import Trainer
 
 from .costs import Rates
@@ -80,6 +81,7 @@ def trace_step(config: Config, ranks: int, rank: int, rates: Rates, logged: bool
         stack.enter_context(patch("megatrain.parallel.torch_engine.allocate", allocate_fake))
         stack.enter_context(_without_values(recorder, config, tokens))
         stack.enter_context(_following_micro_batches(recorder))
+        stack.enter_context(_merging_in_every_micro_batch(real))
         trainer = Trainer(config, World(rank, ranks, torch.device("cpu")))
         for index, block in trainer.model.blocks():
             block.register_forward_pre_hook(lambda *_, index=index: setattr(recorder, "block", index))
@@ -131,6 +133,15 @@ def _without_values(recorder: Recorder, config: Config, tokens: int) -> Iterator
         patch("torch._fused_adamw_", adamw),
     ):
         yield
+
+
+def _merging_in_every_micro_batch(micro_batches: int) -> Any:
+    """A context in which each of the experts' wgrads is a full merged launch, of which `kernels.py` counts a share."""
+
+    def add(queue: WgradQueue, kernels: Any, out: Tensor, part: Any, accumulate: bool) -> None:
+        kernels.merged_weight_gradient(out, [part] * min(queue.size, micro_batches))
+
+    return patch.object(WgradQueue, "add", add)
 
 
 def _following_micro_batches(recorder: Recorder) -> Any:

@@ -9,13 +9,19 @@ from megatrain.kernels.rows import add_rows
 from megatrain.precision import Linear, Precision
 
 
+def _look_up(layer: Linear, ids: Tensor) -> Tensor:
+    """Rounding the rows that are read gives what reading a rounded table does, so either table serves."""
+    table = layer.weight if layer.gathered is None else layer.dequantized()
+    return nn.functional.embedding(ids, table).to(layer.precision.dtype)
+
+
 class _Embed(torch.autograd.Function):
     """Its backward adds into the rows that were read, where torch's builds a new table for each micro-batch."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, precision: Precision) -> Tensor:
-        ctx.weight, ctx.ids, ctx.shape, ctx.in_place = weight, ids, weight.shape, precision.accumulate_in_place
-        return nn.functional.embedding(ids, weight).to(precision.dtype)
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, layer: Linear) -> Tensor:
+        ctx.weight, ctx.ids, ctx.shape, ctx.in_place = weight, ids, weight.shape, layer.precision.accumulate_in_place
+        return _look_up(layer, ids)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
@@ -43,8 +49,8 @@ class Vocabulary(Linear):
         """The rows [T, d] of ids [T]. An id whose row another rank holds gives zeros, so the ranks' results add up."""
         held = len(self.weight)
         if held == self.size and not torch.is_grad_enabled():  # a Function's call costs more than one token's lookup
-            return nn.functional.embedding(ids, self.weight).to(self.precision.dtype)
+            return _look_up(self, ids)
         if held == self.size:
-            return _Embed.apply(self.weight, ids, self.precision)
+            return _Embed.apply(self.weight, ids, self)
         row = ids - self.first_id
-        return _Embed.apply(self.weight, row.clamp(0, held - 1), self.precision) * ((row >= 0) & (row < held))[:, None]
+        return _Embed.apply(self.weight, row.clamp(0, held - 1), self) * ((row >= 0) & (row < held))[:, None]

@@ -11,8 +11,10 @@ from torch import nn
 
 from megatrain.config import Config
 from megatrain.config.layout import Layout
+from megatrain.config.wgrads import merged_wgrads
 from megatrain.model import Model
 from megatrain.model.embedding import Vocabulary
+from megatrain.model.experts import Experts
 from megatrain.model.objective import Objective
 from megatrain.parallel.compilation import compile_blocks
 from megatrain.parallel.expert import insert_dispatcher
@@ -21,6 +23,7 @@ from megatrain.parallel.shards import Placement
 from megatrain.parallel.tables import insert_table_exchange, lookup_tables
 from megatrain.parallel.tensor import insert_collectives
 from megatrain.precision import Linear, Precision
+from megatrain.precision.wgrad_queue import WgradQueue
 from megatrain.spec.parameters import Cut
 
 
@@ -31,10 +34,24 @@ class ModelPart:
     """Where each of its tensors lies in the whole model's."""
     layout: Layout
     mesh: Mesh
+    merged_wgrads: int
+    """The micro-batches that may share one wgrad GEMM of the experts."""
 
     @property
     def model(self) -> Model:
         return self.objective.model
+
+    def queue_wgrads(self) -> list[WgradQueue]:
+        """Gives each layer of routed experts a queue for its wgrads, if merging them pays here, and returns those."""
+        if self.merged_wgrads == 1 or not self.model.precision.kernels.merges_weight_gradients():
+            return []
+        queues = []
+        all_experts = [module for module in self.model.modules() if isinstance(module, Experts)]
+        for turn, experts in enumerate(all_experts):
+            for layer in (experts.gate_up_proj, experts.down_proj):
+                layer.wgrad_queue = WgradQueue(self.merged_wgrads, turn)
+                queues.append(layer.wgrad_queue)
+        return queues
 
     def release_weights_after_use(self) -> None:
         """Drops a block's quantised weights when ZeRO 3 drops the gathered ones, or they would add up to the model."""
@@ -69,7 +86,8 @@ def build_part(config: Config, layout: Layout, mesh: Mesh, precision: Precision)
     _prepare_training(model, config)
     if config.train.compile:
         compile_blocks(model, mesh)
-    return ModelPart(Objective(model, config.train.recompute, config.train.balance_weight), placements, layout, mesh)
+    objective = Objective(model, config.train.recompute, config.train.balance_weight)
+    return ModelPart(objective, placements, layout, mesh, merged_wgrads(config, layout, config.train.recompute))
 
 
 def _cut(model: Model, name: str, placement: Placement, ep: Axis) -> None:

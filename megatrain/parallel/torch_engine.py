@@ -38,18 +38,25 @@ class TorchEngine:
             self.save_pass_state = FsdpPassState(part.objective).save
         if part.layout.parallel.zero_stage == 3:
             part.release_weights_after_use()
-        allocate(part.model, world.device)
+        allocate(part.objective, world.device)  # through FSDP's root, which would otherwise move its shards later
+        if self.data_parallel is not None:
+            self.data_parallel.gather_narrow_weights(part.model)
+        self.wgrad_queues = part.queue_wgrads()
         self.vocabulary_groups = _vocabulary_groups(part, world)
 
     def run(self, batches: Sequence[MicroBatch]) -> None:
         part, fsdp = self.part, self.data_parallel
         runner = StageRunner(part.objective, part.layout, part.mesh.pp, batches, self.save_pass_state)
+        for queue in self.wgrad_queues:
+            queue.start_step(len(batches))
         if fsdp is None:
             runner.run()
         else:
             fsdp.accumulate()
             runner.run(before_last_backward=fsdp.reduce_next)
             fsdp.finish()
+        if any(queue.parts for queue in self.wgrad_queues):
+            raise RuntimeError("a layer of experts missed a micro-batch's backward, so its gradient is incomplete")
         if torch.is_grad_enabled() and (part.mesh.tp.size > 1 or self.vocabulary_groups):
             self._sum_copies()
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from megatrain.config import Config
 from megatrain.config.layout import Layout
+from megatrain.config.wgrads import MERGED_FORMATS, merged_wgrads
 from megatrain.plan.units import PlannedModel, PlannedUnit, workload
 from megatrain.plan.weights import WeightSharding
 from megatrain.spec.costs import Workload
@@ -61,6 +62,15 @@ class Job:
         layout = self.layout
         tokens = layout.micro_batch_size * self.planned.config.data.seq_len
         return workload(self.planned, tokens, layout.parallel.tp, layout.parallel.ep, self.recompute)
+
+    @property
+    def merged_wgrads(self) -> int:
+        """The micro-batches that share one wgrad GEMM of the experts. Only the Triton kernels merge them."""
+        config = self.planned.config
+        on_triton = self.planned.gpu and config.precision.backend in ("auto", "triton")
+        if not on_triton or self.planned.recipe.weights not in MERGED_FORMATS:
+            return 1
+        return min(merged_wgrads(config, self.layout, self.recompute), self.micro_batches)
 
     @property
     def sharding(self) -> WeightSharding:

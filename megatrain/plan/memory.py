@@ -21,15 +21,12 @@ from megatrain.config.schedules import (
     round_size,
 )
 from megatrain.plan.activations import head_footprint, unit_footprint
+from megatrain.plan.gathers import unit_gathers
 from megatrain.plan.job import Job
 from megatrain.plan.optimizer import state_bytes
 from megatrain.plan.units import PlannedModel, PlannedUnit
 from megatrain.plan.weights import WeightSharding, unit_weights
-from megatrain.recipes import FP32
 from megatrain.spec.costs import FP32_BYTES, NO_FOOTPRINT, Footprint
-
-CAST_WEIGHT_BYTES = 2
-"""Of a weight's copy in BF16, or of its two copies in FP8, of which one is transposed for dgrad."""
 
 
 class Memory(NamedTuple):
@@ -39,7 +36,7 @@ class Memory(NamedTuple):
     """This rank's shards of the FP32 master weights."""
     optimizer: float
     working_weights: float
-    """Gathered FP32 weights, and the copies in the recipe's format."""
+    """Gathered weights, and what the rank derives from them or from its shards."""
     gradients: float
     activations: float
     temporary: float
@@ -76,7 +73,23 @@ def rank_memory(job: Job, rank: int) -> Memory:
             weights += segment.repeats * segment.weights.masters
             optimizer += segment.repeats * segment.weights.optimizer
             working_weights += segment.repeats * segment.weights.working
-    return Memory(weights, optimizer, working_weights, *max(_possible_peaks(job, rank, stages, zero), key=sum))
+    gradients, activations, temporary = max(_possible_peaks(job, rank, stages, zero), key=sum)
+    in_backward = gradients, activations + _held_wgrad_operands(job, rank), temporary
+    last_reduction = max(segment.weights.last_reduction for stage in stages for segment in stage.segments)
+    at_the_end = sum(stage.gradients for stage in stages), 0, last_reduction
+    return Memory(weights, optimizer, working_weights, *max(in_backward, at_the_end, key=sum))
+
+
+def _held_wgrad_operands(job: Job, rank: int) -> float:
+    """What the experts' wgrad queues hold at most. A stage's blocks take turns, so they are never all full."""
+    merged, total = job.merged_wgrads, 0.0
+    for stage in job.stages[rank] if merged > 1 else ():
+        for unit, blocks in stage.runs:
+            if unit.trains and unit.expert_layers:
+                rounds, rest = divmod(blocks, merged)
+                micro_batches = rounds * sum(range(merged)) + sum(range(merged - rest, merged))
+                total += micro_batches * sum(layer.footprint(job.work).delayed for layer in unit.expert_layers)
+    return total
 
 
 def _zero_stage(job: Job) -> int:
@@ -102,6 +115,10 @@ class _WeightMemory(NamedTuple):
     """Those of the routed experts, if they are a second group."""
     gathered: int = 0
     """Under ZeRO 3, the working weights that exist only while the unit runs."""
+    prefetched: int = 0
+    """Under ZeRO 3, the part of those that arrives while the unit before it runs."""
+    last_reduction: int = 0
+    """Under ZeRO 1, what the step's one reduction adds: a copy of a group's gradients, less the weights it frees."""
 
     @property
     def lasting(self) -> int:
@@ -117,23 +134,24 @@ def _weight_memory(
     dense, experts = unit_weights(unit, sharding)
     shard = dense.shard + experts.shard
     owned = shard + unit.lookup_table_size // sharding.ranks  # a table is never gathered, and has no whole gradient
-    gathered_masters = FP32_BYTES * (dense.gathered + experts.gathered)
-
-    working, while_running = gathered_masters, 0
-    if is_cast and planned.recipe.dtype != FP32:
-        working += CAST_WEIGHT_BYTES * (dense.cast + experts.cast)
+    gathers = unit_gathers(planned, unit, sharding, is_cast)
+    gathered = sum(part.gathered for part in gathers)
+    prepared = sum(part.prepared for part in gathers)
+    while_running = gathered + sum(part.derived for part in gathers)
     if zero == 3 and unit is not planned.vocabulary:  # the embedding and head stay gathered through a stage
-        working, while_running = 0, working
+        frozen = _WeightMemory(FP32_BYTES * owned, working=prepared, gathered=while_running, prefetched=gathered)
+    else:
+        frozen = _WeightMemory(FP32_BYTES * owned, working=prepared + while_running)
     if not unit.trains:
-        return _WeightMemory(FP32_BYTES * owned, working=working, gathered=while_running)
+        return frozen
 
-    optimizer = state_bytes(planned, unit, sharding, owned)
-    if zero == 1:
-        return _WeightMemory(FP32_BYTES * owned, optimizer, working, FP32_BYTES * (dense.local + experts.local))
+    trained = frozen._replace(optimizer=state_bytes(planned, unit, sharding, owned))
     experts_apart = FP32_BYTES * experts.gathered if sharding.tp * sharding.ep > 1 else 0
-    reduction = gathered_masters - experts_apart
-    gradients = FP32_BYTES * shard
-    return _WeightMemory(FP32_BYTES * owned, optimizer, working, gradients, reduction, experts_apart, while_running)
+    reduction = FP32_BYTES * (dense.gathered + experts.gathered) - experts_apart
+    if zero > 1:
+        return trained._replace(gradients=FP32_BYTES * shard, reduction=reduction, expert_reduction=experts_apart)
+    last_reduction = max(reduction, experts_apart) - gathered if reduction or experts_apart else 0
+    return trained._replace(gradients=FP32_BYTES * (dense.local + experts.local), last_reduction=last_reduction)
 
 
 class _BackwardSegment(NamedTuple):
@@ -202,11 +220,10 @@ class _StageMemory:
                 previous = reduction if done else last_reduction
                 reducing = expert_reduction + max(reduction, previous) if expert_reduction else reduction + previous
                 temporary = max(scratch, partners_scratch) + reducing
-                if zero == 3:  # the unit's weights, and the next block's, which a reduction's second copy replaces
-                    prefetched = reduction if done < repeats - 1 else self._reduction_after(position)
-                    temporary += weights.gathered + prefetched
-                else:  # once the unit's activations are freed, a reduction holds its group twice
-                    temporary = max(temporary, 2 * max(reduction, expert_reduction) - footprint.saved)
+                # Once the unit's activations and gathered weights are freed, a reduction holds its group twice.
+                twice = 2 * max(reduction, expert_reduction) - footprint.saved
+                prefetched = weights.prefetched if done < repeats - 1 else self._prefetched_after(position)
+                temporary = max(temporary + weights.gathered, twice) + prefetched
                 yield (
                     gradients + new_gradients * (done + 1),
                     activations + new_activations * done + partners_saved,
@@ -215,13 +232,13 @@ class _StageMemory:
             gradients += new_gradients * repeats
             activations += new_activations * repeats
             last_reduction = reduction or last_reduction
-        yield gradients, activations, 2 * vocabulary_gradients if zero == 2 else vocabulary_gradients
+        yield gradients, activations, 2 * vocabulary_gradients if zero > 1 else vocabulary_gradients
 
-    def _reduction_after(self, position: int) -> int:
-        """The size of the next group that FSDP reduces after this segment's, or 0."""
+    def _prefetched_after(self, position: int) -> int:
+        """The gathered weights of the next block after this segment, under ZeRO 3; or 0."""
         for segment in self.segments[position + 1 :]:
-            if segment.weights.reduction:
-                return segment.weights.reduction
+            if segment.weights.prefetched:
+                return segment.weights.prefetched
         return 0
 
 
@@ -240,6 +257,7 @@ def _stage_memories(job: Job, rank: int, zero: int) -> list[_StageMemory]:
         weights = _WeightMemory()
         if matrix not in on_rank:
             weights = _WeightMemory(whole.masters, whole.optimizer, whole.working, whole.gradients)
+            weights = weights._replace(last_reduction=whole.last_reduction)
         gradient = 0 if matrix in in_stage else whole.reduction
         on_rank.add(matrix)
         in_stage.add(matrix)

@@ -11,9 +11,9 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from megatrain.config.schedules import BACKWARD, FORWARD, computations
+from megatrain.plan.gathers import unit_gathers
 from megatrain.plan.job import Job, RankStages
-from megatrain.plan.units import PlannedUnit
+from megatrain.plan.units import PlannedModel, PlannedUnit
 from megatrain.plan.weights import WeightSharding, rank_weights, unit_weights
 from megatrain.spec.costs import FP32_BYTES, Workload, share_sent
 from megatrain.spec.layer import Collective, LayerSpec
@@ -134,15 +134,21 @@ def _exchanges(layers: Sequence[LayerSpec]) -> _Exchanges:
 
 
 @lru_cache(1 << 14)
-def _weight_traffic(unit: PlannedUnit, sharding: WeightSharding, gathers: int, reductions: int) -> DataTraffic:
-    """FSDP's bytes to gather a unit's FP32 weights, and to reduce their gradients, so many times."""
+def _weight_traffic(
+    planned: PlannedModel, unit: PlannedUnit, sharding: WeightSharding, gathers: int, reductions: int
+) -> DataTraffic:
+    """FSDP's bytes in a step to gather a unit's weights, and to reduce their FP32 gradients, so many times."""
     if not unit.trains:
         reductions = 0
-    dense, experts = unit_weights(unit, sharding)
+    weights = unit_weights(unit, sharding)
+    dense, experts = (
+        sizes.gathered * gathers + 2 * sizes.shared_amax + FP32_BYTES * values.gathered * reductions
+        for values, sizes in zip(weights, unit_gathers(planned, unit, sharding), strict=True)
+    )
     return DataTraffic(
-        FP32_BYTES * dense.gathered * share_sent(sharding.shards) * (gathers + reductions),
-        FP32_BYTES * experts.gathered * share_sent(sharding.expert_shards) * (gathers + reductions),
-        ALL_REDUCE_BYTES * (dense.shard + experts.shard) * share_sent(sharding.replicas) * reductions,
+        dense * share_sent(sharding.shards),
+        experts * share_sent(sharding.expert_shards),
+        ALL_REDUCE_BYTES * sum(values.shard for values in weights) * share_sent(sharding.replicas) * reductions,
     )
 
 
@@ -153,7 +159,7 @@ def data_traffic(job: Job, stages: RankStages) -> DataTraffic:
     gathers = 2 * micro_batches if zero == 3 else 1
     reductions = micro_batches if zero > 1 else 1
     parts = [
-        [count * size for size in _weight_traffic(unit, sharding, gathers, reductions)]
+        [count * size for size in _weight_traffic(job.planned, unit, sharding, gathers, reductions)]
         for stage in stages
         for unit, count in stage.runs
     ]
@@ -164,46 +170,13 @@ def data_traffic(job: Job, stages: RankStages) -> DataTraffic:
     matrix_reductions = matrices
     if zero > 1:
         matrix_reductions = micro_batches * sum(job.vocabulary_matrices((stage,)) for stage in stages)
-    parts.append(list(_weight_traffic(job.planned.vocabulary, sharding, matrix_gathers, matrix_reductions)))
+    vocabulary = _weight_traffic(job.planned, job.planned.vocabulary, sharding, matrix_gathers, matrix_reductions)
+    parts.append(list(vocabulary))
 
     dense, experts, replicas = map(sum, zip(*parts, strict=True))
     if parallel.pp == 1:  # the all-reduce among replicas then waits for the last micro-batch
         return DataTraffic(dense, experts, replicas / reductions)
     return DataTraffic(dense, experts, replicas)
-
-
-def _unused_prefetches(job: Job, rank: int) -> float:
-    """The bytes in a step of weights that FSDP gathers ahead of a backward, for a block that does not run next."""
-    parallel, sharding = job.layout.parallel, job.sharding
-    if parallel.zero_stage == parallel.pp == job.layout.dp == 1 and job.micro_batches > 1:
-        # If FSDP has only experts, the last backward ends by gathering the previous micro-batch's last ones again.
-        with_experts = [unit for unit in job.planned.units if unit.expert_layers and unit.trains]
-        return _weight_traffic(with_experts[-1], sharding, 1, 0).experts if len(with_experts) > 1 else 0
-    if parallel.zero_stage < 3 or parallel.stages == parallel.pp:
-        return 0
-
-    # Under ZeRO 3, a backward starts to gather the block that ran last, even if that is in the rank's other stage.
-    total = 0.0
-    for chunk, stage in enumerate(job.stages[rank]):
-        if blocks := [unit for unit, _ in stage.runs if unit.block]:
-            sent = _weight_traffic(blocks[-1], sharding, 1, 0)
-            experts_apart = parallel.tp * parallel.ep > 1
-            total += _switches(job, rank, chunk) * (sent.dense if experts_apart else sent.dense + sent.experts)
-    return total
-
-
-def _switches(job: Job, rank: int, chunk: int) -> int:
-    """How often in a step a forward on one of a rank's stages is followed by a backward on its other."""
-    parallel = job.layout.parallel
-    rounds = max(1, job.micro_batches // parallel.pp)
-
-    def within(first_rounds: int) -> int:
-        micro_batches = job.micro_batches // rounds * min(rounds, first_rounds)
-        order = computations(parallel.schedule, parallel.pp, rank, micro_batches)
-        return list(pairwise(order)).count(((FORWARD, chunk), (BACKWARD, 1 - chunk)))  # type: ignore[arg-type]
-
-    in_four, in_five = within(4), within(5)
-    return in_four + (in_five - in_four) * (rounds - 4)  # later rounds are all alike
 
 
 def _lookup_traffic(job: Job, unit: PlannedUnit) -> float:
@@ -252,7 +225,7 @@ def bytes_per_token(job: Job) -> Traffic:
         if unit.trains or position not in job.layout.stages[0]:  # later stages pass a frozen trunk's gradient on
             parts.append(Traffic(*(size / work.tokens for size in sent.backward)))
         parts.append(Traffic(tensor=whole_weights[unit], data=_lookup_traffic(job, unit)))
-    data = sum(sum(data_traffic(job, stages)) + _unused_prefetches(job, rank) for rank, stages in enumerate(job.stages))
+    data = sum(sum(data_traffic(job, stages)) for stages in job.stages)
     parts.append(Traffic(pipeline=_pipeline_traffic(job), data=data / step_tokens))
     # So far this is for one rank of each stage. Its tensor-parallel peers send as much for the same tokens.
     return Traffic(*(work.tp * sum(sizes) for sizes in zip(*parts, strict=True)))

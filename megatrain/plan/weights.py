@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from megatrain.plan.units import PlannedUnit
-from megatrain.spec.parameters import ComputeFormat, Cut, ParameterSpec
+from megatrain.spec.parameters import Cut, ParameterSpec
 
 
 class WeightSharding(NamedTuple):
@@ -41,8 +41,6 @@ class RankWeights(NamedTuple):
     """After FSDP's cut too. FSDP pads the rows to a multiple of the shards."""
     gathered: int
     """What FSDP gathers and reduces, with that padding; 0 if no other rank has the same weights."""
-    cast: int
-    """The part of `local` that is multiplied in the recipe's formats, and not as the FP32 master."""
 
 
 @lru_cache(1 << 14)
@@ -55,18 +53,21 @@ def unit_weights(unit: PlannedUnit, sharding: WeightSharding) -> tuple[RankWeigh
 
 def rank_weights(weights: Iterable[ParameterSpec], sharding: WeightSharding, shards: int) -> RankWeights:
     """Counts weights that FSDP shards over `shards` ranks. Where a cut is uneven, this is for the largest part."""
-    local = shard = cast = 0
+    local = shard = 0
     for weight in weights:
-        rows, columns = weight.rows, weight.columns
-        if weight.cut is Cut.EXPERT_PARALLEL:
-            rows = -(-rows // sharding.ep)
-        elif weight.cut is Cut.COLUMN_PARALLEL:
-            rows = -(-rows // sharding.tp)
-        elif weight.cut is Cut.ROW_PARALLEL:
-            columns //= sharding.tp
+        rows, columns = local_shape(weight, sharding)
         local += rows * columns
         shard += -(-rows // shards) * columns
-        if weight.compute is not ComputeFormat.FP32:
-            cast += rows * columns
     gathered = shard * shards if shards * sharding.replicas > 1 else 0
-    return RankWeights(local, shard, gathered, cast)
+    return RankWeights(local, shard, gathered)
+
+
+def local_shape(weight: ParameterSpec, sharding: WeightSharding) -> tuple[int, int]:
+    """The rows and columns that a rank computes with. Where a cut is uneven, this is the largest part."""
+    if weight.cut is Cut.EXPERT_PARALLEL:
+        return -(-weight.rows // sharding.ep), weight.columns
+    if weight.cut is Cut.COLUMN_PARALLEL:
+        return -(-weight.rows // sharding.tp), weight.columns
+    if weight.cut is Cut.ROW_PARALLEL:
+        return weight.rows, weight.columns // sharding.tp
+    return weight.rows, weight.columns

@@ -27,6 +27,7 @@ import torch
 from torch import Tensor
 
 from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.definitions.weights import WgradOperands
 from megatrain.kernels.groups import Groups, HostGroups
 from megatrain.kernels.operands import Operand, QuantizedTensor
 from megatrain.precision.interfaces import LinearLayer, NormLayer
@@ -107,7 +108,8 @@ def _apply_with_norm(function: Any, norm: NormLayer | None, x: Tensor, *argument
 
 
 def _forward_gemm(layer: LinearLayer, x: QuantizedTensor, groups: Groups | HostGroups | None, backward: bool) -> Tensor:
-    weight = layer.precision.working_copy(layer, backward).rows
+    # One cast of a master serves both GEMMs. Gathered codes need no cast, and ZeRO 3 drops them before backward.
+    weight = layer.precision.working_copy(layer, backward and layer.gathered is None).rows
     assert weight is not None
     return layer.kernels.gemm(x, weight, groups)
 
@@ -126,7 +128,11 @@ def _wgrad(
     assert grad_columns is not None
 
     def wgrad(out: Tensor, accumulate: bool) -> None:
-        layer.kernels.weight_gradient(layer.by_expert(out), grad_columns, x, groups, accumulate)
+        if groups is None or torch.compiler.is_compiling() or layer.wgrad_queue is None:
+            layer.kernels.weight_gradient(layer.by_expert(out), grad_columns, x, groups, accumulate)
+        else:
+            part = WgradOperands(grad_columns, x, groups)
+            layer.wgrad_queue.add(layer.kernels, layer.by_expert(out), part, accumulate)
 
     return layer.precision.deliver_gradient(weight, wgrad, routed=groups is not None)
 

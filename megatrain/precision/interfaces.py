@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.operands import Operand, QuantizedTensor
+from megatrain.precision.wgrad_queue import WgradQueue
 
 WeightGradient = Callable[[Tensor, bool], None]
 """`wgrad(out, accumulate)` writes a weight's gradient to FP32 `out`, or adds it there."""
@@ -27,14 +28,24 @@ class NormLayer(Protocol):
     def __call__(self, x: Tensor) -> Tensor: ...
 
 
+class GatheredWeight(Protocol):
+    """A weight that data parallelism gathers in the recipe's format. See `parallel/narrow_gather.py`."""
+
+    def working_copy(self, backward: bool) -> Operand: ...
+    def count_nonzero(self) -> Tensor: ...
+
+
 class LinearLayer(Protocol):
     """A `Linear`."""
 
     weight: nn.Parameter
     experts: int
+    routed: bool
     protected: bool
     name: str
     pinned: Operand | None
+    gathered: GatheredWeight | None
+    wgrad_queue: WgradQueue | None
 
     @property
     def precision(self) -> "SharedState": ...

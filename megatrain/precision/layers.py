@@ -13,8 +13,10 @@ from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import Operand, QuantizedTensor
 from megatrain.precision.fused import rms_norm
+from megatrain.precision.interfaces import GatheredWeight
 from megatrain.precision.state import Precision
 from megatrain.precision.transfer import Handover
+from megatrain.precision.wgrad_queue import WgradQueue
 from megatrain.recipes import RECIPES
 
 _PLAIN_TORCH = TorchKernels(RECIPES["fp32"])  # its norm keeps the input's dtype, whatever that is
@@ -76,6 +78,10 @@ class Linear(nn.Module):
         """The model sets it to the layer's path, under which underflow is reported."""
         self.pinned: Operand | None = None
         """The working copy that compiled code, or a frozen model, reads."""
+        self.gathered: GatheredWeight | None = None
+        """If set, the working copy comes from here, and `weight` has only a shape and a gradient: it reads as NaN."""
+        self.wgrad_queue: WgradQueue | None = None
+        """Set for routed experts whose wgrads wait for those of later micro-batches."""
 
     @property
     def kernels(self) -> TorchKernels:
@@ -88,6 +94,8 @@ class Linear(nn.Module):
 
     def cast_weight(self, backward: bool) -> Operand:
         """A new working copy of the weight. `Precision.working_copy` calls this, and keeps the result."""
+        if self.gathered is not None:
+            return self.gathered.working_copy(backward)
         return self.kernels.cast_weight(self.by_expert(self.weight.detach()), backward, self.routed)
 
     def forward(self, x: Tensor, norm: RMSNorm | None = None) -> Tensor:

@@ -91,6 +91,10 @@ class Precision:
 
     # Working copies
 
+    def reads_masters(self, layer: LinearLayer) -> bool:
+        """Whether the back end casts this layer's weight itself, so that data parallelism must gather it in FP32."""
+        return False
+
     def working_copy(self, layer: LinearLayer, backward: bool) -> Operand:
         """The layer's weight in the GEMMs' format; with `backward`, for dgrad too. Derived once for each value."""
         weight = layer.weight
@@ -217,13 +221,15 @@ class Precision:
             self._underflow[layer.name] = torch.zeros(2, dtype=torch.int64, device=exact.device)
             weight = self.working_copy(layer, backward=False).rows
             assert weight is not None
-            self.count_underflow(layer, layer.weight.detach(), weight)
-        before = _count_nonzero(exact, live)
-        after = _count_nonzero(rounded.data.reshape(exact.shape), live)
+            masters = layer.gathered.count_nonzero() if layer.gathered else count_nonzero(layer.weight.detach())
+            self._underflow[layer.name] += torch.stack([masters - count_nonzero(weight.data.flatten(0, 1)), masters])
+        before = count_nonzero(exact, live)
+        after = count_nonzero(rounded.data.reshape(exact.shape), live)
         self._underflow[layer.name] += torch.stack([before - after, before])
 
 
-def _count_nonzero(x: Tensor, live: Tensor | None) -> Tensor:
+def count_nonzero(x: Tensor, live: Tensor | None = None) -> Tensor:
+    """How many values of a matrix are not zero; only in its `live` rows, if given."""
     if x.itemsize == 1:  # torch has no norm of FP8
         x = x.bfloat16()
     # The 0-norm counts without the int64 copy of x that count_nonzero makes on a GPU.

@@ -90,6 +90,9 @@ class TransformerEnginePrecision(Precision):
         if OURS in self.chosen.values():
             self.notes[0] += ", except where our kernels are faster"
 
+    def reads_masters(self, layer: LinearLayer) -> bool:
+        return not layer.protected and (self.layers.takes_experts or not layer.routed)
+
     def invalidate(self) -> None:
         super().invalidate()
         for twin in self.twins.values():

@@ -28,6 +28,8 @@ class ParallelConfig(Section):
     """What data parallelism shards during a step: 1 the optimizer's state, 2 also gradients, 3 also weights."""
     shard_size: OptionalSize = None
     """Hybrid sharding: shard over this many data-parallel ranks, and replicate over the rest."""
+    max_merged_wgrads: Annotated[int, Field(ge=1, le=4)] = 4
+    """The most micro-batches that share a weight-gradient GEMM of experts with few tokens. Fewer take less memory."""
 
     @property
     def overlap_obstacle(self) -> str | None:

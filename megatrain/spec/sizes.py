@@ -6,6 +6,8 @@ ELEMENTS_AT_ONCE = 1 << 19
 """Of an emulated operation. They fit in a CPU's cache."""
 HEAD_CHUNK_ON_CPU, HEAD_CHUNK_ON_GPU = 256, 4096
 """Tokens whose logits exist at once. Ranks with unequal shards of the vocabulary must cut at the same places."""
+MOST_MERGED_WGRADS = 4
+"""Micro-batches whose operands one launch of the experts' wgrad can read."""
 
 
 def field_bytes(size: int) -> int:

@@ -100,13 +100,15 @@ def test_compiles_for_hopper_without_spills_and_on_tensor_cores(fp8, tmp_path):
         if "STAGES" in launch.numbers:
             assert ("QGMMA.64x128x32.F32.E4M3.E4M3" if fp8 else "HGMMA.64x128x16.F32.BF16") in listing, case
             assert "UTMALDG" in listing, case
-    assert names == set(KERNELS) - MICROSCALING - (set() if fp8 else {"cast_weight", "gather"}) - {"sum_parts"}
+    assert names == set(KERNELS) - MICROSCALING - (set() if fp8 else {"cast_weight", "gather", "transpose_codes"}) - {
+        "sum_parts"
+    }
 
 
 @pytest.mark.parametrize(("capability", "shared_memory", "fp8"), [(80, 166_912, False), (89, 101_376, True)])
 def test_gemms_compile_for_older_gpus(capability, shared_memory, fp8, tmp_path):
     kernels = TritonKernels(FP8 if fp8 else BF16, shared_memory=shared_memory, capability=capability)
-    results = list(compiled(kernels, DEEPSEEK_V3, tmp_path, ["gemm", "weight_gradient"]))
+    results = list(compiled(kernels, DEEPSEEK_V3, tmp_path, ["gemm", "weight_gradient", "merged_weight_gradient"]))
     assert results
     for case, _, stack, listing in results:
         assert stack == 0 and "MMA.168" in listing and "LDGSTS" in listing, case

@@ -46,11 +46,12 @@ def _races(config):
         (2, "engine=deepspeed zero_stage=3", True),
         (2, "zero_stage=1", True),
         (4, "zero_stage=3 ep=2", True),
+        (2, "zero_stage=3 precision.recipe=fp8 model.num_nextn_predict_layers=0", True),
         (4, "zero_stage=1 pp=2 schedule=zero_bubble", True),
     ],
 )
 def test_no_stream_races_with_another(ranks, layout, has_side_streams):
-    keys = [f"parallel.{key}" for key in layout.split()]
+    keys = [key if "." in key else f"parallel.{key}" for key in layout.split()]
     config = small_config(*keys, "train.global_batch_size=8", f"train.micro_batch_size={4 // ranks}")
     for races, streams in run_ranks(ranks, _races, config):
         assert not races, "\n".join(f"{race}\n{stack}" for race, stack in races.items())

@@ -59,6 +59,8 @@ ON_CPU = [
     Case("tiny-frontier", 1, "layers=2 recipe=bf16 micro=4"),
 ]
 AS_ON_GPU = [
+    Case("deepseek-v2-lite", 16, "layers=5 batch=64 micro=1 ep=2", 0),
+    Case("deepseek-v2-lite", 16, "layers=3 batch=32 micro=1 ep=2 zero_stage=3", 0),
     Case("small", 1, "layers=3 batch=16", 0),
     Case("deepseek-v2-lite", 16, "layers=3 batch=32 zero_stage=3 shard_size=8 recompute=blocks", 0),
     Case("deepseek-v3", 2048, "batch=256 pp=16 ep=32 zero_stage=2", 0),

@@ -24,6 +24,7 @@ RANKS = {
     BF16: 2,
     COMBINED: 4,
     f"{SHORT} zero_stage=3 shard_size=2": 4,
+    f"{SHORT} zero_stage=3 precision.recipe=mxfp8 train.global_batch_size=4": 2,
     f"{SHORT} zero_stage=3 pp=2 schedule=interleaved": 4,
     f"{SHORT} zero_stage=2 tp=2 train.recompute=blocks model.q_lora_rank=null": 4,
     f"{SHORT} tp=2 model.index_topk=4 model.index_head_dim=128 model.engram_layers=[1] "

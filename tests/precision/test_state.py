@@ -232,7 +232,12 @@ def test_a_training_step_through_the_triton_kernels_matches_torch(recipe, tolera
             outcome = trainer.forward_backward(share(trainer))
         results[backend] = [outcome.losses, *(piece.data for _, piece in snapshot(trainer, grads=True))]
         trainer.update(outcome, skip=torch.tensor(False, device=trainer.world.device))
-    unused = set(launch.KERNELS) - MICROSCALING - {"sum_parts"} - {job.name for job in launches}
+    unused = (
+        set(launch.KERNELS)
+        - MICROSCALING
+        - {"sum_parts", "transpose_codes", "merged_weight_gradient"}
+        - {job.name for job in launches}
+    )
     assert unused == ({"packed_gemm"} if recipe == "fp8" else {"packed_gemm", "cast_weight", "gather"})
     for found, expected in zip(results["triton"], results["torch"], strict=True):
         assert relative_error(found, expected) < tolerance

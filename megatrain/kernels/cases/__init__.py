@@ -15,6 +15,7 @@ from megatrain.kernels.cases.linear import linear_cases
 from megatrain.kernels.cases.logits import logit_cases
 from megatrain.kernels.cases.loss import loss_cases
 from megatrain.kernels.cases.routing import SMALL_RULE, routing_cases
+from megatrain.kernels.cases.weights import weight_cases
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.definitions.routing import RoutingRule
 
@@ -46,3 +47,4 @@ def cases(
     yield from loss_cases(kernels, device, tokens, hidden)
     if exchange:
         yield from exchange_cases(kernels, device, tokens, hidden, experts, top_k)
+    yield from weight_cases(kernels, device, tokens, hidden, width, experts)

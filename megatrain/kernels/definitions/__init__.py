@@ -12,6 +12,7 @@ from megatrain.kernels.definitions.linear import LinearDefinitions
 from megatrain.kernels.definitions.logits import LogitDefinitions
 from megatrain.kernels.definitions.loss import LossDefinitions
 from megatrain.kernels.definitions.routing import RoutingDefinitions
+from megatrain.kernels.definitions.weights import WeightDefinitions
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class TorchKernels(
     RoutingDefinitions,
     LossDefinitions,
     ExchangeDefinitions,
+    WeightDefinitions,
     LinearDefinitions,
 ):
     """All the operations, in the formats of one recipe."""

@@ -150,6 +150,24 @@ def steps_of(group, groups, STARTS, tokens, STEP: tl.constexpr):
 
 
 @triton.jit
+def sum_over_tokens(
+    upper, lower, A, A_SCALES, B, B_SCALES, start, stop, tokens, m, n, M: tl.constexpr, N: tl.constexpr,
+    STEP: tl.constexpr, WIDE: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
+):  # fmt: skip
+    """Adds the steps from `start` to `stop` to wgrad's tile (m, n), and if WIDE to the one below it."""
+    for k in tl.range(start, stop, num_stages=STAGES):
+        if B_SCALES is None:
+            b, b_scale = _fetch(B, k * STEP, n * 128, tokens, N, STEP, 128, TMA), 1.0
+        else:
+            b = _fetch(B, n * 128, k * 128, N, tokens, 128, 128, TMA)
+            b_scale = _column_scales(B_SCALES, k, n, N)
+        upper = _gradient_step(upper, A, A_SCALES, b, b_scale, m, k, tokens, M, TMA)
+        if WIDE:
+            lower = _gradient_step(lower, A, A_SCALES, b, b_scale, m + 1, k, tokens, M, TMA)
+    return upper, lower
+
+
+@triton.jit
 def weight_gradient(
     A, A_SCALES, B, B_SCALES, STARTS, OUT, tokens, M: tl.constexpr, N: tl.constexpr,
     ACCUMULATE: tl.constexpr, STEP: tl.constexpr, WIDE: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
@@ -165,15 +183,9 @@ def weight_gradient(
     m *= 2 if WIDE else 1
     start, stop = steps_of(expert, tl.num_programs(1), STARTS, tokens, STEP)
     upper, lower = tl.zeros((128, 128), tl.float32), tl.zeros((128, 128), tl.float32)
-    for k in tl.range(start, stop, num_stages=STAGES):
-        if B_SCALES is None:
-            b, b_scale = _fetch(B, k * STEP, n * 128, tokens, N, STEP, 128, TMA), 1.0
-        else:
-            b = _fetch(B, n * 128, k * 128, N, tokens, 128, 128, TMA)
-            b_scale = _column_scales(B_SCALES, k, n, N)
-        upper = _gradient_step(upper, A, A_SCALES, b, b_scale, m, k, tokens, M, TMA)
-        if WIDE:
-            lower = _gradient_step(lower, A, A_SCALES, b, b_scale, m + 1, k, tokens, M, TMA)
+    upper, lower = sum_over_tokens(
+        upper, lower, A, A_SCALES, B, B_SCALES, start, stop, tokens, m, n, M, N, STEP, WIDE, STAGES, TMA
+    )
     OUT += expert.to(tl.int64) * M * N
     _store_gradient(upper, OUT, m, n, M, N, ACCUMULATE)
     if WIDE:

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatrain.kernels.torch_private import is_traced
-from megatrain.kernels.triton import exchange, gemm, heads, logits, loss, routing, rows, scaled_gemm, tiles
+from megatrain.kernels.triton import exchange, gemm, heads, logits, loss, routing, rows, scaled_gemm, tiles, weights
 
 KERNELS = {
     kernel.__name__: kernel
@@ -50,6 +50,8 @@ KERNELS = {
         scaled_gemm.scaled_gemm,
         scaled_gemm.scaled_weight_gradient,
         scaled_gemm.decode_operand,
+        weights.transpose_codes,
+        weights.merged_weight_gradient,
     )
 }
 binaries: set[object] = set()
@@ -84,7 +86,7 @@ class KernelLaunch:
             given |= {name: descriptor(given[name], block) for name, block in BLOCKS_BY_KERNEL[self.name].items()}
         elif self.numbers.get("TMA"):  # a GEMM then takes descriptors, each with the shape of the block that it loads
             step = int(self.numbers["STEP"])
-            blocks = {"A": [step, 128], "B": [step, 128]}
+            blocks = {name: [step, 128] for name in self.reads if name.rstrip("0123456789") in ("A", "B")}
             if self.name == "gemm":
                 flipped = self.numbers["TRANSPOSED"] and "B_SCALES" not in self.reads
                 blocks = {"A": [128, step], "B": [step, 128] if flipped else [128, step], "OUT": [128, 128]}

@@ -48,18 +48,19 @@ class TiledGemm(GemmVariant):
         self, gpu: Gpu, out: Tensor, grad: QuantizedTensor, x: QuantizedTensor, groups: Groups | None, accumulate: bool
     ) -> None:
         _, m, n = out.shape
-        tokens = x.data.shape[0]
-        a, b = (grad.data.T, x.data.T) if gpu.quantized else (grad.data, x.data)
-        reads = {"A": a, "A_SCALES": grad.scale, "B": b, "B_SCALES": x.scale}
-        reads["STARTS"] = None if groups is None else groups.starts
-        tiling = self._tiling(gpu, m > TILE, m, n)
-        programs = ((tiles_in(m) + 1) // 2 if tiling["WIDE"] else tiles_in(m)) * tiles_in(n)
+        tokens, reads = x.data.shape[0], wgrad_reads(gpu, grad, x, groups)
+        programs, tiling = self.wgrad_tiling(gpu, m, n)
 
         def run(out: Tensor, accumulate: bool) -> None:
             sizes = {"tokens": tokens, "M": m, "N": n, "ACCUMULATE": accumulate}
             launch("weight_gradient", (programs, out.shape[0]), reads, {"OUT": out}, **sizes, **tiling)
 
         in_parts(run, out, accumulate, parts_of_tokens(gpu, programs, tokens) if groups is None else 1)
+
+    def wgrad_tiling(self, gpu: Gpu, m: int, n: int) -> tuple[int, dict[str, int]]:
+        """The programs for the gradient of one weight [m, n], and their constants."""
+        tiling = self._tiling(gpu, m > TILE, m, n)
+        return ((tiles_in(m) + 1) // 2 if tiling["WIDE"] else tiles_in(m)) * tiles_in(n), tiling
 
     def _tiling(self, gpu: Gpu, wide: bool, *widths: int) -> dict[str, int]:
         """A GEMM's constants: steps of 128 bytes along the sum, with as many in flight as shared memory holds."""
@@ -69,6 +70,13 @@ class TiledGemm(GemmVariant):
         stages = max(2, min(self.most_stages, operand_blocks // (3 if wide else 2)))
         step = 128 if gpu.quantized else 128 // gpu.dtype.itemsize
         return {"STEP": step, "WIDE": wide, "STAGES": stages, "TMA": _has_tma(gpu, *widths), "num_warps": 8}
+
+
+def wgrad_reads(gpu: Gpu, grad: QuantizedTensor, x: QuantizedTensor, groups: Groups | None) -> dict[str, Tensor | None]:
+    """wgrad's operands as they are stored, under the kernel's names."""
+    a, b = (grad.data.T, x.data.T) if gpu.quantized else (grad.data, x.data)
+    starts = None if groups is None else groups.starts
+    return {"A": a, "A_SCALES": grad.scale, "B": b, "B_SCALES": x.scale, "STARTS": starts}
 
 
 def parts_of_tokens(gpu: Gpu, programs: int, tokens: int) -> int:

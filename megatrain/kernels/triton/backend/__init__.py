@@ -12,6 +12,7 @@ from megatrain.kernels.triton.backend.linear import LinearLaunches
 from megatrain.kernels.triton.backend.logits import LogitLaunches
 from megatrain.kernels.triton.backend.loss import LossLaunches
 from megatrain.kernels.triton.backend.routing import RoutingLaunches
+from megatrain.kernels.triton.backend.weights import WeightLaunches
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class TritonKernels(
     RoutingLaunches,
     LossLaunches,
     ExchangeLaunches,
+    WeightLaunches,
     LinearLaunches,
 ):
     """All the operations as Triton kernels."""
