@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 
 from tests.gpu.needs import skip_unless_gpus, skip_unless_native
 from tests.parallel.equivalence import assert_matches_one_process
@@ -65,3 +66,20 @@ def test_the_expert_exchange_adds_no_more_than_the_recipes_own_noise(recipe, par
     exact = gradients(1) if recipe == "fp8" else want
     for name in want:
         assert relative_error(got[name], want[name]) <= max(2 * relative_error(want[name], exact[name]), 1e-5), name
+
+
+def _gathering_codes_and_fp32(config):
+    with mock.patch("megatrain.parallel.fsdp.narrow_weight", lambda *_: None):
+        from_fp32 = _gradients(config)
+    return _gradients(config), from_fp32
+
+
+def test_gathering_codes_changes_no_bit():
+    """Each rank has two micro-batches, whose experts share their wgrads."""
+    skip_unless_gpus(2)
+    skip_unless_native("fp8")
+    keys = ["precision.recipe=fp8", "train.global_batch_size=4", "train.micro_batch_size=1"]
+    keys += ["model.num_hidden_layers=1", "model.first_k_dense_replace=0", "model.num_nextn_predict_layers=0"]
+    keys += ["model.n_routed_experts=4", "model.n_shared_experts=0", "data.mask_documents=false"]
+    ranks = run_ranks(2, unchecked, _gathering_codes_and_fp32, small_config(*keys))
+    torch.testing.assert_close(*(assemble(*parts) for parts in zip(*ranks, strict=True)), rtol=0, atol=0)

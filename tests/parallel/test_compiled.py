@@ -6,14 +6,18 @@ from tests.parallel.equivalence import assert_matches_one_process
 from tests.small import record_training
 
 
-def traced(config):
+def without_inductor():
     """Dynamo and AOTAutograd are what meet our autograd functions, so Inductor's minutes are left out."""
     compile = torch.compile
 
-    def without_inductor(function, options=None, **settings):
+    def with_aot_eager(function, options=None, **settings):
         return compile(function, backend="aot_eager", **settings)
 
-    with mock.patch.object(torch, "compile", without_inductor):
+    return mock.patch.object(torch, "compile", with_aot_eager)
+
+
+def traced(config):
+    with without_inductor():
         return record_training(config)
 
 

@@ -12,6 +12,7 @@ from megatrain.parallel.narrow_gather import QuantizedWeight, narrow_weight
 from megatrain.precision import Linear, Precision
 from megatrain.recipes import FP32, RECIPES
 from megatrain.schema.precision import PrecisionConfig
+from tests.parallel.test_compiled import without_inductor
 from tests.ranks import run_ranks
 from tests.small import FRONTIER, new_trainer, share, small_config, snapshot
 
@@ -119,6 +120,16 @@ def test_training_is_bit_equal_to_gathering_fp32(ranks, keys):
     keys = [key if "." in key.partition("=")[0] else f"parallel.{key}" for key in keys.split()]
     keys = [key.replace("parallel.recipe", "precision.recipe") for key in keys]
     run_ranks(ranks, _narrow_and_in_fp32, small_config(*SHORT.split(), *keys))
+
+
+def _compiled(config):
+    with without_inductor():
+        _narrow_and_in_fp32(config)
+
+
+def test_compiled_blocks_read_gathered_weights():
+    keys = "precision.recipe=bf16 train.compile=true model.num_hidden_layers=1"
+    run_ranks(2, _compiled, small_config(*SHORT.split(), *keys.split(), "model.num_nextn_predict_layers=0"))
 
 
 def _scale_with_a_nan_on(rank):
