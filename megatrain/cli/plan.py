@@ -44,17 +44,19 @@ def _describe(found: "Plan") -> list[str]:
     hardware = f"{found.gpus:,} × {found.device['name']}"
     paragraphs = [
         f"{found.parameters:,} parameters, {found.active_parameters:,} active, {found.mtp_parameters:,} more in MTP\n"
-        f"{found.tokens:,} tokens on {hardware}"
+        f"{found.tokens:,} tokens on {hardware}; a checkpoint takes {amount(found.checkpoint_bytes / 1e9)} GB"
     ]
     if layouts := found.layouts:
         paragraphs += [_speed_table(layouts), _memory_table(layouts), _traffic_table(layouts)]
-        paragraphs.append(f"The fastest:\n  {found.command}")
     else:
         paragraphs.append(f"On {hardware}, {found.problem}.")
         if found.leanest:
             paragraphs += ["The leanest layout:", _speed_table([found.leanest]), _memory_table([found.leanest])]
         paragraphs.append(_fewest_gpus(found))
-    return [*paragraphs, "Assumptions:\n" + "\n".join(f"- {line}" for line in found.assumptions)]
+    paragraphs.append("Assumptions:\n" + "\n".join(f"- {line}" for line in found.assumptions))
+    if layouts:
+        paragraphs.append(f"The fastest would take about {amount(layouts[0].days)} days:\n  {found.command}")
+    return paragraphs
 
 
 def _fewest_gpus(found: "Plan") -> str:
@@ -74,12 +76,15 @@ def _speed_table(layouts: list["Estimate"]) -> str:
             "pp": layout.pp,
             "dp": layout.dp,
             "schedule": layout.schedule if layout.pp > 1 else "-",
+            "overlap": "-" if layout.ep == 1 else "yes" if layout.overlap else "no",
             "zero": layout.zero_stage,
             "shard": layout.shard_size,
             "micro": layout.micro_batch_size,
             "recompute": layout.recompute,
             "bubble": f"{layout.bubble:.1%}",
             "tokens/s": amount(layout.tokens_per_s),
+            "MFU": "-" if layout.mfu is None else f"{layout.mfu:.1%}",
+            "days": amount(layout.days),
             "GPU-hours": amount(layout.gpu_hours),
         }
         for layout in layouts

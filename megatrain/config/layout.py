@@ -21,6 +21,9 @@ from megatrain.spec.model import model_spec
 from megatrain.spec.parameters import ComputeFormat, Cut, ParameterSpec
 
 DEFAULT_MICRO_BATCH_TOKENS = 4096
+MULTIPROCESSORS_FOR_NCCL = 20
+"""Of a GPU's, those that persistent GEMMs leave free while collectives run beside them. DeepSeek-V3 left as many."""
+FEW_MICRO_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,20 @@ class Layout:
         """The units of all of a rank's stages."""
         held = (units for stage, units in enumerate(self.stages) if self.pipeline_rank(stage) == pipeline_rank)
         return [unit for units in held for unit in units]
+
+
+def reserved_multiprocessors(layout: Layout, micro_batches: int) -> int:
+    """How many multiprocessors a rank's persistent GEMMs leave to NCCL, in steps of so many micro-batches.
+
+    Tensor parallelism needs none, as nothing runs beside its collectives. ZeRO 1 communicates only in a step's first
+    forward and last backward, so unless a step is short, slowing those costs less than slowing every GEMM.
+    """
+    parallel = layout.parallel
+    has_copies = (
+        layout.dp > 1 or parallel.tp > 1
+    )  # tensor-parallel ranks have copies of the experts, and FSDP has those
+    shards_throughout = has_copies and (parallel.zero_stage > 1 or micro_batches < FEW_MICRO_BATCHES)
+    return MULTIPROCESSORS_FOR_NCCL if parallel.ep > 1 or parallel.pp > 1 or shards_throughout else 0
 
 
 def resolve_layout(config: Config, ranks: int) -> Layout:

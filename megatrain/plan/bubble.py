@@ -4,6 +4,8 @@ These are closed forms for the schedules of `config/schedules.py`, as the planne
 one through. They are exact for `1f1b` and `interleaved`, and close for the two schedules that split backward.
 """
 
+from megatrain.config.schedules import round_size
+
 
 def bubble_time(schedule: str, pp: int, micro_batches: int, forward: float, dgrad: float, wgrad: float) -> float:
     """Returns how long a rank waits in one step, if transfers take no time.
@@ -18,5 +20,16 @@ def bubble_time(schedule: str, pp: int, micro_batches: int, forward: float, dgra
         return (pp - 1 + missing_from_round) * whole / 2
     # Delayed wgrads fill the gaps, while they last. A short batch cannot hide a micro-batch's round trip.
     unfilled_gaps = (pp - 1) * max(forward / 2, dgrad - wgrad)
+    if schedule == "dualpipev":  # a pair's two results leave together: the paper's F&B + B - 3 W, for each chunk
+        unfilled_gaps = max(unfilled_gaps, (pp - 1) * (forward / 2 + dgrad - wgrad / 2))
     round_trip = (pp - 1) * (forward + dgrad) - (micro_batches - 1) * forward
     return max(unfilled_gaps, round_trip)
+
+
+def unpaired_micro_batches(schedule: str, pp: int, micro_batches: int) -> float:
+    """Returns for how many of a step's micro-batches overlap saves no time, as the pipeline fills and drains."""
+    if pp == 1 or schedule == "1f1b":
+        return 1
+    if schedule == "interleaved":
+        return (round_size(pp, micro_batches) + 1) / 2
+    return pp / 2 + 1

@@ -29,6 +29,8 @@ class Device(Section):
     fp8_tflops: Positive | None = None
     microscaling: bool = False
     """Whether its tensor cores apply scales that are powers of two, as Blackwell's do."""
+    multiprocessors: Size = 132
+    """Streaming multiprocessors (SMs), of which GEMMs leave some to NCCL."""
     per_node: Size = 8
     link_gb_per_s: Positive | None = None
     """One device's rate in one direction, inside a node."""

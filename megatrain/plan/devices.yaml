@@ -6,6 +6,7 @@ h100: &h100
   fp32_tflops: 67
   bf16_tflops: 989
   fp8_tflops: 1979
+  multiprocessors: 132
   link_gb_per_s: 450
   network_gb_per_s: 50
   watts: 700
@@ -22,6 +23,7 @@ b200:
   fp32_tflops: 80
   bf16_tflops: 2250
   fp8_tflops: 4500
+  multiprocessors: 148
   microscaling: true
   link_gb_per_s: 900
   network_gb_per_s: 50
@@ -31,6 +33,7 @@ a100:
   memory_gb_per_s: 2000
   fp32_tflops: 19.5
   bf16_tflops: 312
+  multiprocessors: 108
   link_gb_per_s: 300
   network_gb_per_s: 25
   watts: 400

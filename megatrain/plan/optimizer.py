@@ -51,6 +51,18 @@ def state_bytes(planned: PlannedModel, unit: PlannedUnit, sharding: WeightShardi
     return FP32_BYTES * for_muon + moment_bytes(planned) * (values - for_muon)
 
 
+def checkpoint_bytes(planned: PlannedModel) -> int:
+    """Of one checkpoint: every tensor of the model in FP32, and the optimizer's state for those that train."""
+    one_rank = WeightSharding(tp=1, ep=1, shards=1, replicas=1)
+    total = FP32_BYTES * sum(parameter.size for parameter in planned.spec.parameters.values())
+    matrices = 1 if planned.model.tie_word_embeddings else 2
+    for unit, count in (*planned.counts.items(), (planned.vocabulary, matrices)):
+        if unit.trains:
+            values = sum(weight.size for weight in unit.weights) + unit.lookup_table_size
+            total += count * state_bytes(planned, unit, one_rank, values)
+    return total
+
+
 def moment_bytes(planned: PlannedModel) -> int:
     """Of AdamW's two moments, for one value."""
     return 4 if planned.config.optimizer.moments == "bf16" else 8

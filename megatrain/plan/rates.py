@@ -34,6 +34,8 @@ class Rates:
     """To one in another node."""
     per_node: int
     """Not a rate, but the devices in a node."""
+    multiprocessors: int
+    """Nor is this. `gemm` is the rate on all of them."""
 
     def ring(self, size: int, stride: int) -> float:
         """The bandwidth of a collective over `size` ranks that lie `stride` apart.
@@ -74,6 +76,7 @@ def assumed_rates(device: Device, recipe: Recipe, power_of_two: bool = True) -> 
         link=link * GB * BANDWIDTH_SHARE,
         network=network * GB * BANDWIDTH_SHARE,
         per_node=device.per_node,
+        multiprocessors=device.multiprocessors,
     )
 
 

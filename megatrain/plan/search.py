@@ -3,7 +3,7 @@
 It is a best-first search. Each way to cut the ranks into tp, pp and ep enters a heap with a lower bound on its step's
 time. When it comes to the top, it gives way to a job for each schedule and micro-batch size, with an estimated time.
 A job that comes to the top is the fastest left, so only then is its memory worked out. If it does not fit, it gives way
-to the next leaner jobs, which recompute more or shard more.
+to the next leaner jobs, which go without overlap, recompute more or shard more.
 """
 
 import heapq
@@ -15,12 +15,12 @@ from itertools import count, islice, product
 from typing import Any, NamedTuple, get_args
 
 from megatrain.config import Config
-from megatrain.config.layout import layout_problem, resolve_layout
+from megatrain.config.layout import MULTIPROCESSORS_FOR_NCCL, layout_problem, resolve_layout
 from megatrain.plan.job import Job, last_batch_size
 from megatrain.plan.memory import fits, fullest_rank
 from megatrain.plan.optimizer import least_state_bytes
 from megatrain.plan.rates import Rates
-from megatrain.plan.speed import pass_seconds, step_time
+from megatrain.plan.speed import least_pass_seconds, rates_beside_nccl, step_time
 from megatrain.plan.units import PlannedModel, workload
 from megatrain.schema.fields import divisors
 from megatrain.schema.parallel import ParallelConfig
@@ -31,6 +31,7 @@ SEARCHED = {
     "ep": "parallel",
     "pp": "parallel",
     "schedule": "parallel",
+    "overlap": "parallel",
     "split": "parallel",
     "zero_stage": "parallel",
     "shard_size": "parallel",
@@ -84,7 +85,9 @@ class Search:
         self.planned = PlannedModel(config, gpu, rates.per_node)
         self.memory, self.rates = memory, rates
         self.pinned = {name for name, section in SEARCHED.items() if f"{section}.{name}" in pinned}
-        self.start = self._with(config, "parallel", split=None, shard_size=None, zero_stage=1, schedule="1f1b")
+        self.start = self._with(
+            config, "parallel", split=None, shard_size=None, zero_stage=1, schedule="1f1b", overlap=True
+        )
         self.recompute = config.train.recompute if "recompute" in self.pinned else RECOMPUTE[0]
         """The least that may be tried."""
         self.batch_size = last_batch_size(config)
@@ -181,10 +184,11 @@ class Search:
 
     def _lower_bound(self, ranks: int, degrees: _Degrees) -> float:
         """A step's time if no rank ever waited for the pipeline or for data parallelism."""
+        rates = rates_beside_nccl(self.rates, MULTIPROCESSORS_FOR_NCCL if degrees.ep > 1 or degrees.pp > 1 else 0)
 
         def seconds_per_sequence(size: int) -> float:
             work = workload(self.planned, size * self.start.data.seq_len, degrees.tp, degrees.ep, self.recompute)
-            return sum(pass_seconds(self.planned, work, self.rates)) / size
+            return least_pass_seconds(self.planned, work, rates) / size
 
         best = min(map(seconds_per_sequence, self._micro_batch_sizes(ranks, degrees)))
         return best * (self.batch_size * degrees.tp / ranks)
@@ -201,9 +205,13 @@ class Search:
         parallel, dp = job.layout.parallel, job.layout.dp
         if "recompute" not in self.pinned and job.recompute != RECOMPUTE[-1]:
             yield replace(job, recompute=RECOMPUTE[RECOMPUTE.index(job.recompute) + 1])
+        if parallel.overlaps:
+            yield self._resharded(job, overlap=False)
         if parallel.zero_stage == 3 or dp == 1 or parallel.splits_backward:
             return
         zero_stage = parallel.zero_stage + 1
+        if zero_stage == 3 and "zero_stage" not in self.pinned:  # it never overlaps, so its command need not say so
+            job = self._resharded(job, overlap=True)
         yield self._resharded(job, zero_stage=zero_stage, shard_size=None)
         for nodes in (1, 4, 16):  # hybrid sharding keeps the repeated gathers within one node, or a few
             group = nodes * self.rates.per_node
@@ -212,12 +220,12 @@ class Search:
                 yield self._resharded(job, zero_stage=zero_stage, shard_size=group // parallel.tp)
 
     def _leanest(self, job: Job) -> Job:
-        """The job with everything recomputed and sharded that may be."""
+        """The job with everything recomputed and sharded that may be, and without overlap."""
         if "recompute" not in self.pinned:
             job = replace(job, recompute=RECOMPUTE[-1])
-        if job.layout.parallel.splits_backward or job.layout.dp == 1:
-            return job
-        return self._resharded(job, zero_stage=3)
+        if not job.layout.parallel.splits_backward and job.layout.dp > 1:
+            job = self._resharded(job, zero_stage=3)
+        return self._resharded(job, overlap=False) if job.layout.parallel.overlaps else job
 
     def _leanest_job(self, ranks: int, tp: int, pp: int) -> Job | None:
         """With this tp and pp, and as much expert parallelism as may be; or None if that is not valid."""

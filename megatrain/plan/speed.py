@@ -1,19 +1,22 @@
 """An estimate of a step's time. None of its constants was fitted to a run of this trainer.
 
-A unit's time is that of its GEMMs, its attention, its pointwise operations and the traffic that it waits for. A step is
-the busiest rank's units for every micro-batch, then the pipeline bubble, FSDP's exposed traffic and the optimizer.
+A unit's time is that of its GEMMs, its attention, its pointwise operations and the traffic that it waits for, less
+what overlap hides (`plan/overlap.py`). A step is the busiest rank's units for every micro-batch, then the pipeline
+bubble, FSDP's exposed traffic and the optimizer.
 """
 
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+from megatrain.config.layout import reserved_multiprocessors
 from megatrain.plan.activations import unit_footprint
-from megatrain.plan.bubble import bubble_time
+from megatrain.plan.bubble import bubble_time, unpaired_micro_batches
 from megatrain.plan.job import Job, RankStages
 from megatrain.plan.optimizer import update_seconds
+from megatrain.plan.overlap import PassParts, paired_seconds
 from megatrain.plan.rates import Rates
-from megatrain.plan.traffic import Traffic, data_traffic, unit_traffic
+from megatrain.plan.traffic import data_traffic, unit_traffic
 from megatrain.plan.units import PlannedModel, PlannedUnit, workload
 from megatrain.plan.weights import WeightSharding, unit_weights
 from megatrain.spec.costs import FP32_BYTES, Workload
@@ -43,9 +46,15 @@ class StepTime(NamedTuple):
     """The share of it that the busiest rank spends waiting for the pipeline."""
 
 
-@lru_cache(1 << 14)
-def _unit_seconds(planned: PlannedModel, unit: PlannedUnit, work: Workload, rates: Rates) -> PassSeconds:
-    """One micro-batch through one unit. Each tensor-parallel rank does the FLOPs of its share of the tokens."""
+class _Computing(NamedTuple):
+    """A unit's times for one micro-batch without its exchanges, and the parts of them that are the routed experts'."""
+
+    whole: PassSeconds
+    routed: PassSeconds
+
+
+def _computing_seconds(planned: PlannedModel, unit: PlannedUnit, work: Workload, rates: Rates) -> _Computing:
+    """Each tensor-parallel rank does the FLOPs of its share of the tokens, and waits for that group's collectives."""
     tokens = work.tokens / work.tp
     dense, experts = unit_weights(unit, WeightSharding(work.tp, work.ep, shards=work.ep, replicas=1))
     weights = dense.local + experts.local  # which FSDP's shards do not change
@@ -66,39 +75,95 @@ def _unit_seconds(planned: PlannedModel, unit: PlannedUnit, work: Workload, rate
     elif work.recompute == "projections" and unit.recomputed_flops:
         backward += max(unit.recomputed_flops * tokens / rates.gemm + pointwise / 4, launch / 2)
 
-    sent = unit_traffic(unit, work, planned.trains_everything)
-    overlapped = sent.overlapped_flops / rates.gemm
+    sent, tensor_link = unit_traffic(unit, work, planned.trains_everything), rates.ring(work.tp, 1)
     head = 3 * tokens * unit.head_flops / rates.head  # it forms its two gradients in forward
-    forward = forward + _waiting_seconds(sent.forward, sent.network_share, 0, work, rates) + head
-    if not unit.trains:
-        return PassSeconds(forward, 0, 0)
-    backward += _waiting_seconds(sent.backward, sent.network_share, overlapped, work, rates)
-    return PassSeconds(forward, backward, wgrad)
+    forward += sent.forward.tensor / tensor_link + head
+    backward += sent.backward.tensor / tensor_link
+    share = unit.routed_flops / unit.gemm_flops if unit.routed_flops else 0
+    routed = PassSeconds(share * (gemms + pointwise), share * (gemms + 2 * pointwise), share * wgrad)
+    return _Computing(PassSeconds(forward, backward, wgrad), routed)
 
 
-def _waiting_seconds(sent: Traffic, network_share: float, overlapped: float, work: Workload, rates: Rates) -> float:
-    """How long a unit waits for its traffic, if it computes for `overlapped` seconds during the combine."""
-    # One hop uses the links within a node and the network at once, and takes as long as the slower. Two take turns.
-    in_node, over_network = (1 - network_share) / rates.link, network_share / rates.network
-    seconds_per_byte = in_node + over_network if work.two_hops else max(in_node, over_network)
-    combine = max(0, sent.combine * seconds_per_byte - overlapped)
-    return sent.dispatch * seconds_per_byte + combine + sent.tensor / rates.ring(work.tp, 1)
+class _UnitSeconds(NamedTuple):
+    """One micro-batch through one unit."""
+
+    alone: PassSeconds
+    """With its waits for the exchanges."""
+    hidden: float
+    """How much less a forward and a backward take if they take turns."""
 
 
 @lru_cache(1 << 14)
-def pass_seconds(planned: PlannedModel, work: Workload, rates: Rates) -> PassSeconds:
+def _unit_seconds(
+    planned: PlannedModel, unit: PlannedUnit, work: Workload, rates: Rates, delays_paired_wgrads: bool
+) -> _UnitSeconds:
+    whole, routed = _computing_seconds(planned, unit, work, rates)
+    sent = unit_traffic(unit, work, planned.trains_everything)
+    # One hop uses the links within a node and the network at once, and takes as long as the slower. Two take turns.
+    in_node, over_network = (1 - sent.network_share) / rates.link, sent.network_share / rates.network
+    per_byte = in_node + over_network if work.two_hops else max(in_node, over_network)
+
+    forward = PassParts(
+        attention=whole.forward - routed.forward,
+        dispatch=sent.forward.dispatch * per_byte,
+        experts=routed.forward,
+        combine=sent.forward.combine * per_byte,
+    )
+    if not unit.trains:
+        return _UnitSeconds(PassSeconds(forward.alone, 0, 0), 0)
+    shared_expert = sent.overlapped_flops / rates.gemm  # its dgrad; its wgrad may be put off, and is not counted on
+    backward = PassParts(
+        attention=whole.dgrad + whole.wgrad - routed.dgrad - routed.wgrad - shared_expert,
+        dispatch=sent.backward.dispatch * per_byte,
+        experts=routed.dgrad + routed.wgrad,
+        combine=sent.backward.combine * per_byte,
+        during_combine=shared_expert,
+    )
+    alone = PassSeconds(forward.alone, backward.alone - whole.wgrad, whole.wgrad)
+    if not sent.forward.dispatch:
+        return _UnitSeconds(alone, 0)
+
+    if work.recompute == "blocks":  # the forward has ended when the backward has made half of its transfers
+        exposed = forward.dispatch + forward.combine
+        backward = backward._replace(dispatch=backward.dispatch - forward.dispatch)
+        backward = backward._replace(combine=max(0, backward.combine - forward.combine))
+    else:
+        exposed = 0
+    if delays_paired_wgrads:
+        backward = backward._replace(experts=routed.dgrad, during_combine=shared_expert + routed.wgrad)
+    return _UnitSeconds(alone, max(0, sum(alone) - exposed - paired_seconds(forward, backward)))
+
+
+@lru_cache(1 << 14)
+def _model_seconds(planned: PlannedModel, work: Workload, rates: Rates, delays_paired_wgrads: bool) -> _UnitSeconds:
     """One micro-batch through every unit of the model."""
-    parts = [
-        [seconds * count for seconds in _unit_seconds(planned, unit, work, rates)]
-        for unit, count in planned.counts.items()
-    ]
-    return PassSeconds(*map(sum, zip(*parts, strict=True)))
+    alone, hidden = [0.0, 0.0, 0.0], 0.0
+    for unit, count in planned.counts.items():
+        seconds = _unit_seconds(planned, unit, work, rates, delays_paired_wgrads)
+        alone = [total + count * part for total, part in zip(alone, seconds.alone, strict=True)]
+        hidden += count * seconds.hidden
+    return _UnitSeconds(PassSeconds(*alone), hidden)
+
+
+def least_pass_seconds(planned: PlannedModel, work: Workload, rates: Rates) -> float:
+    """One micro-batch through the whole model, forward and backward, with all the overlap that a layout could have."""
+    seconds = _model_seconds(planned, work, rates, True)
+    return sum(seconds.alone) - seconds.hidden
+
+
+@lru_cache(64)
+def rates_beside_nccl(rates: Rates, reserved: int) -> Rates:
+    """The rates when the linear layers' GEMMs leave so many multiprocessors to NCCL."""
+    free = max(rates.multiprocessors - reserved, (rates.multiprocessors + 1) // 2)
+    return replace(rates, gemm=rates.gemm * free / rates.multiprocessors)
 
 
 def step_time(job: Job, rates: Rates) -> StepTime:
     """The time of one step of `job.batch_size` sequences."""
     parallel, sharding, micro_batches = job.layout.parallel, job.sharding, job.micro_batches
-    busy, stages = _busiest_rank(job, rates)
+    rates = rates_beside_nccl(rates, reserved_multiprocessors(job.layout, micro_batches))
+    busy, hidden, stages = _busiest_rank(job, rates)
+    unpaired = hidden * unpaired_micro_batches(parallel.schedule, parallel.pp, micro_batches)
     idle = _idle_seconds(job, rates) if parallel.pp > 1 else 0
 
     sent = data_traffic(job, stages)
@@ -119,25 +184,32 @@ def step_time(job: Job, rates: Rates) -> StepTime:
             dense, experts = unit_weights(unit, sharding)
             optimizer += count * update_seconds(job.planned, unit, sharding, dense.shard + experts.shard, rates)
 
-    seconds = busy * micro_batches + idle + fsdp - overlapped + optimizer
+    seconds = busy * micro_batches + unpaired + idle + fsdp - overlapped + optimizer
     return StepTime(seconds, idle / seconds)
 
 
-def _busiest_rank(job: Job, rates: Rates) -> tuple[float, RankStages]:
-    """The seconds that the busiest pipeline rank spends on one micro-batch, and its stages."""
-    planned, work = job.planned, job.work
-    seconds = {unit: sum(_unit_seconds(planned, unit, work, rates)) for unit in planned.counts}
-    distinct_ranks = dict.fromkeys(job.stages)
-    return max(
-        (sum([seconds[unit] * count for stage in stages for unit, count in stage.runs]), stages)
-        for stages in distinct_ranks
-    )
+def _busiest_rank(job: Job, rates: Rates) -> tuple[float, float, RankStages]:
+    """For the busiest pipeline rank: its seconds on one micro-batch in pairs, what those hide, and its stages."""
+    planned, work, parallel = job.planned, job.work, job.layout.parallel
+    seconds = {
+        unit: _unit_seconds(planned, unit, work, rates, parallel.delays_paired_wgrads) for unit in planned.counts
+    }
+    alone = {unit: sum(found.alone) for unit, found in seconds.items()}
+    overlaps, ranks = parallel.overlaps, []
+    for stages in dict.fromkeys(job.stages):
+        busy, hidden = sum([alone[unit] * count for stage in stages for unit, count in stage.runs]), 0.0
+        if overlaps:  # a pair may have a pass of each stage, and then overlaps only while both have MoE blocks left
+            by_stage = [sum([seconds[unit].hidden * count for unit, count in stage.runs]) for stage in stages]
+            hidden = len(stages) * min(by_stage)
+        ranks.append((busy - hidden, hidden, stages))
+    return max(ranks)
 
 
 def _idle_seconds(job: Job, rates: Rates) -> float:
     """The bubble of a pipeline with equal ranks, and the hops of one micro-batch to the last stage and back."""
     parallel = job.layout.parallel
-    per_rank = [seconds / parallel.pp for seconds in pass_seconds(job.planned, job.work, rates)]
+    whole_model = _model_seconds(job.planned, job.work, rates, parallel.delays_paired_wgrads).alone
+    per_rank = [seconds / parallel.pp for seconds in whole_model]
     hop = job.hidden_bytes / (rates.link if job.ranks <= rates.per_node else rates.network)
     return bubble_time(parallel.schedule, parallel.pp, job.micro_batches, *per_rank) + 2 * hop * (parallel.stages - 1)
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatrain.config import Config, with_overrides
-from megatrain.config.layout import layout_problem
+from megatrain.config.layout import MULTIPROCESSORS_FOR_NCCL, layout_problem
 from megatrain.errors import UserError
 from megatrain.files import expand_home
 from megatrain.plan.devices import GB, Device
 from megatrain.plan.job import Job
 from megatrain.plan.memory import fullest_rank
+from megatrain.plan.optimizer import checkpoint_bytes
 from megatrain.plan.rates import (
     ATTENTION_SHARE,
     BANDWIDTH_SHARE,
@@ -29,6 +30,10 @@ from megatrain.plan.speed import run_seconds, step_time
 from megatrain.plan.traffic import bytes_per_token
 from megatrain.spec.model import count_parameters, model_spec, training_flops
 
+LAUNCH_FOLDER = Path(__file__).parents[2] / "launch"
+SBATCH_GPUS_PER_NODE = 8
+"""What `launch/slurm.sbatch` asks for by itself."""
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -38,6 +43,8 @@ class Estimate:
     ep: int
     pp: int
     schedule: str
+    overlap: bool
+    """Whether it hides expert traffic under another micro-batch, which takes more than `parallel.overlap=true`."""
     split: tuple[int, ...]
     zero_stage: int
     shard_size: int
@@ -56,6 +63,8 @@ class Estimate:
     tokens_per_s: float
     mfu: float | None
     """Of the device's BF16 peak, if it has one."""
+    days: float
+    """Of the whole run."""
     gpu_hours: float
     overrides: list[str]
     """The keys in which it differs from the config."""
@@ -71,6 +80,8 @@ class Plan:
     mtp_parameters: int
     tokens: int
     """Of the whole run."""
+    checkpoint_bytes: int
+    """Of one checkpoint's tensors, on any layout."""
     gpus: int
     device: dict[str, object]
     layouts: list[Estimate]
@@ -143,6 +154,7 @@ def plan_training(
         active_parameters=count_parameters(model, active=True),
         mtp_parameters=count_parameters(model, mtp=True) - count_parameters(model),
         tokens=config.train.samples_before(config.train.steps + 1) * config.data.seq_len,
+        checkpoint_bytes=checkpoint_bytes(search.planned),
         gpus=gpus,
         device=device.model_dump(),
         layouts=layouts,
@@ -185,8 +197,9 @@ def _estimate(job: Job, rates: Rates, device: Device, arguments: Sequence[str]) 
     config, layout = job.planned.config, job.layout
     searched = settings(job)
     searched.update(split=tuple(map(len, layout.stages)), shard_size=layout.shard_size)  # with defaults worked out
+    searched.update(overlap=layout.parallel.overlaps and job.micro_batches > 1)
     pipeline_rank, memory = fullest_rank(job)
-    step = step_time(job, rates)
+    step, seconds = step_time(job, rates), run_seconds(job, rates)
     tokens_per_s = job.batch_size * config.data.seq_len / step.seconds
     flops_per_gpu = tokens_per_s * training_flops(config.model, config.data.seq_len) / job.ranks
     return Estimate(
@@ -200,20 +213,31 @@ def _estimate(job: Job, rates: Rates, device: Device, arguments: Sequence[str]) 
         step_seconds=step.seconds,
         tokens_per_s=tokens_per_s,
         mfu=flops_per_gpu / device.bf16_tflops / 1e12 if device.bf16_tflops else None,
-        gpu_hours=run_seconds(job, rates) * job.ranks / 3600,
+        days=seconds / 86400,
+        gpu_hours=seconds * job.ranks / 3600,
         overrides=overrides(job),
-        command=f"{_launcher(job.ranks, device.per_node)} {shlex.join(['train', *arguments, *overrides(job)])}",
+        command=f"{_launcher(job.ranks, device.per_node)} {shlex.join([*arguments, *overrides(job)])}".rstrip(),
     )
 
 
 def _launcher(gpus: int, per_node: int) -> str:
-    """The words before `train` in the command."""
+    """The words before the config in the command."""
     if gpus == 1:
-        return "megatrain"
+        return "megatrain train"
     if gpus <= per_node:
-        return f"torchrun --standalone --nproc-per-node {gpus} -m megatrain"
-    nodes = -(-gpus // per_node)
-    return f"srun --nodes {nodes} --ntasks {gpus} --ntasks-per-node {per_node} --gpus-per-node {per_node} megatrain"
+        return f"NPROC_PER_NODE={gpus} {_launch_script('torchrun.sh')}"
+    options = [f"--nodes={-(-gpus // per_node)}"]
+    if gpus % per_node:
+        options.append(f"--ntasks={gpus}")
+    if per_node != SBATCH_GPUS_PER_NODE:
+        options += [f"--ntasks-per-node={per_node}", f"--gres=gpu:{per_node}"]
+    return f"sbatch {' '.join(options)} {_launch_script('slurm.sbatch')}"
+
+
+def _launch_script(name: str) -> str:
+    """Its path for a shell in this folder. A wheel has no scripts, so then it is the path in the source's folder."""
+    here, installed = Path("launch", name), LAUNCH_FOLDER / name
+    return shlex.quote(str(installed if installed.is_file() and not here.is_file() else here))
 
 
 def _assumptions(config: Config, device: Device, rates: Rates, measured: list[str]) -> list[str]:
@@ -232,9 +256,13 @@ def _assumptions(config: Config, device: Device, rates: Rates, measured: list[st
         f"Unless measured, they are {GEMM_SHARE:.0%} of peak for products, {ATTENTION_SHARE:.0%} for "
         f"attention and {BANDWIDTH_SHARE:.0%} for bandwidths. A node has {device.per_node} GPUs.",
         f"Memory counts tensors, up to {device.memory_gb:g} × 10^9 bytes. CUDA, NCCL and fragmentation come on top.",
-        "Experts are evenly loaded. Only the shared expert overlaps their traffic; nothing overlaps tensor traffic.",
-        "Tokens/s is at the largest batch. GPU-hours follow the ramp, without validation, checkpoints or failures.",
+        "Experts are evenly loaded. Overlap covers their traffic; nothing covers tensor parallelism's.",
+        f"GEMMs leave {MULTIPROCESSORS_FOR_NCCL} of {device.multiprocessors} SMs free if NCCL runs beside them.",
+        "Tokens/s and MFU are at the largest batch, and MFU is of the BF16 peak.",
+        "Days and GPU-hours follow the ramp, without validation, checkpoints or failures.",
     ]
+    if not LAUNCH_FOLDER.is_dir():
+        notes.append("The scripts in launch/ come with megatrain's source, and not with its wheel.")
     if config.parallel.engine != "torch":
         notes.append("Memory and traffic are the torch engine's; DeepSpeed's buffers and collectives differ.")
     of_layers = (note for layer in model_spec(config.model).layers for note in layer.plan_notes(config))

@@ -41,6 +41,8 @@ class PlannedUnit:
         self.mixing_flops = unit.mixing_flops(seq_len)
         self.head_flops = unit.head_flops
         self.gemm_flops = unit.flops(seq_len) - self.mixing_flops - self.head_flops
+        self.routed_flops = 2 * sum(layer.active_size(weight) for layer, weight in owned if weight.experts)
+        """The part of `gemm_flops` that is the routed experts'."""
         recomputed = {f"{layer.path}.{path}.weight" for layer in unit.layers for path in layer.recomputed_projections}
         self.recomputed_flops = 2 * sum(weight.size for _, weight in owned if weight.name in recomputed)
         """The part of `gemm_flops` that `train.recompute=projections` repeats."""

@@ -51,7 +51,6 @@ ON_CPU = [
     Case("tiny", 2, "layers=2 recipe=bf16 micro=2 zero_stage=2"),
     Case("tiny", 2, "layers=2 recipe=fp32 micro=2 zero_stage=3"),
     Case("tiny", 2, "layers=2 recipe=bf16 tp=2 ep=2 recompute=projections"),
-    Case("tiny", 2, "layers=3 recipe=bf16 ep=2 micro=2"),
     Case("tiny", 2, "layers=3 recipe=bf16 pp=2 schedule=zero_bubble"),
     Case("tiny", 2, "layers=3 recipe=fp32 pp=2 schedule=interleaved model.tie_word_embeddings=true"),
     Case("tiny", 1, "layers=2 recipe=bf16 model.mtp_style=parallel"),
@@ -63,6 +62,8 @@ AS_ON_GPU = [
     Case("deepseek-v2-lite", 16, "layers=3 batch=32 micro=1 ep=2 zero_stage=3", 0),
     Case("small", 1, "layers=3 batch=16", 0),
     Case("deepseek-v2-lite", 16, "layers=3 batch=32 zero_stage=3 shard_size=8 recompute=blocks", 0),
+    # With no dense block and a small head, the peak lies inside a pair.
+    Case("deepseek-v2-lite", 8, "layers=3 batch=24 ep=8 model.vocab_size=1024 model.first_k_dense_replace=0", 0),
     Case("deepseek-v3", 2048, "batch=256 pp=16 ep=32 zero_stage=2", 0),
 ]
 V3_RANKS = [0, 1024, 2047]

@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from megatrain.config import ModelConfig, load_config, with_overrides
 from megatrain.config.layout import check_layout, layout_problem, resolve_layout, variations
@@ -103,11 +104,13 @@ def test_deepseek_v3_without_torch():
     assert len(speeds) == 8 and speeds == sorted(speeds, reverse=True)
     for layout in plan["layouts"]:
         words = shlex.split(layout["command"])
-        config = load_config(words[words.index("train") + 1 :])
+        assert words[:2] == ["sbatch", "--nodes=256"] and Path(words[2]).is_file()
+        config = load_config(words[3:])
         check_layout(config, 2048)
         needed = sum(fullest_rank(Job.of(config, resolve_layout(config, 2048)))[1])
         assert round(needed) == layout["memory_bytes"]["total"] <= 80e9
         assert layout["gpu_hours"] == pytest.approx(plan["tokens"] / layout["tokens_per_s"] * 2048 / 3600, rel=0.05)
+        assert layout["days"] == pytest.approx(layout["gpu_hours"] / 2048 / 24)
 
 
 def _train(words):
@@ -120,17 +123,30 @@ def _train(words):
 
 def test_train_runs_the_printed_command(capsys, tmp_path):
     keys = f"'run.dir={tmp_path}/a run' data.path=tests/fixtures/data-v1 data.seq_len=16 train.steps=1 parallel.pp=2"
-    words = shlex.split(run(capsys, f"plan tiny {keys} train.validate_every=0 --gpus 2 --json")["command"])
-    assert words[:6] == ["torchrun", "--standalone", "--nproc-per-node", "2", "-m", "megatrain"]
-    assert run_ranks(2, _train, words[6:]) == [0, 0]
+    plan = run(capsys, f"plan tiny {keys} train.validate_every=0 --gpus 2 --json")
+    words = shlex.split(plan["command"])
+    assert words[:2] == ["NPROC_PER_NODE=2", "launch/torchrun.sh"]
+    assert run_ranks(2, _train, ["train", *words[2:]]) == [0, 0]
     assert (tmp_path / "a run" / "metrics.jsonl").read_text()
+    files = list(tmp_path.glob("a run/checkpoints/step-*/*.safetensors"))
+    assert plan["checkpoint_bytes"] == sum(tensor.nbytes for file in files for tensor in load_file(file).values())
+
+
+def test_the_answer_ends_with_a_command_that_works_from_any_folder(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("four.yaml").write_text("base: h100\nper_node: 4")
+    words = shlex.split(
+        run(capsys, "plan small --gpus 6 train.global_batch_size=6 --device four.yaml").splitlines()[-1]
+    )
+    assert words[:5] == ["sbatch", "--nodes=2", "--ntasks=6", "--ntasks-per-node=4", "--gres=gpu:4"]
+    assert Path(words[5]).is_file() and words[6] == "small"
 
 
 @pytest.mark.parametrize("memory", [80e9, 4e9])
 def test_search_finds_what_trying_everything_finds(memory):
     config, best = with_vocabulary(load_config(["small", "model.num_hidden_layers=6"])), []
-    for other, schedule, zero in product(variations(config, 4), SCHEDULES, (1, 2, 3)):
-        other = with_overrides(other, f"parallel.schedule={schedule}", f"parallel.zero_stage={zero}")
+    for other, schedule, zero, overlap in product(variations(config, 4), SCHEDULES, (1, 2, 3), (True, False)):
+        other = other.with_keys("parallel", schedule=schedule, zero_stage=zero, overlap=overlap)
         for micro, recompute in product((1, 2, 4, 8, 16), RECOMPUTE):
             train = other.train.model_copy(update={"micro_batch_size": micro, "recompute": recompute})
             if not layout_problem(each := other.model_copy(update={"train": train}), 4):
