@@ -2,9 +2,9 @@
 
     python benchmarks/chaos.py [--faults 100] [--seed 0]
 
-A very small model trains in FP8 on 4 CPU ranks, with pipeline and expert parallelism, over several epochs. Each start
-of `megatrain train` meets one fault, and is then started again, as a launcher would. The seed picks the fault, its
-victim and its moment: during start-up, at some point of a step, or while a checkpoint is being written.
+A very small model trains in FP8 on 4 CPU ranks, with a pipeline and overlapped expert traffic, over several epochs.
+Each start of `megatrain train` meets one fault, and is then started again, as a launcher would. The seed picks the
+fault, its victim and its moment: during start-up, at some point of a step, or while a checkpoint is being written.
 """
 
 import argparse
@@ -39,7 +39,12 @@ MODEL = """
     model.kv_lora_rank=8 model.qk_nope_head_dim=4 model.qk_rope_head_dim=4 model.v_head_dim=4
     train.global_batch_size=4 train.log_every=1 train.validation_sequences=4
 """
-RUN = "precision.recipe=fp8 parallel.pp=2 parallel.ep=2 train.validate_every=20 checkpoint.every=2"
+# Each stage has a MoE block, and four micro-batches give each rank a pair of passes to overlap.
+RUN = """
+    precision.recipe=fp8 parallel.pp=2 parallel.ep=2 parallel.split=[3,2] train.global_batch_size=8
+    train.validate_every=20 checkpoint.every=2
+"""
+KEYS = list({key.partition("=")[0]: key for key in f"{MODEL} {RUN}".split()}.values())
 SIGNALS = {"kill": signal.SIGKILL, "SIGTERM": signal.SIGTERM, "SIGUSR1": signal.SIGUSR1, "Ctrl-C": signal.SIGINT}
 FAULTS = ("kill", "SIGTERM", "kill all", "stop file", "kill, then damage", "SIGUSR1", "freeze", "Ctrl-C", "kill")
 MOMENTS = ("a save", "a step", "start-up", "a save", "a step")
@@ -145,7 +150,7 @@ def strike(job: Job, run_dir: Path, fault: str, moment: str, steps: int, rng: ra
 def chaos(folder: Path, faults: int, seed: int) -> tuple[Counter[tuple[str, str]], bool]:
     """How often each fault came at each moment, and whether the two runs end the same."""
     rng, log, run_dir, counts = random.Random(seed), folder / "log", folder / "chaos", Counter[tuple[str, str]]()
-    run = [*MODEL.split(), *RUN.split(), f"data.path={DATA}", f"train.steps={2 * faults + 9}"]
+    run = [*KEYS, f"data.path={DATA}", f"train.steps={2 * faults + 9}"]
     run.append("recovery.hang_minutes=5")  # or the starts after a freeze would keep its short limit
     plan = [(FAULTS[i % len(FAULTS)], MOMENTS[i % len(MOMENTS)]) for i in range(faults)]
     rng.shuffle(plan)

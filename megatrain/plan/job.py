@@ -43,9 +43,9 @@ class Job:
     batch_size: int
 
     @classmethod
-    def of(cls, config: Config, layout: Layout, gpu: bool = True) -> "Job":
-        """The config's last step, as the config asks for it."""
-        return cls(PlannedModel(config, gpu), layout, config.train.recompute, last_batch_size(config))
+    def of(cls, config: Config, layout: Layout, gpu: bool = True, per_node: int = 1) -> "Job":
+        """The config's last step, as the config asks for it, on nodes of `per_node` devices."""
+        return cls(PlannedModel(config, gpu, per_node), layout, config.train.recompute, last_batch_size(config))
 
     @property
     def ranks(self) -> int:

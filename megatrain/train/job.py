@@ -22,6 +22,7 @@ from megatrain.data.tokenizer.vocabulary_compression import merge_vocabulary
 from megatrain.errors import TemporaryError
 from megatrain.kernels.torch_private import profile_of_all_threads
 from megatrain.parallel.launchers import read_launch
+from megatrain.parallel.multiprocessors import limit_nccl
 from megatrain.parallel.world import World, host_memory
 from megatrain.plan import check_memory, settle_overlap
 from megatrain.precision.tuning.tuner import TuningOptions
@@ -49,7 +50,9 @@ PROFILER_WARM_UP = 3  # steps, if the run has so many to spare
 
 def run(setup: Setup, stop_requests: StopRequests, display: Display) -> Stop | None:
     """Trains until the last step and returns None, or saves and stops early and returns the reason."""
-    watchdog = Watchdog(read_launch(), setup.run_dir, setup.config.recovery.hang_minutes)
+    launch = read_launch()
+    limit_nccl(setup.config, launch.size)
+    watchdog = Watchdog(launch, setup.run_dir, setup.config.recovery.hang_minutes)
     with ExitStack() as held, watchdog, watchdog.join_ranks() as world:  # after an error, the lock goes last
         watchdog.connect(world)
         stop_requests.deferred = True

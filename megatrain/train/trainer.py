@@ -22,6 +22,7 @@ from megatrain.optim.qk_clip import QKClip
 from megatrain.parallel.engine import Engine, WithTables
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.model_part import ModelPart, build_part
+from megatrain.parallel.multiprocessors import multiprocessors_for_nccl
 from megatrain.parallel.tables import lookup_tables
 from megatrain.parallel.torch_engine import TorchEngine
 from megatrain.parallel.world import World
@@ -64,6 +65,7 @@ class Trainer:
         self.layout = resolve_layout(config, world.size)
         self.mesh = Mesh(self.layout, world)
         precision = checked_precision(config, self.layout.micro_batch_size, world.device, world.gather, tuning)
+        precision.reserve_multiprocessors(multiprocessors_for_nccl(config, world.size))
         part = build_part(config, self.layout, self.mesh, precision)
         self.model, self.engine = part.model, _start_engine(config, part, world)
         if lookup_tables(self.model):

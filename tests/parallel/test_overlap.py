@@ -1,6 +1,8 @@
 """`parallel.overlap`: exchanges travel under another pass's GEMMs, and nothing else changes."""
 
+import os
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatrain.config import with_overrides
+from benchmarks import chaos
+from megatrain.config import load_config, with_overrides
+from megatrain.parallel.multiprocessors import limit_nccl
 from megatrain.parallel.overlap import give_way, run_pair
 from tests.ranks import run_ranks
 from tests.simulated.runs import skip_kernel_checks
@@ -133,12 +137,12 @@ def assert_overlap_changes_nothing(results):
         (2, "precision.recipe=fp8 train.recompute=projections train.global_batch_size=6"),
         (2, f"{FRONTIER} model.tie_word_embeddings=true train.global_batch_size=6"),
         (2, "tp=2 train.recompute=blocks train.global_batch_size=2"),
-        (4, "zero_stage=2 train.global_batch_size=12"),
+        (4, "ep=4 node_size=2 zero_stage=2 train.global_batch_size=12"),
         (4, "pp=2 zero_stage=2 split=[3,3]"),
         (4, "pp=2 schedule=interleaved split=[2,1,1,2] model.first_k_dense_replace=0"),
         (4, "pp=2 schedule=dualpipev split=[2,1,1,2] model.first_k_dense_replace=0"),
     ],
-    ids=["fp8", "tables", "tp", "zero 2", "1f1b", "interleaved", "dualpipev"],
+    ids=["fp8", "tables", "tp", "two hops and zero 2", "1f1b", "interleaved", "dualpipev"],
 )
 def test_overlap_changes_no_bit_and_no_reduction(ranks, layout):
     assert_overlap_changes_nothing(run_ranks(ranks, _with_and_without, config_of(layout)))
@@ -148,6 +152,8 @@ def _on_this_ranks_gpu(config):
     with pytest.MonkeyPatch.context() as monkeypatch:
         skip_kernel_checks(monkeypatch)
         assert dist.get_backend() == "nccl"
+        for_gemms = new_trainer(with_overrides(config, "precision.recipe=bf16")).model.precision.kernels
+        assert for_gemms.free_multiprocessors == 112
         return _with_and_without(config)
 
 
@@ -168,3 +174,17 @@ def _hidden_share(config):
 def test_nine_in_ten_exchanges_travel_under_other_gemms_at_16_micro_batches():
     """Only the first forward and the last backward have no partner."""
     assert run_ranks(2, _hidden_share, config_of("train.global_batch_size=32")) == [15 / 16] * 2
+
+
+def test_every_rank_of_the_chaos_run_overlaps():
+    assert all(run_ranks(4, _hidden_share, load_config([*chaos.KEYS, "model.vocab_size=67"])))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "given", "limit"),
+    [(2, {}, "16"), (2, {"NCCL_MAX_CTAS": "8"}, "8"), (2, {"NCCL_MIN_NCHANNELS": "32"}, None), (1, {}, None)],
+)
+def test_nccl_is_kept_within_the_free_multiprocessors_unless_the_user_has_set_its_limits(ranks, given, limit):
+    with mock.patch.dict(os.environ, given, clear=True):
+        limit_nccl(config_of(f"ep={ranks}"), ranks)
+        assert os.environ.get("NCCL_MAX_CTAS") == limit

@@ -107,7 +107,7 @@ def test_deepseek_v3_without_torch():
         assert words[:2] == ["sbatch", "--nodes=256"] and Path(words[2]).is_file()
         config = load_config(words[3:])
         check_layout(config, 2048)
-        needed = sum(fullest_rank(Job.of(config, resolve_layout(config, 2048)))[1])
+        needed = sum(fullest_rank(Job.of(config, resolve_layout(config, 2048), per_node=8))[1])
         assert round(needed) == layout["memory_bytes"]["total"] <= 80e9
         assert layout["gpu_hours"] == pytest.approx(plan["tokens"] / layout["tokens_per_s"] * 2048 / 3600, rel=0.05)
         assert layout["days"] == pytest.approx(layout["gpu_hours"] / 2048 / 24)
@@ -147,10 +147,12 @@ def test_search_finds_what_trying_everything_finds(memory):
     config, best = with_vocabulary(load_config(["small", "model.num_hidden_layers=6"])), []
     for other, schedule, zero, overlap in product(variations(config, 4), SCHEDULES, (1, 2, 3), (True, False)):
         other = other.with_keys("parallel", schedule=schedule, zero_stage=zero, overlap=overlap)
+        if overlap and not other.parallel.overlaps:
+            continue
         for micro, recompute in product((1, 2, 4, 8, 16), RECOMPUTE):
             train = other.train.model_copy(update={"micro_batch_size": micro, "recompute": recompute})
             if not layout_problem(each := other.model_copy(update={"train": train}), 4):
-                job = Job.of(each, resolve_layout(each, 4))
+                job = Job.of(each, resolve_layout(each, 4), per_node=RATES.per_node)
                 best.append((step_time(job, RATES).seconds, len(best), job))
     fastest = next(seconds for seconds, _, job in sorted(best) if fits(job, memory))
     assert step_time(Search(config, memory, RATES).ranked(4, 8)[0], RATES).seconds == pytest.approx(fastest, rel=0.01)
