@@ -137,6 +137,7 @@ def _parts_and_numbers(
         "IN_TERMS": x.dtype == torch.bfloat16,
         "HEIGHT": height,
         "WIDTH": _width(rule),
+        "num_warps": 8,
     }
     return (segments, _ceil_div(length, height)), numbers
 
