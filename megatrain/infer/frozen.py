@@ -16,12 +16,11 @@ from megatrain.infer.saved import SavedModel
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import Operand, QuantizedTensor
-from megatrain.kernels.support import applies_scales
 from megatrain.kernels.torch_private import allocate
 from megatrain.model import Model
 from megatrain.model.pieces import Piece
 from megatrain.precision import Linear, Precision
-from megatrain.precision.backends import triton_obstacle
+from megatrain.precision.backends import hands_over_scales, triton_obstacle
 from megatrain.precision.choice import checked_backend
 from megatrain.precision.interfaces import LinearLayer
 from megatrain.quant import pack_mxfp4
@@ -95,8 +94,7 @@ def _settings(saved: SavedModel, device: torch.device, recipe: str | None, masks
     if device.type != "cuda":
         return settings.replace(recipe="fp32")
     unquantized = settings.formats.unquantized.name
-    major, minor = torch.cuda.get_device_capability(device)
-    is_emulated = settings.formats.microscaled and not applies_scales(10 * major + minor)
+    is_emulated = settings.formats.microscaled and not hands_over_scales(settings, device)
     if is_emulated or triton_obstacle(device, settings.formats):
         settings = settings.replace(recipe=unquantized)
     settings = checked_backend(settings, saved.model, device, masks_documents)

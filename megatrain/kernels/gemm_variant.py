@@ -12,6 +12,7 @@ from torch import Tensor
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.groups import Groups
 from megatrain.kernels.operands import QuantizedTensor
+from megatrain.kernels.support import applies_scales
 
 EVERY_SHAPE = "*"
 """In a choice of variants, it stands for each shape that has no entry of its own and that the variant takes."""
@@ -44,6 +45,8 @@ class Gpu(TorchKernels):
     capability: int = 90
     reserved: int = 0
     """The multiprocessors that resident programs leave to NCCL. It changes no result."""
+    hardware_scales: bool = True
+    """Whether GEMMs may hand their scales to tensor cores that can apply them."""
     plain: TorchKernels | None = field(default=None, init=False, compare=False, repr=False)
     """Under a microscaled recipe, the same back end without quantisation, whose GEMMs emulate that recipe's."""
 
@@ -51,6 +54,11 @@ class Gpu(TorchKernels):
         super().__post_init__()
         if self.recipe.microscaled:
             object.__setattr__(self, "plain", replace(self, recipe=self.recipe.unquantized))
+
+    @property
+    def hands_over_scales(self) -> bool:
+        """Whether the tensor cores get this recipe's scales, wherever a shape allows it."""
+        return self.quantized and self.power_of_two and self.hardware_scales and applies_scales(self.capability)
 
     @property
     def free_multiprocessors(self) -> int:

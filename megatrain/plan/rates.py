@@ -11,6 +11,7 @@ from megatrain.errors import UserError
 from megatrain.plan.devices import GB, Device, tflops_key
 from megatrain.recipes import RECIPES, Recipe
 from megatrain.schema.fields import Positive
+from megatrain.schema.precision import PrecisionConfig
 
 # The shares of the peak that are assumed to be sustained.
 GEMM_SHARE = 0.65
@@ -47,16 +48,19 @@ class Rates:
         return min(self.link, self.network * max(1, self.per_node // stride))
 
 
-def why_unquantized_rate(device: Device, recipe: Recipe, power_of_two: bool) -> str | None:
+def why_unquantized_rate(device: Device, precision: PrecisionConfig) -> str | None:
     """Why the recipe's GEMMs run no faster on this device than unquantised ones. None if they have their own peak."""
+    recipe = precision.formats
+    if recipe.quantized and device.microscaling and not precision.hardware_scales:
+        return f"With precision.hardware_scales=false the tensor cores of {device.name} get no scales"
     if recipe.microscaled and not device.microscaling:
         return f"{device.name} emulates {recipe.name}, with decoding passes and copies that are not counted"
-    if recipe.quantized and device.microscaling and not power_of_two:
+    if recipe.quantized and device.microscaling and not precision.power_of_two_scales:
         return f"The tensor cores of {device.name} cannot apply scales that are not powers of two"
     return None
 
 
-def assumed_rates(device: Device, recipe: Recipe, power_of_two: bool = True) -> Rates:
+def assumed_rates(device: Device, recipe: Recipe, at_unquantized_rate: bool = False) -> Rates:
     """The rates of a device under a recipe, from its peaks. Raises UserError if it lacks one of those."""
     keys = [tflops_key(recipe.weights), tflops_key(recipe.dtype)]
     keys += ["memory_gb_per_s", "link_gb_per_s", "network_gb_per_s"]
@@ -66,7 +70,7 @@ def assumed_rates(device: Device, recipe: Recipe, power_of_two: bool = True) -> 
             "try --device h100, or a device file that gives them"
         )
     gemm_tflops, unquantized_tflops, memory, link, network = (getattr(device, key) for key in keys)
-    if why_unquantized_rate(device, recipe, power_of_two):
+    if at_unquantized_rate:
         gemm_tflops = unquantized_tflops
     return Rates(
         gemm=gemm_tflops * 1e12 * GEMM_SHARE,

@@ -139,9 +139,9 @@ def plan_training(
     if held := sorted(given.intersection(SEARCHED_KEYS)):
         notes.append(f"Held as given: {', '.join(held)}.")
 
-    recipe, power_of_two = config.precision.formats, config.precision.power_of_two_scales
-    rates = assumed_rates(device, recipe, power_of_two)
-    if why := why_unquantized_rate(device, recipe, power_of_two):
+    recipe, why = config.precision.formats, why_unquantized_rate(device, config.precision)
+    rates = assumed_rates(device, recipe, at_unquantized_rate=why is not None)
+    if why:
         notes.append(f"{why}, so products are assumed to run at the rate of {recipe.dtype}.")
     measured: list[str] = []
     if doctor:

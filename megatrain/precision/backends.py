@@ -10,6 +10,7 @@ import torch
 
 from megatrain.errors import UserError
 from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.gemm_variant import Gpu
 from megatrain.kernels.support import triton_lacks
 from megatrain.recipes import FP32, Recipe
 from megatrain.schema.precision import PrecisionConfig
@@ -52,7 +53,20 @@ def choose_kernels(config: PrecisionConfig, device: torch.device, recipe: Recipe
         shared_memory=gpu.shared_memory_per_block_optin,
         capability=10 * gpu.major + gpu.minor,
         reserved=reserved,
+        hardware_scales=config.hardware_scales,
     )
+
+
+def hands_over_scales(config: PrecisionConfig, device: torch.device) -> bool:
+    """Whether our GEMMs would give this GPU's tensor cores their scales. It imports no Triton, which may be broken."""
+    major, minor = torch.cuda.get_device_capability(device)
+    gpu = Gpu(
+        config.formats,
+        config.power_of_two_scales,
+        capability=10 * major + minor,
+        hardware_scales=config.hardware_scales,
+    )
+    return gpu.hands_over_scales
 
 
 def triton_obstacle(device: torch.device, recipe: Recipe) -> str | None:

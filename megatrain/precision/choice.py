@@ -16,9 +16,8 @@ import torch
 
 from megatrain.config import Config, ModelConfig
 from megatrain.errors import UserError
-from megatrain.kernels.gemm_variant import GemmShape
 from megatrain.precision import selfcheck
-from megatrain.precision.backends import TRY_AUTO, cannot_run, gains_from_triton, triton_obstacle
+from megatrain.precision.backends import TRY_AUTO, cannot_run, gains_from_triton, hands_over_scales, triton_obstacle
 from megatrain.precision.selfcheck import (
     Check,
     Shapes,
@@ -103,30 +102,16 @@ class _Choice:
                 raise cannot_run("triton", obstacle)
             self.notes.append(f"WARNING: running {self.asked.recipe} slowly, in plain torch, because {obstacle}")
             return plain
-        while not self._passes("triton", lambda: kernel_checks(Precision(triton, device), shapes), named == "triton"):
-            if not any(self.gather(dropped := self._drop_default_gemm(triton))):
-                return plain
-            self.notes.append(f"checking triton again without its GEMM {dropped or 'of another rank'}")
-        return triton
 
-    def _drop_default_gemm(self, triton: PrecisionConfig) -> str | None:
-        """Takes the default GEMM out of this process's table if other code can stand in for it, and gives its name.
+        def checks() -> Iterator[Check]:
+            return kernel_checks(Precision(triton, device), shapes)
 
-        Blackwell's default uses instructions of its own, and a fault there need not cost the whole back end.
-        """
-        if self.device.type != "cuda":
-            return None
-        try:
-            from megatrain.kernels.triton.variants import VARIANTS
-
-            kernels: Any = Precision(triton, self.device).kernels
-        except Exception:  # Triton itself is broken, which the failed check has told
-            return None
-        shape = GemmShape("forward", True, kernels.quantized, 2 * self.shapes.expert_width, self.shapes.hidden)
-        default, *others = (variant for variant in kernels.candidates(shape) if not variant.untried)
-        if all(type(other) is type(default) for other in others):
-            return None
-        return VARIANTS.pop(default.name).name
+        # Blackwell's GEMMs use instructions of their own, and a fault there need not cost the whole back end.
+        if device.type == "cuda" and any(self.gather(hands_over_scales(triton, device))):
+            if self._passes("triton with hardware_scales", checks, needed=False):
+                return triton
+            triton = triton.replace(hardware_scales=False)
+        return triton if self._passes("triton", checks, named == "triton") else plain
 
     def transformer_engine(self, kernels: PrecisionConfig, config: Config) -> Callable[[], Precision] | None:
         """What builds its layers on top of these kernels, if it is wanted and works. `auto` gives it no experts."""

@@ -21,6 +21,9 @@ class PrecisionConfig(ExtensibleSection):
     kernels and takes the fastest for each operation. One that is named must pass, and is not timed."""
     power_of_two_scales: bool = True
     """Round each FP8 scale up to a power of two."""
+    hardware_scales: bool = True
+    """On Blackwell, our GEMMs hand such scales to the tensor cores. Turned off, they run as on older GPUs, at about
+    half the speed. That also happens by itself if they fail the self-check."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

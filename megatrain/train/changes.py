@@ -37,6 +37,7 @@ FREE = (
     "checkpoint.",
     "recovery.",
     "precision.backend",
+    "precision.hardware_scales",
     "train.steps",
     "train.log_every",
     "train.micro_batch_size",

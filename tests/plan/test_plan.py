@@ -189,6 +189,7 @@ def test_a_device_without_fp8_gets_bf16(capsys):
         ("b200", "recipe=fp8", 4500, None),
         ("b200", "recipe=mxfp8", 4500, None),
         ("b200", "power_of_two_scales=false", 2250, "cannot apply scales"),
+        ("b200", "hardware_scales=false", 2250, "get no scales"),
         ("h100", "power_of_two_scales=false", 1979, None),
         ("h100", "recipe=mxfp8", 989, "h100 emulates mxfp8"),
     ],

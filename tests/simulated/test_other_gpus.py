@@ -58,6 +58,30 @@ def test_mxfp8_trains_and_is_scored_on_blackwells_tensor_cores(tmp_path, capsys,
     assert scores["loss"] == pytest.approx(rows(tmp_path / "run")[-1]["val_loss"], rel=1e-3)
 
 
+@pytest.mark.simulated(100)
+@pytest.mark.parametrize(("recipe", "fallback"), [("fp8", "triton"), ("mxfp8", "triton-decoded")])
+def test_gemms_that_misread_their_scales_give_way_to_the_older_ones(recipe, fallback, capsys, monkeypatch):
+    from megatrain.kernels.gemm_variant import GemmShape
+    from megatrain.kernels.triton import scaled_variants
+    from megatrain.precision import Precision, choice, selfcheck
+    from tests.small import small_config
+
+    def first_gemm_only(precision, shapes):
+        case = next(case for case in shapes.cases(precision) if case.flops)
+        yield selfcheck.Check(case.name, case.error(), case.tolerance)
+
+    def variant():
+        settings = choice.checked_backend(config.precision, config.model, torch.device("cuda"))
+        return Precision(settings, torch.device("cuda")).kernels.variant(GemmShape("forward", False, True, 32, 32)).name
+
+    sizes = "model.hidden_size=32", "model.moe_intermediate_size=16", "model.max_position_embeddings=16"
+    config, real = small_config(f"precision.recipe={recipe}", *sizes), scaled_variants._operands
+    monkeypatch.setattr(choice, "kernel_checks", first_gemm_only)
+    assert variant() == "triton-scaled" and "WARNING" not in capsys.readouterr().err
+    monkeypatch.setattr(scaled_variants, "_operands", lambda a, b: real(a._replace(scales=a.scales.flip(1)), b))
+    assert variant() == fallback and "hardware_scales failed its self-check: gemm" in capsys.readouterr().err
+
+
 @pytest.mark.simulated(89)
 def test_adas_casts_are_exact_only_with_the_sticky_bit():
     from dataclasses import replace

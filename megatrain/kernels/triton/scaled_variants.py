@@ -13,7 +13,6 @@ from torch import Tensor
 from megatrain.kernels.gemm_variant import GemmShape, GemmVariant, Gpu, expert_tables
 from megatrain.kernels.groups import Groups
 from megatrain.kernels.operands import QuantizedTensor, block_of, tiles_in
-from megatrain.kernels.support import applies_scales
 from megatrain.kernels.triton.launch import launch
 from megatrain.kernels.triton.scaled_gemm import STEPS_ORDERED_AT_ONCE, STORED_COLUMNS
 from megatrain.kernels.triton.tiled_gemm import in_parts, parts_of_tokens
@@ -58,7 +57,7 @@ class ScaledGemm(GemmVariant):
         if self.specialized and not _has_tensor_memory(gpu):
             return False
         suits_tma = shape.n % 16 == 0 and shape.k % 16 == 0
-        return shape.quantized and gpu.power_of_two and applies_scales(gpu.capability) and suits_tma
+        return shape.quantized and gpu.hands_over_scales and suits_tma
 
     def gemm(
         self, gpu: Gpu, x: QuantizedTensor, weight: QuantizedTensor, groups: Groups | None, transposed: bool

@@ -13,7 +13,7 @@ from torch import Tensor
 from megatrain.kernels.gemm_variant import EVERY_SHAPE, GemmShape, GemmVariant, Gpu, expert_tables, row_scales
 from megatrain.kernels.groups import Groups, HostGroups
 from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, block_of, scales_in, tiles_in, torch_dtype
-from megatrain.kernels.support import applies_scales, triton_lacks
+from megatrain.kernels.support import triton_lacks
 from megatrain.kernels.triton.launch import binaries, launch
 from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
 from megatrain.kernels.triton.variants import VARIANTS
@@ -35,8 +35,8 @@ class LinearLaunches(Gpu):
 
     def describe(self, device: torch.device) -> str:
         if device.type == "cuda":
-            is_emulated = self.recipe.microscaled and not applies_scales(self.capability)
-            return "Triton back end" + (", MXFP8 emulated in BF16 (it needs Blackwell)" if is_emulated else "")
+            is_emulated = self.recipe.microscaled and not self.hands_over_scales
+            return "Triton back end" + (", MXFP8 emulated in BF16" if is_emulated else "")
         return "Triton back end under the interpreter" + (", FP8 emulated" if self.quantized else "")
 
     def compilations(self) -> int:
