@@ -87,9 +87,9 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
 
 
 def _recipes(world: World, config: Config | None) -> list[str]:
-    """Those to diagnose. QAT runs another recipe's GEMMs, and microscaling is emulated only if the config names it."""
+    """Those to diagnose. QAT runs another recipe's GEMMs. A config says if microscaling is wanted, or else the GPU."""
     is_blackwell = world.device.type == "cuda" and torch.cuda.get_device_capability(world.device) >= (10, 0)
-    with_microscaling = any(world.gather(is_blackwell)) or (config is not None and config.precision.formats.microscaled)
+    with_microscaling = config.precision.formats.microscaled if config else any(world.gather(is_blackwell))
     return [name for name, each in RECIPES.items() if not each.qat and (with_microscaling or not each.microscaled)]
 
 

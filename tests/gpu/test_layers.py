@@ -19,10 +19,14 @@ TOKENS = 40 if simulator.is_active() else 1000  # the interpreter takes millisec
 LARGE = [(4096, 7168, 2048, 8, 8), (3000, 2048, 1408, 64, 6)]  # DeepSeek-V3's shape, and V2-Lite's
 SHAPES = [(133, 200, 73, 5, 2), (1, 128, 128, 2, 1)]
 SHAPES += [pytest.param(shape, marks=pytest.mark.hardware("too large to interpret")) for shape in LARGE]
+ELSEWHERE = pytest.mark.hardware("tests/kernels interprets the same kernels")
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(("recipe", "power_of_two"), [("fp8", True), ("fp8", False), ("mxfp8", True), ("bf16", True)])
+@pytest.mark.parametrize(
+    ("recipe", "power_of_two"),
+    [("fp8", True), ("fp8", False), pytest.param("mxfp8", True, marks=ELSEWHERE), ("bf16", True)],
+)
 def test_each_kernel_matches_its_definition(shape, recipe, power_of_two):
     skip_unless_native(recipe)
     turn_off_tf32()
@@ -47,7 +51,7 @@ def test_gradients_are_right_and_repeatable(recipe, tolerance, backend, in_place
         assert relative_error(got, want) < tolerance
 
 
-@pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8", "fp4_qat"])
+@pytest.mark.parametrize("recipe", ["bf16", "fp8", pytest.param("mxfp8", marks=ELSEWHERE), "fp4_qat"])
 def test_the_host_never_waits(recipe, request):
     skip_unless_native(recipe)  # the emulation reads the experts' sizes
     with torch.device("cuda"):

@@ -127,17 +127,21 @@ def test_partial_sums_in_bf16_add_no_more_than_the_recipes_own_noise(recipe, ran
         assert relative_error(got[name], want[name]) < min(2 * noise, ceiling), name
 
 
-def _with_and_without_the_handover(backend, recompute):
-    config = small_config("precision.recipe=fp8", "parallel.ep=2", "model.num_hidden_layers=2", backend, recompute)
+def _with_and_without_the_handover(*keys):
+    config = small_config("parallel.ep=2", "model.num_hidden_layers=2", *keys)
     config = with_overrides(config, "model.num_nextn_predict_layers=0", "train.global_batch_size=2")
     with mock.patch("megatrain.parallel.expert.Handover", lambda: None):
         through_bf16 = gradients(config)
     return gradients(config), through_bf16
 
 
-@pytest.mark.parametrize(("backend", "recompute"), [("torch", "none"), ("torch", "blocks"), ("triton", "none")])
-def test_experts_read_arriving_fp8_rows_as_they_would_their_values(backend, recompute):
-    ranks = run_ranks(2, _with_and_without_the_handover, f"precision.backend={backend}", f"train.recompute={recompute}")
+@pytest.mark.parametrize(
+    ("recipe", "backend", "recompute"),
+    [("fp8", "torch", "none"), ("fp8", "torch", "blocks"), ("fp8", "triton", "none"), ("mxfp8", "triton", "none")],
+)
+def test_experts_read_arriving_fp8_rows_as_they_would_their_values(recipe, backend, recompute):
+    keys = f"precision.recipe={recipe}", f"precision.backend={backend}", f"train.recompute={recompute}"
+    ranks = run_ranks(2, _with_and_without_the_handover, *keys)
     direct, through_bf16 = (assemble(*parts) for parts in zip(*ranks, strict=True))
     torch.testing.assert_close(direct, through_bf16, rtol=0, atol=0)
 

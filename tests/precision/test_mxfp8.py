@@ -155,3 +155,14 @@ def test_compiles_to_one_graph(backend):
         return y, *torch.autograd.grad(y.sum(), (x, layer.weight))
 
     assert all(map(torch.equal, results(torch.compile(layer, fullgraph=True, backend="aot_eager")), results(layer)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_underflow_is_counted_in_blocks_of_32(backend):
+    precision = new_precision("mxfp8", backend)
+    layer, x = new_linear(precision, 64, 32), torch.full((1, 64), 2.0**-30)
+    x[0, 0] = 1  # it flushes the 31 others of its own block
+    layer.weight.data.fill_(1)
+    with precision.watch_underflow() as counts, torch.no_grad():
+        layer(x)
+    assert counts["linear"].tolist() == [31, 64 + 64 * 32]

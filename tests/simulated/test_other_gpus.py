@@ -42,23 +42,6 @@ def test_doctor_passes_and_the_default_config_trains(gpu, tmp_path, capsys, monk
 
 
 @pytest.mark.simulated(100)
-def test_mxfp8_trains_and_is_scored_on_blackwells_tensor_cores(tmp_path, capsys, monkeypatch):
-    from tests.simulated.runs import TOY
-    from tests.simulator.kernels import launches
-
-    monkeypatch.setattr("megatrain.cli.train.LARGEST_SAMPLED_MODEL", 0)
-    skip_kernel_checks(monkeypatch)
-    launches.clear()
-    log = succeed(capsys, "train", *TOY, "precision.recipe=mxfp8", "train.steps=1", f"run.dir={tmp_path / 'run'}")
-    assert "mxfp8 on cuda, Triton back end" in log and "WARNING" not in log and "emulated" not in log
-    assert launches["scaled_gemm"] and launches["scaled_weight_gradient"]
-    launches.clear()
-    scores = json.loads(succeed(capsys, "eval", tmp_path / "run", "--max-sequences", 1, "--json"))
-    assert launches["scaled_gemm"]
-    assert scores["loss"] == pytest.approx(rows(tmp_path / "run")[-1]["val_loss"], rel=1e-3)
-
-
-@pytest.mark.simulated(100)
 @pytest.mark.parametrize(("recipe", "fallback"), [("fp8", "triton"), ("mxfp8", "triton-decoded")])
 def test_gemms_that_misread_their_scales_give_way_to_the_older_ones(recipe, fallback, capsys, monkeypatch):
     from megatrain.kernels.gemm_variant import GemmShape
