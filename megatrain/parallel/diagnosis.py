@@ -53,15 +53,16 @@ def diagnose(world: World, config: Config | None) -> dict[str, Any]:
     backends, left_out, kernels = {}, {}, {}
     if gpu:
         turn_off_tf32()
+    asked = config.precision if config else PrecisionConfig()
     for recipe in _recipes(world, config):
-        for name, checks in _backends(recipe, shapes, device, config.precision if config else PrecisionConfig()):
+        for name, checks in _backends(recipe, shapes, device, asked):
             obstacles = world.gather(checks if isinstance(checks, str) else None)
             if obstacle := next(filter(None, obstacles), None):
                 left_out[f"{name}, {recipe}"] = obstacle
                 continue
             backends[f"{name}, {recipe}"] = _first_of_any_rank(world.gather(first_problem(checks)))
         backend = "triton" if backends.get(f"triton, {recipe}", "untried") is None else "torch"
-        precision = Precision(PrecisionConfig.model_validate({"recipe": recipe, "backend": backend}), device)
+        precision = Precision(asked.replace(recipe=recipe, backend=backend), device)
         kernels[recipe] = [_slowest(world.gather(row)) for row in _kernel_rows(precision, shapes)]
     tuning = None
     if gpu and min(world.gather(budget_seconds())) and (config is None or config.precision.backend == "auto"):

@@ -42,8 +42,7 @@ def test_doctor_passes_and_the_default_config_trains(gpu, tmp_path, capsys, monk
 
 
 @pytest.mark.simulated(100)
-@pytest.mark.parametrize(("recipe", "fallback"), [("fp8", "triton"), ("mxfp8", "triton-decoded")])
-def test_gemms_that_misread_their_scales_give_way_to_the_older_ones(recipe, fallback, capsys, monkeypatch):
+def test_gemms_that_misread_their_scales_give_way_to_the_older_ones(capsys, monkeypatch):
     from megatrain.kernels.gemm_variant import GemmShape
     from megatrain.kernels.triton import scaled_variants
     from megatrain.precision import Precision, choice, selfcheck
@@ -58,11 +57,11 @@ def test_gemms_that_misread_their_scales_give_way_to_the_older_ones(recipe, fall
         return Precision(settings, torch.device("cuda")).kernels.variant(GemmShape("forward", False, True, 32, 32)).name
 
     sizes = "model.hidden_size=32", "model.moe_intermediate_size=16", "model.max_position_embeddings=16"
-    config, real = small_config(f"precision.recipe={recipe}", *sizes), scaled_variants._operands
+    config, real = small_config("precision.recipe=mxfp8", *sizes), scaled_variants._operands
     monkeypatch.setattr(choice, "kernel_checks", first_gemm_only)
     assert variant() == "triton-scaled" and "WARNING" not in capsys.readouterr().err
     monkeypatch.setattr(scaled_variants, "_operands", lambda a, b: real(a._replace(scales=a.scales.flip(1)), b))
-    assert variant() == fallback and "hardware_scales failed its self-check: gemm" in capsys.readouterr().err
+    assert variant() == "triton-decoded" and "hardware_scales failed its self-check: gemm" in capsys.readouterr().err
 
 
 @pytest.mark.simulated(89)

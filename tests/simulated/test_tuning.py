@@ -150,6 +150,6 @@ def test_a_default_gemm_that_fails_the_self_check_gives_way_to_other_code_before
     monkeypatch.setattr(choice, "torch_checks", lambda *_: iter(()))
     monkeypatch.setattr(choice, "kernel_checks", checks)
     assert choice.checked_backend(config.precision, config.model, device).backend == "triton"
-    assert tried == ["triton-scaled", "triton"] and "without its GEMM triton-scaled" in capsys.readouterr().err
+    assert tried == ["triton-scaled", "triton"] and "with hardware_scales failed" in capsys.readouterr().err
     wrong.add("triton")
     assert choice.checked_backend(config.precision, config.model, device).backend == "torch"
