@@ -14,8 +14,7 @@ OPTIMIZER = "optimizer and weight casts"
 
 # A part of a file's path; the functions in it, or None for all; and their category. The innermost match decides.
 SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
-    ("precision/state.py", ("count_underflow", "_count_nonzero"), UNDERFLOW),
-    ("precision/underflow.py", None, UNDERFLOW),
+    ("precision/state.py", ("count_underflow", "count_nonzero"), UNDERFLOW),
     ("precision/transfer.py", None, EXCHANGE),
     ("parallel/expert.py", None, EXCHANGE),
     ("parallel/routes.py", None, EXCHANGE),
@@ -26,6 +25,7 @@ SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("precision/head.py", None, HEAD),
     ("model/objective.py", ("cross_entropy",), HEAD),
     ("precision/fused.py", None, LAYERS),
+    ("precision/shared_norm.py", None, LAYERS),
     ("model/rope.py", None, ROPE),
     ("precision/heads.py", None, ROPE),
     ("model/layers/latent_attention.py", None, ROPE),

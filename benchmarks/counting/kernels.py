@@ -2,7 +2,7 @@
 
 A kernel that only moves data needs no entry here: its bytes are those of the tensors that its launch reads and writes,
 each once. One that multiplies matrices needs a rule in `MULTIPLYING`, which gives its FLOPs and its rate, and is
-refused without one. Three small tables correct the bytes where a launch's tensors do not tell the whole story.
+refused without one. A few small tables correct the bytes where a launch's tensors do not tell the whole story.
 """
 
 import math
@@ -29,7 +29,9 @@ WITHOUT_SPARE_ROWS = {
 # Grouped kernels that are counted at their tensors' full size.
 TOUCHES_EVERY_ROW = {"scatter"}
 # Tensors that a kernel passes over twice: outputs that it also reads, and inputs too large to stay in the cache.
-PASSED_TWICE: dict[str, set[str]] = {}
+PASSED_TWICE: dict[str, set[str]] = {"add_rows": {"TABLE"}}
+# Kernels that touch one row of their TABLE for each of their IDS, as torch's gathers and scatters are counted.
+INDEXED = {"look_up", "add_rows"}
 
 _CALL = re.compile(r"(?:(\w+)\.)?(\w+)[(,]")  # with a comma, a function may be handed to `warp_specialize`
 _MULTIPLIES = re.compile(r"\b(dot|dot_scaled|\w*mma\w*)\(")
@@ -67,6 +69,9 @@ def bytes_moved(job: KernelLaunch, load: Load) -> float:
     """The bytes that a launch reads and writes."""
     tensors = [*job.reads.items(), *job.writes.items()]
     tensors += [(key, x) for key, x in tensors if key in PASSED_TWICE.get(job.name, ())]
+    if job.name in INDEXED:
+        rows = len(job.reads["IDS"])
+        return sum(bytes_of(x) * (rows / len(x) if key == "TABLE" else 1) for key, x in tensors)
     moved = sum(bytes_of(x) for _, x in tensors)
     if not _is_grouped(job) or job.name in TOUCHES_EVERY_ROW:
         return moved

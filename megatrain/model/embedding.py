@@ -5,14 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatrain.kernels.rows import add_rows
 from megatrain.precision import Linear, Precision
 
 
-def _look_up(layer: Linear, ids: Tensor) -> Tensor:
+def _table(layer: Linear) -> Tensor:
     """Rounding the rows that are read gives what reading a rounded table does, so either table serves."""
-    table = layer.weight if layer.gathered is None else layer.dequantized()
-    return nn.functional.embedding(ids, table).to(layer.precision.dtype)
+    return layer.weight if layer.gathered is None else layer.dequantized()
 
 
 class _Embed(torch.autograd.Function):
@@ -21,14 +19,15 @@ class _Embed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, ids: Tensor, layer: Linear) -> Tensor:
         ctx.weight, ctx.ids, ctx.shape, ctx.in_place = weight, ids, weight.shape, layer.precision.accumulate_in_place
-        return _look_up(layer, ids)
+        ctx.kernels = layer.kernels
+        return layer.kernels.look_up(_table(layer), ids)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         total = ctx.weight.grad if ctx.in_place else None
         if total is None:
             total = grad.new_zeros(ctx.shape, dtype=torch.float32)
-        add_rows(total, ctx.ids, grad)
+        ctx.kernels.add_rows(total, ctx.ids, grad)
         if ctx.in_place:
             ctx.weight.grad = total
         return None if ctx.in_place else total, None, None
@@ -49,7 +48,7 @@ class Vocabulary(Linear):
         """The rows [T, d] of ids [T]. An id whose row another rank holds gives zeros, so the ranks' results add up."""
         held = len(self.weight)
         if held == self.size and not torch.is_grad_enabled():  # a Function's call costs more than one token's lookup
-            return _look_up(self, ids)
+            return nn.functional.embedding(ids, _table(self)).to(self.precision.dtype)
         if held == self.size:
             return _Embed.apply(self.weight, ids, self)
         row = ids - self.first_id

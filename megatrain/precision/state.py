@@ -21,6 +21,8 @@ from megatrain.precision.interfaces import LinearLayer, WeightGradient
 from megatrain.precision.tuning.table import ATTENTION, Decision, Record, record_of
 from megatrain.schema.precision import PrecisionConfig
 
+ROWS_SAMPLED = 2048  # roughly, of a taller matrix whose underflow is counted
+
 
 class Precision:
     """Runs one model's layers in a recipe, on one device. Every `Linear` and `RMSNorm` of the model refers to it."""
@@ -223,9 +225,11 @@ class Precision:
             assert weight is not None
             masters = layer.gathered.count_nonzero() if layer.gathered else count_nonzero(layer.weight.detach())
             self._underflow[layer.name] += torch.stack([masters - count_nonzero(weight.data.flatten(0, 1)), masters])
-        before = count_nonzero(exact, live)
-        after = count_nonzero(rounded.data.reshape(exact.shape), live)
-        self._underflow[layer.name] += torch.stack([before - after, before])
+        every = len(exact) // ROWS_SAMPLED | 1  # odd, so that it does not keep meeting the same places in a sequence
+        live = None if live is None else live[::every]
+        before = count_nonzero(exact[::every], live)
+        after = count_nonzero(rounded.data.reshape(exact.shape)[::every], live)
+        self._underflow[layer.name].add_(torch.stack([before - after, before]), alpha=every)
 
 
 def count_nonzero(x: Tensor, live: Tensor | None = None) -> Tensor:

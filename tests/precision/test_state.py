@@ -156,6 +156,15 @@ def test_underflow_is_counted_exactly(backend):
     assert counts["linear"].tolist() == [4, 9]
 
 
+def test_a_tall_matrix_is_sampled_and_weighs_as_a_whole():
+    precision = new_precision("fp8")
+    layer = new_linear(precision, 2, 1)
+    layer.weight.data.zero_()
+    with precision.watch_underflow() as counts:
+        layer(torch.tensor([[1, 1e-9], [1, 1]]).repeat(4500, 1))
+    assert counts["linear"].tolist() == [4500, 18_000]
+
+
 def test_watching_underflow_changes_nothing_and_both_back_ends_agree():
     totals = []
     for backend in ("torch", "triton"):

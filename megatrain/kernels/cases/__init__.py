@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from megatrain.kernels.cases.case import Case
+from megatrain.kernels.cases.embedding import embedding_cases
 from megatrain.kernels.cases.exchange import exchange_cases
 from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape, head_cases
 from megatrain.kernels.cases.linear import linear_cases
@@ -44,6 +45,7 @@ def cases(
     yield from head_cases(kernels, device, tokens, heads)
     yield from logit_cases(kernels, device, tokens)
     yield from routing_cases(kernels, device, tokens, hidden, router, ragged)
+    yield from embedding_cases(kernels, device, tokens, hidden)
     yield from loss_cases(kernels, device, tokens, hidden)
     if exchange:
         yield from exchange_cases(kernels, device, tokens, hidden, experts, top_k)

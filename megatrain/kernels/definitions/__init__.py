@@ -6,6 +6,7 @@ oracle that the other back ends are checked against: they subclass it and overri
 
 from dataclasses import dataclass
 
+from megatrain.kernels.definitions.embedding import EmbeddingDefinitions
 from megatrain.kernels.definitions.exchange import ExchangeDefinitions
 from megatrain.kernels.definitions.heads import HeadDefinitions
 from megatrain.kernels.definitions.linear import LinearDefinitions
@@ -20,6 +21,7 @@ class TorchKernels(
     HeadDefinitions,
     LogitDefinitions,
     RoutingDefinitions,
+    EmbeddingDefinitions,
     LossDefinitions,
     ExchangeDefinitions,
     WeightDefinitions,

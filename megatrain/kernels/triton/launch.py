@@ -11,7 +11,19 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from megatrain.kernels.torch_private import is_traced
-from megatrain.kernels.triton import exchange, gemm, heads, logits, loss, routing, rows, scaled_gemm, tiles, weights
+from megatrain.kernels.triton import (
+    embedding,
+    exchange,
+    gemm,
+    heads,
+    logits,
+    loss,
+    routing,
+    rows,
+    scaled_gemm,
+    tiles,
+    weights,
+)
 
 KERNELS = {
     kernel.__name__: kernel
@@ -31,6 +43,8 @@ KERNELS = {
         rows.combine,
         rows.sum_by_slot,
         rows.add_residual,
+        embedding.look_up,
+        embedding.add_rows,
         loss.cross_entropy,
         loss.softmax_stats,
         loss.softmax_gradient,

@@ -6,6 +6,7 @@ names its tensors as the kernel's parameters do, in capitals, and leaves out tho
 
 from dataclasses import dataclass
 
+from megatrain.kernels.triton.backend.embedding import EmbeddingLaunches
 from megatrain.kernels.triton.backend.exchange import ExchangeLaunches
 from megatrain.kernels.triton.backend.heads import HeadLaunches
 from megatrain.kernels.triton.backend.linear import LinearLaunches
@@ -20,6 +21,7 @@ class TritonKernels(
     HeadLaunches,
     LogitLaunches,
     RoutingLaunches,
+    EmbeddingLaunches,
     LossLaunches,
     ExchangeLaunches,
     WeightLaunches,

@@ -1,0 +1,25 @@
+"""The launches for the operations of `definitions/embedding.py`."""
+
+from torch import Tensor
+from triton import cdiv
+
+from megatrain.kernels.triton.backend.linear import LinearLaunches
+from megatrain.kernels.triton.launch import launch
+
+
+class EmbeddingLaunches(LinearLaunches):
+    """One program for each token and run of columns."""
+
+    def look_up(self, table: Tensor, ids: Tensor) -> Tensor:
+        (vocabulary, n), width = table.shape, 1024
+        out = table.new_empty((len(ids), n), dtype=self.dtype)
+        grid = (len(ids), cdiv(n, width))
+        launch("look_up", grid, {"TABLE": table, "IDS": ids}, {"OUT": out}, V=vocabulary, N=n, WIDTH=width)
+        return out
+
+    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+        (vocabulary, n), width = table.shape, 512
+        sorted_ids, order = ids.sort(stable=True)
+        reads = {"ROWS": rows, "IDS": sorted_ids, "ORDER": order}
+        sizes = {"M": len(ids), "V": vocabulary, "N": n, "HEIGHT": 8, "WIDTH": width}
+        launch("add_rows", (len(ids), cdiv(n, width)), reads, {"TABLE": table}, **sizes)
