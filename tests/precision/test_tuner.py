@@ -62,6 +62,16 @@ def test_a_wrong_default_is_replaced_or_stops_the_run():
     assert outcome(without_memory) == [("default", "default")]
 
 
+def test_a_fault_that_spoils_the_device_is_blamed_on_its_kernel(monkeypatch):
+    def synchronize():
+        if ("x", "other") in checked:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(torch.cpu, "synchronize", synchronize)
+    with pytest.raises(UserError, match=r"other caused a fault on the GPU in x .*illegal memory access"):
+        choose(FASTER)
+
+
 def test_the_budget_goes_to_the_most_work_and_compiling_is_free(monkeypatch):
     clock = SimpleNamespace(seconds=0)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from megatrain.errors import UserError
 from megatrain.kernels.timing import now
 
 REPEATS = 3
@@ -83,8 +84,20 @@ def examine(operation: Operation, candidate: str) -> Finding:
             if trial.repeats and not all(all(map(torch.equal, found, trial.run())) for _ in range(REPEATS)):
                 return Finding("its results differ from run to run", True, compiling)
     except Exception as error:  # a library that is too old, a compiler's error, too little memory
+        _require_working_device(operation, candidate)
         return Finding(describe_error(error), False, compiling)
     return Finding(None, False, compiling)
+
+
+def _require_working_device(operation: Operation, candidate: str) -> None:
+    """After a fault on the device, every later call fails. Only here is it still known which kernel caused it."""
+    try:
+        now(operation.device)
+    except RuntimeError as error:
+        raise UserError(
+            f"{candidate} caused a fault on the GPU in {operation.name} ({describe_error(error)}); "
+            "try precision.backend=triton, which runs only the default kernels"
+        ) from error
 
 
 def describe_error(error: Exception) -> str:

@@ -47,6 +47,7 @@ class Child:
         """Checks the candidate, and runs it as often as timing it would."""
         if obstacle := self.obstacle():
             return Finding(obstacle)
+        torch.cuda.empty_cache()  # the child needs the memory that this process's last check has left reserved
         return self._ask((operation, candidate), CHECK_SECONDS)
 
     def close(self) -> None:
