@@ -24,11 +24,13 @@ class Tally:
     def __init__(self, config: ModelConfig, device: torch.device) -> None:
         depths, experts = config.num_nextn_predict_layers + 1, config.n_routed_experts
         names = model_spec(config).auxiliary_losses
-        sizes = [depths, depths, 1, 1, config.n_blocks * experts, *[1] * len(names)]
+        sizes = [depths, depths, depths, 1, 1, config.n_blocks * experts, *[1] * len(names)]
         self.all = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
-        loss, correct, balance, grad_squares, load, *auxiliary = self.all.split(sizes)
+        loss, correct, z_loss, balance, grad_squares, load, *auxiliary = self.all.split(sizes)
         self.loss, self.correct = loss, correct
         """By depth: the targets' cross-entropy, and how many were the likeliest token."""
+        self.z_loss = z_loss
+        """By depth: the squared log-sum-exp of the logits, if the run has a z-loss."""
         self.balance = balance
         """The balance loss, over sequences and layers."""
         self.grad_squares = grad_squares
@@ -55,9 +57,10 @@ class MicroBatch:
 class Objective(nn.Module):
     """A model with its loss. This is the module that the engines shard and call."""
 
-    def __init__(self, model: Model, recompute: str = "none", balance_weight: float = 0) -> None:
+    def __init__(self, model: Model, recompute: str = "none", balance_weight: float = 0, z_weight: float = 0) -> None:
         super().__init__()
         self.model, self.recompute, self.balance_weight = model, recompute, balance_weight
+        self.z_weight = z_weight
 
     def forward(
         self, micro: MicroBatch, span: range | None = None, hidden: Tensor | None = None
@@ -85,7 +88,11 @@ class Objective(nn.Module):
         target_weights = micro.depth_weights[depths].repeat_interleave(micro.batch.ids.numel())
         from_all_shards = sequence_parallel.stack if len(head.weight) < head.size else None
         targets = micro.batch.targets[depths].flatten()
-        total, losses, correct, _ = head_loss(hidden, head, targets, target_weights, head.first_id, from_all_shards)
+        total, losses, correct, z_losses = head_loss(
+            hidden, head, targets, target_weights, head.first_id, from_all_shards, self.z_weight
+        )
+        if self.z_weight:
+            micro.tally.z_loss[depths] += z_losses.detach().view(count, -1).sum(1, dtype=torch.float64)
         micro.tally.loss[depths] += losses.detach().view(count, -1).sum(1, dtype=torch.float64)
         micro.tally.correct[depths] += correct.view(count, -1).sum(1)
         return total

@@ -86,7 +86,7 @@ def build_part(config: Config, layout: Layout, mesh: Mesh, precision: Precision)
     _prepare_training(model, config)
     if config.train.compile:
         compile_blocks(model, mesh)
-    objective = Objective(model, config.train.recompute, config.train.balance_weight)
+    objective = Objective(model, config.train.recompute, config.train.balance_weight, config.train.z_loss_weight)
     return ModelPart(objective, placements, layout, mesh, merged_wgrads(config, layout, config.train.recompute))
 
 

@@ -47,6 +47,8 @@ class TrainConfig(ExtensibleSection):
     """λ, the weight of the mean MTP loss."""
     balance_weight: Rate = 1e-4
     """α, the weight of the sequence-wise balance loss."""
+    z_loss_weight: Rate = 0.0
+    """The weight of the z-loss, the mean squared log-sum-exp of the logits, which keeps them from drifting."""
     bias_update_speed: StepwiseRate = Field(default={1: 1e-3})
     """γ, the step by which each router bias moves towards an even load."""
     recompute: Annotated[Literal["none", "projections", "blocks"], AnyCase] = "none"

@@ -44,6 +44,8 @@ def training_metrics(config: Config, progress: Progress, outcome: Outcome) -> Ro
         "skipped_steps": progress.skipped_steps,
         "rollbacks": progress.rollbacks,
     }
+    if config.train.z_loss_weight:
+        row["z_loss"] = (outcome.tally.z_loss / outcome.targets.clamp(min=1))[0].item()
     load = outcome.tally.load[config.model.first_k_dense_replace :]  # [MoE layers, experts]
     if len(load):
         row["balance_loss"] = outcome.tally.balance.item() / sequences / len(load)

@@ -31,7 +31,7 @@ def worst_errors(ranks, layout, shared="", record=record_training):
         assert all(torch.equal(r["tallies"][step].tally.all, outcome.tally.all) for r in got), "ranks disagree"
         errors[f"gradient {step + 1}"] = worst(lambda r, step=step: r["grads"][step])
         errors[f"norm {step + 1}"] = (relative_error(outcome.grad_norm, expected.grad_norm), "")
-        for name in ("loss", "balance", "load", "correct"):
+        for name in ("loss", "z_loss", "balance", "load", "correct"):
             errors[f"{name} {step + 1}"] = (relative_error(*(getattr(o.tally, name) for o in (outcome, expected))), "")
         for name, total in expected.tally.auxiliary_losses.items():
             errors[f"{name} {step + 1}"] = (relative_error(outcome.tally.auxiliary_losses[name], total), "")

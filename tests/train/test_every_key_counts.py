@@ -29,6 +29,7 @@ CHANGES = """
     train.freeze_trunk=true optimizer.lr=2e-3 optimizer.min_lr_ratio=0.5 optimizer.warmup_steps=2
     optimizer.decay_steps=1 optimizer.decay_end=5 optimizer.lr_from_step.2=5e-3 optimizer.betas=[0.5,0.95]
     optimizer.eps=1e-3 optimizer.weight_decay=0 optimizer.clip_norm=0 optimizer.moments=bf16 model.mtp_style=parallel
+    train.z_loss_weight=0.1
 """.split()  # noqa: SIM905
 FRONTIER_CHANGES = """
     model.mla_use_nope=true model.index_topk=4 model.index_n_heads=2 model.index_head_dim=16 train.indexer_stage=warmup
