@@ -46,6 +46,14 @@ class StepTime(NamedTuple):
     """The share of it that the busiest rank spends waiting for the pipeline."""
 
 
+class _ExpertWgrads(NamedTuple):
+    """When the routed experts' wgrad GEMMs run."""
+
+    merged: int
+    """The micro-batches that share one."""
+    delayed_in_pairs: bool
+
+
 class _Computing(NamedTuple):
     """A unit's times for one micro-batch without its exchanges, and the parts of them that are the routed experts'."""
 
@@ -53,7 +61,9 @@ class _Computing(NamedTuple):
     routed: PassSeconds
 
 
-def _computing_seconds(planned: PlannedModel, unit: PlannedUnit, work: Workload, rates: Rates) -> _Computing:
+def _computing_seconds(
+    planned: PlannedModel, unit: PlannedUnit, work: Workload, rates: Rates, merged: int
+) -> _Computing:
     """Each tensor-parallel rank does the FLOPs of its share of the tokens, and waits for that group's collectives."""
     tokens = work.tokens / work.tp
     dense, experts = unit_weights(unit, WeightSharding(work.tp, work.ep, shards=work.ep, replicas=1))
@@ -62,7 +72,7 @@ def _computing_seconds(planned: PlannedModel, unit: PlannedUnit, work: Workload,
     # With few tokens, a GEMM waits for its weights, and a wgrad for reading and writing its FP32 sum.
     arithmetic = tokens * unit.gemm_flops / rates.gemm
     gemms = max(arithmetic, weights * work.saved_bytes / rates.memory)
-    wgrad = max(arithmetic, 2 * FP32_BYTES * weights / rates.memory)
+    wgrad = max(arithmetic, 2 * FP32_BYTES * (dense.local + experts.local / merged) / rates.memory)
     attention = tokens * unit.mixing_flops / rates.attention
     footprint = unit_footprint(unit, workload(planned, work.tokens, work.tp, work.ep, "none"))
     pointwise = 2 * (footprint.saved + footprint.delayed) / rates.memory  # each tensor is written once and read once
@@ -95,9 +105,9 @@ class _UnitSeconds(NamedTuple):
 
 @lru_cache(1 << 14)
 def _unit_seconds(
-    planned: PlannedModel, unit: PlannedUnit, work: Workload, rates: Rates, delays_paired_wgrads: bool
+    planned: PlannedModel, unit: PlannedUnit, work: Workload, rates: Rates, wgrads: _ExpertWgrads
 ) -> _UnitSeconds:
-    whole, routed = _computing_seconds(planned, unit, work, rates)
+    whole, routed = _computing_seconds(planned, unit, work, rates, wgrads.merged)
     sent = unit_traffic(unit, work, planned.trains_everything)
     # One hop uses the links within a node and the network at once, and takes as long as the slower. Two take turns.
     in_node, over_network = (1 - sent.network_share) / rates.link, sent.network_share / rates.network
@@ -123,32 +133,35 @@ def _unit_seconds(
     if not sent.forward.dispatch:
         return _UnitSeconds(alone, 0)
 
+    paired = 0.0
     if work.recompute == "blocks":  # the forward has ended when the backward has made half of its transfers
-        exposed = forward.dispatch + forward.combine
-        backward = backward._replace(dispatch=backward.dispatch - forward.dispatch)
-        backward = backward._replace(combine=max(0, backward.combine - forward.combine))
-    else:
-        exposed = 0
-    if delays_paired_wgrads:
-        backward = backward._replace(experts=routed.dgrad, during_combine=shared_expert + routed.wgrad)
-    return _UnitSeconds(alone, max(0, sum(alone) - exposed - paired_seconds(forward, backward)))
+        paired += forward.dispatch + forward.combine
+        own_dispatch, own_combine = backward.dispatch - forward.dispatch, max(0, backward.combine - forward.combine)
+        backward = backward._replace(dispatch=own_dispatch, combine=own_combine)
+    # A merged wgrad comes in one of several backwards, and covers nothing in the others.
+    for wgrad, backwards in ((wgrads.merged * routed.wgrad, 1), (0.0, wgrads.merged - 1)):
+        before, after = (0, wgrad) if wgrads.delayed_in_pairs else (wgrad, 0)
+        parts = backward._replace(experts=routed.dgrad + before, during_combine=shared_expert + after)
+        paired += paired_seconds(forward, parts) * backwards / wgrads.merged
+    return _UnitSeconds(alone, max(0, sum(alone) - paired))
 
 
 @lru_cache(1 << 14)
-def _model_seconds(planned: PlannedModel, work: Workload, rates: Rates, delays_paired_wgrads: bool) -> _UnitSeconds:
+def _model_seconds(planned: PlannedModel, work: Workload, rates: Rates, wgrads: _ExpertWgrads) -> _UnitSeconds:
     """One micro-batch through every unit of the model."""
     alone, hidden = [0.0, 0.0, 0.0], 0.0
     for unit, count in planned.counts.items():
-        seconds = _unit_seconds(planned, unit, work, rates, delays_paired_wgrads)
+        seconds = _unit_seconds(planned, unit, work, rates, wgrads)
         alone = [total + count * part for total, part in zip(alone, seconds.alone, strict=True)]
         hidden += count * seconds.hidden
     return _UnitSeconds(PassSeconds(*alone), hidden)
 
 
 def least_pass_seconds(planned: PlannedModel, work: Workload, rates: Rates) -> float:
-    """One micro-batch through the whole model, forward and backward, with all the overlap that a layout could have."""
-    seconds = _model_seconds(planned, work, rates, True)
-    return sum(seconds.alone) - seconds.hidden
+    """One micro-batch through the whole model, forward and backward, with all that a layout could overlap or merge."""
+    counts = range(1, planned.config.parallel.max_merged_wgrads + 1)
+    choices = (_model_seconds(planned, work, rates, _ExpertWgrads(merged, True)) for merged in counts)
+    return min(sum(seconds.alone) - seconds.hidden for seconds in choices)
 
 
 @lru_cache(64)
@@ -162,9 +175,10 @@ def step_time(job: Job, rates: Rates) -> StepTime:
     """The time of one step of `job.batch_size` sequences."""
     parallel, sharding, micro_batches = job.layout.parallel, job.sharding, job.micro_batches
     rates = rates_beside_nccl(rates, reserved_multiprocessors(job.layout, micro_batches))
-    busy, hidden, stages = _busiest_rank(job, rates)
+    wgrads = _ExpertWgrads(job.merged_wgrads, parallel.delays_paired_wgrads)
+    busy, hidden, stages = _busiest_rank(job, rates, wgrads)
     unpaired = hidden * unpaired_micro_batches(parallel.schedule, parallel.pp, micro_batches)
-    idle = _idle_seconds(job, rates) if parallel.pp > 1 else 0
+    idle = _idle_seconds(job, rates, wgrads) if parallel.pp > 1 else 0
 
     sent = data_traffic(job, stages)
     fsdp = sent.dense / rates.ring(sharding.shards, parallel.tp)
@@ -188,12 +202,10 @@ def step_time(job: Job, rates: Rates) -> StepTime:
     return StepTime(seconds, idle / seconds)
 
 
-def _busiest_rank(job: Job, rates: Rates) -> tuple[float, float, RankStages]:
+def _busiest_rank(job: Job, rates: Rates, wgrads: _ExpertWgrads) -> tuple[float, float, RankStages]:
     """For the busiest pipeline rank: its seconds on one micro-batch in pairs, what those hide, and its stages."""
     planned, work, parallel = job.planned, job.work, job.layout.parallel
-    seconds = {
-        unit: _unit_seconds(planned, unit, work, rates, parallel.delays_paired_wgrads) for unit in planned.counts
-    }
+    seconds = {unit: _unit_seconds(planned, unit, work, rates, wgrads) for unit in planned.counts}
     alone = {unit: sum(found.alone) for unit, found in seconds.items()}
     overlaps, ranks = parallel.overlaps, []
     for stages in dict.fromkeys(job.stages):
@@ -205,10 +217,10 @@ def _busiest_rank(job: Job, rates: Rates) -> tuple[float, float, RankStages]:
     return max(ranks)
 
 
-def _idle_seconds(job: Job, rates: Rates) -> float:
+def _idle_seconds(job: Job, rates: Rates, wgrads: _ExpertWgrads) -> float:
     """The bubble of a pipeline with equal ranks, and the hops of one micro-batch to the last stage and back."""
     parallel = job.layout.parallel
-    whole_model = _model_seconds(job.planned, job.work, rates, parallel.delays_paired_wgrads).alone
+    whole_model = _model_seconds(job.planned, job.work, rates, wgrads).alone
     per_rank = [seconds / parallel.pp for seconds in whole_model]
     hop = job.hidden_bytes / (rates.link if job.ranks <= rates.per_node else rates.network)
     return bubble_time(parallel.schedule, parallel.pp, job.micro_batches, *per_rank) + 2 * hop * (parallel.stages - 1)
