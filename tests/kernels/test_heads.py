@@ -54,6 +54,21 @@ def test_heads_and_their_gradients(kernels, interleaved, heads, nope_dim, rope_d
     torch.testing.assert_close(torch.autograd.grad(found, leaves, grads), expected_grads, rtol=0, atol=1e-5)
 
 
+def test_a_traced_graph_gives_the_same_heads_and_gradients(kernels):
+    torch.manual_seed(0)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((5, 2, 12), (5, 2, 11), (5, 7))]
+    angle = torch.randn(5, 1, 2)
+    rotation = Rotation(angle.cos(), angle.sin(), True)
+
+    def loss(q, kv, latents):
+        q, k, v = assemble_heads(kernels, q * 2, kv, latents[:, 3:], rotation, 3)
+        return (q * k).sum(2).square().sum() + v.sin().sum()
+
+    traced = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    found, expected = ([y := run(*leaves), *torch.autograd.grad(y, leaves)] for run in (traced, loss))
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("width", [128, 37])
 def test_a_latents_norm_reads_it_where_the_projection_left_it(width):
     triton = pytest.importorskip("megatrain.kernels.triton.backend").TritonKernels(RECIPES["fp8"])

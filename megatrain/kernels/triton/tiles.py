@@ -381,12 +381,13 @@ def swiglu_backward(
     row, column = _corner(tl.program_id(0) // PARTS, N, HEIGHT)
     if _is_spare(row, END):
         return
-    slots = 0 if SLOTS is None else tl.load(SLOTS + row + tl.arange(0, HEIGHT)[:, None])
-    weight = 1.0 if ROUTING_WEIGHTS is None else tl.load(ROUTING_WEIGHTS + slots, slots >= 0, 0.0)
     for part in tl.static_range(3):
         if PARTS == 1 or tl.program_id(0) % 3 == part:
             gate, up = _load_halves(H, H_SCALES, row, column, M, N, HEIGHT)
             grad = _load(GRAD, None, row, column, M, N, HEIGHT)
+            # Each part loads these for itself, which saves the registers that would hold them.
+            slots = 0 if SLOTS is None else tl.load(SLOTS + row + tl.arange(0, HEIGHT)[:, None])
+            weight = 1.0 if ROUTING_WEIGHTS is None else tl.load(ROUTING_WEIGHTS + slots, slots >= 0, 0.0)
             sigmoid = _sigmoid(gate)
             silu = gate * sigmoid
             if part == 2:

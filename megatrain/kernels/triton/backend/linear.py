@@ -17,7 +17,7 @@ from megatrain.kernels.support import triton_lacks
 from megatrain.kernels.triton.launch import binaries, launch
 from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
 from megatrain.kernels.triton.variants import VARIANTS
-from megatrain.recipes import FP32, Format
+from megatrain.recipes import FP8_TILES, FP32, Format
 from megatrain.spec.sizes import TILE
 
 _POWER_OF_TWO, _THROUGH_FP16 = POWER_OF_TWO.value, THROUGH_FP16.value
@@ -155,6 +155,11 @@ class LinearLaunches(Gpu):
         reads = {"GRAD": grad, "H": h.data, "H_SCALES": row_scales(h), "ROUTING_WEIGHTS": routing_weights}
         height, parts = (TILE, 3) if kernel_quantizes else (32, 1)
         sizes = {"M": m, "slot_count": slots, "N": n, "HEIGHT": height, "PARTS": parts, "num_warps": 8}
+        # With 128 registers, two programs share a multiprocessor, and one loads while the other computes. The other
+        # forms of the kernel would spill.
+        usual = gradients == FP8_TILES and self.power_of_two and self.capability == 90
+        if usual and kernel_quantizes and routing_weights is not None:
+            sizes["maxnreg"] = 128
         grid = (_grid(m, n, height)[0] * parts,)
         launch("swiglu_backward", grid, reads | _slots(groups), writes, **sizes, ROUNDING=self._rounding)
 
