@@ -1,4 +1,4 @@
-"""An expert layer shares its norm and its quantised input among its parts, and that changes no bit."""
+"""The whole expert layer: sharing its norm and its quantised input changes no bit, and NaN scores do no harm."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 from megatrain.model.block import BlockState
 from megatrain.model.model import Model
 from megatrain.precision import Precision
-from tests.small import batch, small_config
+from tests.small import batch, new_trainer, small_config
 
 ONE_BLOCK = "model.num_hidden_layers=1 model.num_nextn_predict_layers=0 model.first_k_dense_replace=0"
 
@@ -41,3 +41,20 @@ def test_the_layer_equals_its_parts_run_one_by_one(recipe, backend, shared, monk
     assert sum(torch.equal(y, normed) for y in casts) == 1
     assert torch.equal(found, want)
     assert all(map(torch.equal, torch.autograd.grad(found, leaves, grad), torch.autograd.grad(want, leaves, grad)))
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_a_step_whose_scores_are_nan_is_skipped(backend, monkeypatch):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setattr("megatrain.precision.choice.kernel_checks", lambda *_: iter(()))
+    keys = f"{ONE_BLOCK} precision.recipe=bf16 precision.backend={backend}"
+    trainer = new_trainer(small_config(*keys.split(), "train.global_batch_size=1", "train.micro_batch_size=1"))
+    router = trainer.model.layers["0"].mlp.gate
+    with torch.no_grad():
+        router.weight[3] = torch.nan
+    before = trainer.model.norm.weight.clone()
+    outcome = trainer.step(batch(trainer.config))
+    assert outcome.tally.load.sum() == trainer.config.data.seq_len * router.rule.top_k
+    assert not outcome.grad_norm.isfinite()
+    assert torch.equal(trainer.model.norm.weight, before) and not router.e_score_correction_bias.any()

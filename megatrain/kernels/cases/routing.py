@@ -57,7 +57,7 @@ def _with_clear_choices(x: Tensor, weight: Tensor, bias: Tensor, rule: RoutingRu
     rankings = [
         (scores, rule.top_k),
         (within_open_groups(scores + bias, rule), rule.top_k),
-        (group_ratings(scores + bias, rule), rule.open_groups),
+        (group_ratings((scores + bias).unflatten(1, (rule.groups, -1)), rule), rule.open_groups),
     ]
     margins = [torch.full_like(scores[:, :1], math.inf)]
     margins += [-values.topk(min(count + 1, values.shape[1])).values.diff() for values, count in rankings]

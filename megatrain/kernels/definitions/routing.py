@@ -141,18 +141,19 @@ def scores_of(logits: Tensor, rule: RoutingRule) -> Tensor:
     return logits.sigmoid() if rule.scoring == "sigmoid" else logits.softmax(1)
 
 
-def group_ratings(biased: Tensor, rule: RoutingRule) -> Tensor:
-    """[T, groups]: what each group is ranked by, given the scores with the bias [T, E]."""
-    return biased.unflatten(1, (rule.groups, -1)).topk(rule.ranked_by).values.sum(2)
+def group_ratings(by_group: Tensor, rule: RoutingRule) -> Tensor:
+    """[T, groups]: what each group is ranked by, given the scores with the bias as [T, groups, E / groups]."""
+    return by_group.topk(rule.ranked_by).values.sum(2)
 
 
 def within_open_groups(biased: Tensor, rule: RoutingRule) -> Tensor:
     """Group-limited routing: sets the scores [T, E] outside each token's best groups to −inf."""
     if rule.groups == 1:
         return biased
-    ratings = group_ratings(biased, rule)
-    closed = torch.ones_like(ratings, dtype=torch.bool).scatter_(1, best(ratings, rule.open_groups), False)
-    return biased.unflatten(1, (rule.groups, -1)).masked_fill(closed.unsqueeze(2), -math.inf).flatten(1)
+    by_group = biased.unflatten(1, (rule.groups, -1))
+    order = _order(group_ratings(by_group, rule)).unsqueeze(2)
+    closed = order.narrow(1, rule.open_groups, rule.groups - rule.open_groups).expand(-1, -1, by_group.shape[2])
+    return by_group.scatter(1, closed, -math.inf).flatten(1)
 
 
 def best(values: Tensor, count: int) -> Tensor:
@@ -166,7 +167,11 @@ def best(values: Tensor, count: int) -> Tensor:
 
 
 def _best_by_sorting(values: Tensor, count: int) -> Tensor:
-    return values.argsort(dim=1, descending=True, stable=True).narrow(1, 0, count).contiguous()
+    return _order(values).narrow(1, 0, count).contiguous()
+
+
+def _order(values: Tensor) -> Tensor:
+    return values.argsort(dim=1, descending=True, stable=True)
 
 
 def _logits(x: Tensor, weight: Tensor) -> Tensor:
