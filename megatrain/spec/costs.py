@@ -119,6 +119,8 @@ class Workload:
             chunk = min(rows * 2 * inner, ELEMENTS_AT_ONCE)
             temporaries = 4.5 if self.quantized else 3
             in_down_backward += max(FP32_BYTES * chunk * temporaries, gate_up_gradient * 1.25)
+        elif self.quantized and inner % TILE:  # then gate, up, their gradients and their product are FP32
+            in_down_backward += rows * 5 * inner * FP32_BYTES
 
         input_gradient = rows * width * self.value_bytes
         widened = self.widened(rows / max(1, experts), 2 * inner, width)
