@@ -19,7 +19,7 @@ def main() -> None:
     dispatch = {}
     for layout, ranks in RANKS.items():
         config = wide_config(f"{layout} train.global_batch_size=32")
-        sent, _, crossings = count_step(config, ranks)
+        sent, _, crossings, _ = count_step(config, ranks)
         least, dispatch[layout] = minimum(config, ranks, crossings), sent["dispatch"]
         planned = bytes_per_token(Job.of(config, resolve_layout(config, ranks)))._asdict()
         for kind in filter(sent.get, KINDS):

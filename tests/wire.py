@@ -36,9 +36,9 @@ def wide_config(layout=""):
 class Wire(TorchDispatchMode):
     """Bytes to other ranks. A gather or a reduction counts as a ring would send it, whatever Gloo does."""
 
-    def __init__(self):
+    def __init__(self, node_size=1):
         super().__init__()
-        self.sent, self.rows = Counter(), []
+        self.sent, self.rows, self.node_size = Counter(), [], node_size
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if DTensor in types:
@@ -52,7 +52,10 @@ class Wire(TorchDispatchMode):
         others = (group.size() - 1) / group.size()
         if name == "alltoall_base_" and args[4]:
             self.rows.append(sum(args[4]) - args[4][group.rank()])
-            return self.rows[-1] * args[1].shape[1:].numel() * args[1].element_size()
+            row_bytes, node = args[1].shape[1:].numel() * args[1].element_size(), group.rank() // self.node_size
+            leaving = [rows for rank, rows in enumerate(args[4]) if rank // self.node_size != node]
+            self.sent["network"] += sum(leaving) * row_bytes
+            return self.rows[-1] * row_bytes
         if name in ("_allgather_base_", "_reduce_scatter_base_", "alltoall_base_"):
             return max(args[0].nbytes, args[1].nbytes) * others
         return {"allreduce_": 2 * others, "send": 1, "recv_": 0}[name] * sum(tensor.nbytes for tensor in args[0])
@@ -88,16 +91,19 @@ def _count_step(config):
     size, generator = config.train.global_batch_size // trainer.layout.dp, torch.Generator()
     shape = size, config.data.seq_len + 1
     samples = torch.randint(config.model.vocab, shape, generator=generator.manual_seed(trainer.mesh.dp.rank))
-    with Wire() as wire:
+    with Wire(config.parallel.node_size or 1) as wire:
         trainer.step(as_batch(config, samples))
     return wire.sent, wire.rows, crossings
 
 
 def count_step(config, ranks):
-    """Bytes a token by kind; and by rank, each all-to-all's rows and each router's (token, other rank) pairs."""
+    """Bytes a token by kind; by rank, each all-to-all's rows and each router's (token, other rank) pairs; and the
+    all-to-alls' bytes a token that leave a node of `parallel.node_size` ranks.
+    """
     sent, rows, crossings = zip(*run_ranks(ranks, _count_step, config), strict=True)
     tokens = config.train.global_batch_size * config.data.seq_len
-    return {kind: sum(rank[kind] for rank in sent) / tokens for kind in KINDS}, rows, crossings
+    by_kind = {kind: sum(rank[kind] for rank in sent) / tokens for kind in KINDS}
+    return by_kind, rows, crossings, sum(rank["network"] for rank in sent) / tokens
 
 
 def minimum(config, ranks, crossings):

@@ -64,6 +64,13 @@ class Mesh:
             self.relays = relays_in_node(parallel.ep, node_size)
         self._world = world
 
+    def describe_experts(self) -> str:
+        """Returns, for the log, how tokens reach their experts under expert parallelism."""
+        if self.relays > 1:
+            nodes = self.ep.size // self.relays
+            return f"on {nodes} nodes of {self.relays} ranks; a token goes once to each node, and is spread there"
+        return f"on {self.ep.size} ranks; a token goes straight to each rank"
+
     def whole_stage(self) -> Axis:
         """Returns an axis over all ranks of this pipeline stage. Every rank of the job must call this together."""
         sizes = {"pp": self.pp.size, "stage": self._world.size // self.pp.size}

@@ -176,12 +176,13 @@ class Transfer:
 
     def __init__(self, steps: Steps, inputs: Sequence[Tensor], relayed: bool) -> None:
         self._steps, self._done = steps, None
-        if not (relayed and inputs[0].device.type == "cuda"):
+        stream = _relay_stream(inputs[0].device) if relayed else None
+        if stream is None:
             next(steps)
             return
-        self._inputs, stream = inputs, _relay_stream(inputs[0].device)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        self._inputs, self._streams = inputs, torch.get_device_module(inputs[0].device)
+        stream.wait_stream(self._streams.current_stream())
+        with self._streams.stream(stream):
             self._arrived = _run_to_end(steps)
         self._done = stream.record_event()
 
@@ -190,14 +191,14 @@ class Transfer:
         give_way("network")
         if self._done is None:
             return _run_to_end(self._steps)
-        torch.cuda.current_stream().wait_event(self._done)
+        self._streams.current_stream().wait_event(self._done)
         return self._arrived
 
 
 @cache
-def _relay_stream(device: torch.device) -> torch.cuda.Stream:
-    """It has priority, so that its short kernels do not queue behind the compute stream's."""
-    return torch.cuda.Stream(device, priority=-1)
+def _relay_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """A GPU's stream for transfers of two hops. It has priority, so that its short kernels do not wait for long."""
+    return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
 
 def _run_to_end(steps: Steps) -> Sequence[Tensor]:

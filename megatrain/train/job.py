@@ -189,6 +189,8 @@ class TrainingJob:
         total = count_parameters(self.config.model, mtp=True)
         active = count_parameters(self.config.model, active=True, mtp=True)
         self.display.say(f"model: {total:,} parameters, {active:,} active; {self.trainer.model.precision.describe()}")
+        if self.trainer.mesh.ep.size > 1:
+            self.display.say(f"experts: {self.trainer.mesh.describe_experts()}")
         for line in self.corpus.describe(self.corpus.reading.samples(self.config.train.steps).stop):
             self.display.say(line)
 

@@ -32,6 +32,7 @@ def training(config):
         (2, "ep=2 zero_stage=2"),
         (2, "pp=2 schedule=dualpipev train.micro_batch_size=2"),
         (4, "pp=2 ep=2 schedule=interleaved train.micro_batch_size=2"),
+        (4, "ep=4 node_size=2"),
         (2, "engine=deepspeed zero_stage=1"),
         (2, "engine=deepspeed zero_stage=2 ep=2"),
         (2, "engine=deepspeed zero_stage=3"),

@@ -17,7 +17,8 @@ from megatrain.recipes import RECIPES
 from megatrain.spec.routing import relays_in_node
 from tests.parallel.equivalence import assert_matches_one_process
 from tests.ranks import run_ranks
-from tests.small import small_config
+from tests.small import assemble, new_trainer, share, small_config, snapshot
+from tests.streams import RaceDetector, Stream, fsdp_streams
 
 RANKS, EXPERTS_PER_RANK, TOP_K = 6, 2, 3
 
@@ -118,3 +119,24 @@ def test_each_token_reaches_its_ranks_and_crosses_to_each_node_once(backend):
 )
 def test_two_hops_match_one_process(ranks, layout):
     assert_matches_one_process(ranks, layout)
+
+
+def _with_and_without_a_relay_stream(config):
+    """The races, whether the relay's stream had work, and the gradients of both runs."""
+    detector, stream, gradients = RaceDetector(), Stream(), []
+    with fsdp_streams(detector), detector:
+        for relay_stream in (stream, None):
+            with mock.patch("megatrain.parallel.routes._relay_stream", return_value=relay_stream):
+                trainer = new_trainer(config)
+                trainer.forward_backward(share(trainer))
+                gradients.append(snapshot(trainer, grads=True))
+    return detector.races, stream in detector.streams, *gradients
+
+
+def test_a_gpus_relay_stream_races_with_no_other_and_changes_no_bit():
+    keys = "parallel.ep=4 parallel.node_size=2 precision.recipe=mxfp8 train.micro_batch_size=1"
+    config = small_config(*keys.split(), "model.num_hidden_layers=2", "model.num_nextn_predict_layers=0")
+    races, used, with_stream, without = zip(*run_ranks(4, _with_and_without_a_relay_stream, config), strict=True)
+    assert not any(races), [list(each) for each in races]
+    assert all(used)
+    torch.testing.assert_close(assemble(*with_stream), assemble(*without), rtol=0, atol=0)

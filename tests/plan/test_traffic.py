@@ -10,7 +10,7 @@ from megatrain.config.layout import resolve_layout
 from megatrain.model.builder import Builder
 from megatrain.model.router import Router
 from megatrain.plan.job import Job
-from megatrain.plan.traffic import bytes_per_token
+from megatrain.plan.traffic import bytes_per_token, unit_traffic
 from megatrain.precision import Precision
 from megatrain.spec.layers.moe import MoESpec
 from megatrain.spec.routing import ranks_visited
@@ -19,7 +19,9 @@ from tests.wire import KINDS, count_step, minimum, wide_config
 FP8, BF16 = "ep=2", "ep=2 precision.recipe=bf16"
 COMBINED = "tp=2 pp=2 ep=2 schedule=dualpipev precision.recipe=fp32 train.micro_batch_size=4"
 SHORT = "data.seq_len=8 train.micro_batch_size=2 precision.recipe=fp32"
+TWO_HOPS = "ep=4 node_size=2"
 RANKS = {
+    TWO_HOPS: 4,
     FP8: 2,
     BF16: 2,
     COMBINED: 4,
@@ -46,10 +48,19 @@ def test_prediction_is_within_two_percent(layout):
 
 @pytest.mark.parametrize("layout", [FP8, BF16, COMBINED])
 def test_traffic_is_within_a_tenth_of_the_minimum(layout):
-    sent, _, crossings = counted(layout)
+    sent, _, crossings, _ = counted(layout)
     least = minimum(wide_config(layout), RANKS[layout], crossings)
     for kind in KINDS:
         assert least[kind] <= sent[kind] <= 1.1 * least[kind], kind
+
+
+def test_the_share_of_two_hops_that_crosses_the_network_is_predicted():
+    config = wide_config(TWO_HOPS)
+    job = Job.of(config, resolve_layout(config, RANKS[TWO_HOPS]))
+    unit = next(unit for unit in job.planned.units if unit.expert_layers)
+    sent, _, _, over_network = counted(TWO_HOPS)
+    share = over_network / (sent["dispatch"] + sent["combine"])
+    assert unit_traffic(unit, job.work, True).network_share == pytest.approx(share, rel=0.02)
 
 
 def test_fp8_dispatch_is_about_half_of_bf16s():
@@ -57,7 +68,7 @@ def test_fp8_dispatch_is_about_half_of_bf16s():
 
 
 def test_a_token_crosses_to_a_rank_once():
-    _, rows, crossings = counted(BF16)
+    _, rows, crossings, _ = counted(BF16)
     config = wide_config(BF16)
     tokens = config.train.global_batch_size * config.data.seq_len
     for sent, pairs in zip(rows, crossings, strict=True):

@@ -97,8 +97,9 @@ class MoESpec(LayerSpec):
         saved = saved + (shared_input + shared.saved) + routed_input
 
         arriving_gradient = received * width * work.operand_bytes if work.quantized or work.ep > 1 else 0
-        # The experts' rows and a relay's sums, each as made and as received; and the tokens' sums.
-        returning_gradient = (2 * received + 2 * relayed + tokens) * width * value if work.ep > 1 else 0
+        # The experts' rows are held until the end. Each hop back adds its inbox and its sums, and a relay sends those.
+        hops_back = max(received + relayed, 2 * relayed + tokens) if work.two_hops else received + tokens
+        returning_gradient = (received + hops_back) * width * value if work.ep > 1 else 0
         peak = saved + max(routed.peak + arriving_gradient, returning_gradient, shared.peak - shared.saved)
         delayed = routed.delayed + (shared.delayed if model.n_shared_experts else 0)
         return Footprint(saved + routed.saved, peak, delayed)
