@@ -87,7 +87,6 @@ class CudaGraphs:
             self._stop(f"Micro-batches run without CUDA graphs, because {cause.strip().splitlines()[0]}")
         if not self.enabled:  # only now is the exception gone, whose frames held the graphs' memory
             gc.collect()
-            torch.cuda.empty_cache()
 
     def _replayable(self, batches: Sequence[MicroBatch]) -> int:
         """How many of these micro-batches a graph could run, from the first on."""
@@ -103,7 +102,9 @@ class CudaGraphs:
         return len(batches), inputs, addresses, self.model.precision.kernels
 
     def _refuse_what_cannot_be_captured(self) -> None:
-        """These keep state in Python from one micro-batch to the next, which a replay would not advance."""
+        if self.config.train.profile:
+            raise CannotReplay("train.profile would trace their capture instead of ordinary steps")
+        # These keep state in Python from one micro-batch to the next, which a replay would not advance.
         if self.config.parallel.engine != "torch":
             raise CannotReplay(f"the {self.config.parallel.engine} engine handles the gradients in Python")
         if lookup_tables(self.model):
@@ -140,6 +141,8 @@ class _Graphs:
     def __init__(self, model: Model, engine: Engine, batches: Sequence[MicroBatch], device: torch.device) -> None:
         self.model, self.engine, self.device = model, engine, device
         self.trusted = False
+        """Whether they have passed a check."""
+        self.gradients: dict[str, Tensor] = {}
         self.tally = Tally(model.config, device)
         self.micro_batch = replace(_cloned(batches[0]), tally=self.tally)
         self.sums_at_capture = self._sums_of_weights()
@@ -148,7 +151,7 @@ class _Graphs:
         with torch.cuda.stream(stream):
             self._rehearse(len(batches))
             self.graphs = [torch.cuda.CUDAGraph() for _ in batches]
-            pool, self.gradients = torch.cuda.graph_pool_handle(), {}
+            pool = torch.cuda.graph_pool_handle()
             for graph in self.graphs:
                 # Other threads, which load data and write checkpoints, may go on calling CUDA.
                 with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):

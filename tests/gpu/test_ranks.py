@@ -42,7 +42,9 @@ def test_layouts_match_one_gpu(ranks, layout):
     skip_unless_gpus(ranks)
     if "deepspeed" in layout:
         pytest.importorskip("deepspeed")
-    assert_matches_one_process(ranks, layout, "data.mask_documents=false train.steps=2", training)
+    assert_matches_one_process(
+        ranks, layout, "data.mask_documents=false train.steps=2 train.cuda_graphs=false", training
+    )
 
 
 def _gradients(config):
