@@ -179,7 +179,8 @@ def _start(
     numbers: dict[str, float] = dict(zip(keys, [*integers, *floats], strict=True))
     for key in filter(reads.__contains__, _strided(name)):
         x = reads[key]
-        numbers[f"{key}_PITCH"], step = (x.shape[1], 1) if x.is_contiguous() else x.stride()
+        # One row of a wider matrix counts as contiguous. It keeps its pitch, and so runs the same binary as several.
+        numbers[f"{key}_PITCH"], step = (max(x.shape[1], x.stride(0)), 1) if x.is_contiguous() else x.stride()
         if f"{key}_STEP" in find_kernel(name).arg_names:
             numbers[f"{key}_STEP"] = step
     if 0 in grid:

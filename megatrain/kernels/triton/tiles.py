@@ -113,12 +113,12 @@ def _decode(codes, scales):
 
 
 @triton.jit
-def _block(X, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr, PITCH: tl.constexpr = None):
+def _block(X, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr, PITCH=None):
     """Pointers and mask of HEIGHT x 128 elements. Only the block's corner needs 64 bits.
 
     PITCH is the distance between rows, if X is some columns of a wider matrix.
     """
-    pitch: tl.constexpr = N if PITCH is None else PITCH
+    pitch = N if PITCH is None else PITCH
     down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, 128)[None, :]
     inside = row + down < M
     if N % 128 != 0:
@@ -144,7 +144,7 @@ def _row_scales(SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
 
 
 @triton.jit
-def _load(X, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr, PITCH: tl.constexpr = None):
+def _load(X, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr, PITCH=None):
     """A block's FP32 values, decoded if X has row scales."""
     pointers, inside = _block(X, row, column, M, N, HEIGHT, PITCH)
     x = tl.load(pointers, inside, 0.0).to(tl.float32)
@@ -194,8 +194,8 @@ def _is_spare(row, END):
 
 @triton.jit(do_not_specialize=["M"])
 def cast(
-    X, X_SCALES, GAIN, RSTD, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M,
-    N: tl.constexpr, X_PITCH: tl.constexpr, ROUNDING: tl.constexpr,
+    X, X_SCALES, GAIN, RSTD, ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, M, X_PITCH,
+    N: tl.constexpr, ROUNDING: tl.constexpr,
 ):  # fmt: skip
     """Row and column tiles of X [M, N], which is first decoded if it has scales, or normalised if GAIN is given."""
     row, column = _corner(tl.program_id(0), N, 128)
@@ -313,8 +313,8 @@ def cast_weight(
 
 @triton.jit(do_not_specialize=["M"])
 def norm(
-    X, GAIN, ROWS, ROW_SCALES, RSTD, M, eps,
-    N: tl.constexpr, X_PITCH: tl.constexpr, TILES: tl.constexpr, ROUNDING: tl.constexpr,
+    X, GAIN, ROWS, ROW_SCALES, RSTD, M, X_PITCH, eps,
+    N: tl.constexpr, TILES: tl.constexpr, ROUNDING: tl.constexpr,
 ):  # fmt: skip
     """One row of RMSNorm(X), held as [TILES, 128]."""
     row, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, TILES)[:, None]

@@ -45,7 +45,7 @@ class LinearLaunches(Gpu):
     def cast(self, x: Tensor, format: Format, rows: bool = True, columns: bool = False) -> Operand:
         if format.block is None:
             return super().cast(x, format, rows, columns)
-        return self._cast({"X": x}, format, rows, columns)
+        return self._cast({"X": x.contiguous()}, format, rows, columns)
 
     def cast_weight(self, weight: Tensor, backward: bool, routed: bool = False) -> Operand:
         if not self.quantized:
