@@ -127,3 +127,10 @@ def test_the_gemms_compile_to_block_scaled_instructions_without_spills(
             assert ("tcgen05.cp" in binary.asm["ptx"]) == (capability == 100), case  # the scales bypass the registers
             assert ("ttg.warp_specialize" in binary.asm["ttgir"]) == variant.endswith("specialized"), case
     assert names == SCALED
+
+
+def test_mxfp8s_largest_quantisers_and_its_emulation_compile_without_spills(tmp_path):
+    wanted = {"cast_weight", "gather", "swiglu_backward", "decode_operand"}
+    results = list(compiled(TritonKernels(MXFP8, capability=100, hardware_scales=False), DEEPSEEK_V3, tmp_path, wanted))
+    assert {launch.name for _, launch, _, _ in results} == wanted
+    assert [case for case, _, stack, _ in results if stack] == []
