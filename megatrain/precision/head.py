@@ -45,13 +45,13 @@ def head_loss(
     """
     hidden = hidden.to(head.precision.dtype)
     needs_grad = (hidden.requires_grad, head.weight.requires_grad) if torch.is_grad_enabled() else (False, False)
-    total, scores = _HeadLoss.apply(
+    total, scores = _ChunkedHead.apply(
         hidden, head.weight, head, targets, weights.float(), vocab_start, gather, z_weight, needs_grad
     )
     return HeadLoss(total, *scores.unbind(1))
 
 
-class _HeadLoss(torch.autograd.Function):
+class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
