@@ -8,7 +8,7 @@ All that is known here of a layer comes from its spec in `megatrain.spec`.
 """
 
 from megatrain.plan.devices import peak_flops
-from megatrain.plan.memory_check import check_memory, settle_overlap
+from megatrain.plan.memory_check import check_memory, settle_merged_wgrads, settle_overlap
 from megatrain.plan.placement import split_units
 
-__all__ = ["check_memory", "peak_flops", "settle_overlap", "split_units"]
+__all__ = ["check_memory", "peak_flops", "settle_merged_wgrads", "settle_overlap", "split_units"]

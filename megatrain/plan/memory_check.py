@@ -1,6 +1,7 @@
 """The check that `train` makes before it allocates: will the run fit, and if not, which keys would make it.
 
 Overlap holds more activations and changes no result. So a run that would be short of memory with it goes without.
+Merged wgrads hold operands too. They save less time than overlap does, so they give way first.
 """
 
 from megatrain.config import Config
@@ -8,7 +9,7 @@ from megatrain.config.layout import resolve_layout
 from megatrain.errors import UserError
 from megatrain.plan.devices import GB, known_devices
 from megatrain.plan.job import Job
-from megatrain.plan.memory import fullest_rank
+from megatrain.plan.memory import fits, fullest_rank
 from megatrain.plan.rates import assumed_rates
 from megatrain.plan.search import MOST_LAYERS, Search, overrides
 
@@ -18,6 +19,33 @@ SHARE_FOR_TENSORS = 0.94
 """Of the memory, in a layout that is suggested. The rest is left to CUDA and NCCL."""
 SHARE_WITH_OVERLAP = 0.95
 """Of the memory, the most that a run may need with overlap. It is a little more, so that a suggestion keeps overlap."""
+
+
+def settle_merged_wgrads(
+    config: Config, ranks: int, memory_bytes: float, gpu: bool = True
+) -> tuple[Config, str | None]:
+    """Returns the config with as many merged wgrads as the memory has room for; and if that is fewer, a line on it.
+
+    Merging changes the rounding of sums, and `parallel.overlap` must not. So the answer does not depend on that key:
+    room is left for overlap wherever it can fit.
+    """
+
+    def job_with(merged: int, overlap: bool) -> Job:
+        tried = config.with_keys("parallel", max_merged_wgrads=merged, overlap=overlap)
+        return Job.of(tried, resolve_layout(tried, ranks), gpu)
+
+    def has_room(merged: int, overlap: bool) -> bool:
+        return fits(job_with(merged, overlap), SHARE_WITH_OVERLAP * memory_bytes)
+
+    wanted = job_with(config.parallel.max_merged_wgrads, False).merged_wgrads
+    if wanted == 1:
+        return config, None
+    overlap = has_room(1, overlap=True)
+    merged = next((count for count in range(wanted, 1, -1) if has_room(count, overlap)), 1)
+    if merged == wanted:
+        return config, None
+    note = f"running with parallel.max_merged_wgrads={merged}: the memory has no room to merge {wanted} micro-batches"
+    return config.with_keys("parallel", max_merged_wgrads=merged), note
 
 
 def settle_overlap(config: Config, ranks: int, memory_bytes: float, gpu: bool = True) -> tuple[Config, str | None]:
@@ -41,7 +69,8 @@ def settle_overlap(config: Config, ranks: int, memory_bytes: float, gpu: bool = 
 
 def check_memory(config: Config, ranks: int, memory_bytes: float, gpu: bool = True) -> None:
     """Refuses a run that clearly cannot fit in each rank's memory, even without overlap, and says what would."""
-    to_run, _ = settle_overlap(config, ranks, memory_bytes, gpu)
+    to_run, _ = settle_merged_wgrads(config, ranks, memory_bytes, gpu)
+    to_run, _ = settle_overlap(to_run, ranks, memory_bytes, gpu)
     rank, memory = fullest_rank(Job.of(to_run, resolve_layout(to_run, ranks), gpu))
     needed = sum(memory)
     if config.train.compile or config.precision.backend == "transformer_engine":  # they save other tensors

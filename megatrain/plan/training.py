@@ -13,6 +13,7 @@ from megatrain.config.layout import MULTIPROCESSORS_FOR_NCCL, layout_problem
 from megatrain.errors import UserError
 from megatrain.files import expand_home
 from megatrain.plan.devices import GB, Device
+from megatrain.plan.gathers import fp32_gatherer
 from megatrain.plan.job import Job
 from megatrain.plan.memory import fullest_rank
 from megatrain.plan.optimizer import checkpoint_bytes
@@ -28,6 +29,7 @@ from megatrain.plan.rates import (
 from megatrain.plan.search import MOST_GPUS, MOST_LAYERS, SEARCHED_KEYS, Search, overrides, settings
 from megatrain.plan.speed import run_seconds, step_time
 from megatrain.plan.traffic import bytes_per_token
+from megatrain.recipes import FP32
 from megatrain.spec.model import count_parameters, model_spec, training_flops
 
 LAUNCH_FOLDER = Path(__file__).parents[2] / "launch"
@@ -138,6 +140,8 @@ def plan_training(
     config = config.with_keys("model", vocab_size=vocabulary)
     if held := sorted(given.intersection(SEARCHED_KEYS)):
         notes.append(f"Held as given: {', '.join(held)}.")
+    if (key := fp32_gatherer(config)) and config.precision.formats.weights != FP32:
+        notes.append(f"Under {key}, weights are gathered and held in FP32, not in the recipe's format.")
 
     recipe, why = config.precision.formats, why_unquantized_rate(device, config.precision)
     rates = assumed_rates(device, recipe, at_unquantized_rate=why is not None)

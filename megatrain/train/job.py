@@ -24,7 +24,7 @@ from megatrain.kernels.torch_private import profile_of_all_threads
 from megatrain.parallel.launchers import read_launch
 from megatrain.parallel.multiprocessors import limit_nccl
 from megatrain.parallel.world import World, host_memory
-from megatrain.plan import check_memory, settle_overlap
+from megatrain.plan import check_memory, settle_merged_wgrads, settle_overlap
 from megatrain.precision.tuning.tuner import TuningOptions
 from megatrain.recovery.checkpoint_manager import CheckpointManager
 from megatrain.recovery.journal import Journal, gave_up
@@ -72,11 +72,13 @@ def new_trainer(
 ) -> Trainer:
     """Builds this rank's part of the model and its optimizer. The weights are not set yet.
 
-    If it has to go without overlap, that holds for this start alone, and the run's saved config does not change.
+    What it has to go without for lack of memory holds for this start alone: the run's saved config does not change.
     """
-    config, note = settle_overlap(setup.config, world.size, _least_memory(world), world.device.type == "cuda")
-    if note:
-        say(note)
+    config, memory = setup.config, _least_memory(world)
+    for settle in (settle_merged_wgrads, settle_overlap):
+        config, note = settle(config, world.size, memory, world.device.type == "cuda")
+        if note:
+            say(note)
     return Trainer(config, world, cache(partial(merge_vocabulary, setup.corpus.tokenizer)), tuning)
 
 

@@ -84,5 +84,6 @@ def test_gathering_codes_changes_no_bit():
     keys = ["precision.recipe=fp8", "train.global_batch_size=4", "train.micro_batch_size=1"]
     keys += ["model.num_hidden_layers=1", "model.first_k_dense_replace=0", "model.num_nextn_predict_layers=0"]
     keys += ["model.n_routed_experts=4", "model.n_shared_experts=0", "data.mask_documents=false"]
+    keys += ["train.balance_weight=0"]
     ranks = run_ranks(2, unchecked, _gathering_codes_and_fp32, small_config(*keys))
     torch.testing.assert_close(*(assemble(*parts) for parts in zip(*ranks, strict=True)), rtol=0, atol=0)

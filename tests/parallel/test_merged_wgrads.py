@@ -5,12 +5,17 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks.weight_gathers import LAYOUT, count_gathers
 from megatrain.config import load_config, with_overrides
 from megatrain.config.layout import resolve_layout
 from megatrain.config.wgrads import merged_wgrads
 from megatrain.kernels.cases.weights import weight_cases
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.definitions.weights import WgradOperands
+from megatrain.plan.job import Job
+from megatrain.plan.memory import fullest_rank, rank_memory
+from megatrain.plan.memory_check import SHARE_WITH_OVERLAP, settle_merged_wgrads
+from megatrain.plan.weights import unit_weights
 from megatrain.precision.wgrad_queue import WgradQueue
 from megatrain.recipes import RECIPES
 from tests.ranks import run_ranks
@@ -109,3 +114,29 @@ def test_no_wgrad_is_lost_or_comes_after_its_reduction(layout, most):
     batch = f"train.global_batch_size={6 if 'pp' in layout else 12}"
     config = small_config(*keys, batch, "train.micro_batch_size=1", "model.num_nextn_predict_layers=0")
     assert max(run_ranks(2, _most_parts, config)) == most
+
+
+@pytest.mark.parametrize("overlap", ["true", "false"])
+def test_a_run_merges_as_many_as_fit_beside_overlap_whether_or_not_that_is_on(overlap):
+    config = load_config(["deepseek-v2-lite", "parallel.ep=2", "train.micro_batch_size=1"])
+
+    def memory_for(merged):
+        tried = with_overrides(config, f"parallel.max_merged_wgrads={merged}")
+        return (sum(fullest_rank(Job.of(tried, resolve_layout(tried, 16)))[1]) + 1e6) / SHARE_WITH_OVERLAP
+
+    config_to_run = with_overrides(config, f"parallel.overlap={overlap}")
+    assert settle_merged_wgrads(config_to_run, 16, memory_for(2)) == (config_to_run, None)
+    settled, note = settle_merged_wgrads(config_to_run, 16, memory_for(1))
+    assert settled.parallel.max_merged_wgrads == 1 and "parallel.max_merged_wgrads=1" in note
+
+
+def test_a_rank_of_deepseek_v3_gathers_codes_and_sums_2048_rows():
+    keys = [*LAYOUT.split(), "train.global_batch_size=128", "train.batch_ramp=null"]
+    config = load_config(["deepseek-v3", *keys])
+    counts = count_gathers(config, 2048, 1024)
+    job = Job.of(config, resolve_layout(config, 2048))
+    units = [unit for stage in job.stages[16] for unit, count in stage.runs for _ in range(count)]
+    values = sum(weights.local for unit in units for weights in unit_weights(unit, job.sharding))
+    assert 0.25 < counts.gathered / (4 * values) < 0.26
+    assert counts.linear_fp32 < 1000 and max(counts.wgrad_rows) == 2048
+    assert sum(rank_memory(job, 16)) == pytest.approx(counts.peak, rel=0.1)
