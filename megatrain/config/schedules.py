@@ -127,7 +127,7 @@ def _one_forward_one_backward(pp: int, rank: int, micro_batches: int, overlap: b
 def _alternate(forwards: list[Computation], backwards: list[Computation], ahead: int, paired: bool) -> RankSchedule:
     """A warmup of `ahead` forwards, then forwards and backwards in turn, then a cooldown of the backwards left."""
     warmup, later_forwards = forwards[:ahead], forwards[ahead:]
-    steady = [Pair(*both) for both in zip(later_forwards, backwards, strict=False)]
+    steady: RankSchedule = [Pair(*both) for both in zip(later_forwards, backwards, strict=False)]
     cooldown = backwards[len(steady) :]
     return [*warmup, *(steady if paired else unpaired(steady)), *cooldown]
 

@@ -13,7 +13,7 @@ step, and reshards weights while their delayed gradients are still to come.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,10 +70,11 @@ class StageRunner:
         own, and delayed wgrads may follow it.
         """
         actions: Sequence[Action] = rank_actions(self.layout, self.pp.rank, len(self.batches))
+        one_by_one: list[StageWork | Send | Receive] = unpaired(actions)
         if not torch.is_grad_enabled():
-            actions = [action for action in unpaired(actions) if _belongs_to_forward(action)]
+            actions = [action for action in one_by_one if _belongs_to_forward(action)]
         elif not self.layout.parallel.overlaps:
-            actions = unpaired(actions)
+            actions = one_by_one
         last_backward = StageWork(ComputeKind.BACKWARD, 0, len(self.batches) - 1) if self.pp.size == 1 else None
         for action in actions:
             if action == last_backward:
@@ -106,18 +107,19 @@ class StageRunner:
         The forward's experts alone are too quick to cover the return of the tokens' gradients. So the routed experts'
         wgrads wait until that transfer has started, where the layout allows it.
         """
-        delays = self.layout.parallel.delays_paired_wgrads
-        precision = self.objective.model.precision
-        with precision.defer_weight_gradients(routed_only=True) if delays else nullcontext([]) as wgrads:
+        wgrads: list[Callable[[], None]] = []
 
-            def run_wgrads() -> None:
-                for wgrad in wgrads:
-                    wgrad()
-                wgrads.clear()
+        def run_wgrads() -> None:
+            while wgrads:
+                wgrads.pop(0)()
 
+        with ExitStack() as deferring:
+            if self.layout.parallel.delays_paired_wgrads:
+                precision = self.objective.model.precision
+                wgrads = deferring.enter_context(precision.defer_weight_gradients(routed_only=True))
             passes = partial(self._carry_out, forward), partial(self._carry_out, backward)
             run_pair(*passes, self.transport.device, self.save_pass_state, run_wgrads)
-            run_wgrads()
+        run_wgrads()
 
     def _forward(self, work: StageWork) -> None:
         stage_input = self._take_input(work)

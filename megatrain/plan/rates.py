@@ -124,4 +124,6 @@ def measured_rates(path: Path, assumed: Rates, recipe: Recipe) -> tuple[Rates, l
         if tuned.dtype == recipe.dtype and report.tuning.attention_tflops:
             found["attention"] = report.tuning.attention_tflops * 1e12
     measured = {name: rate for name, rate in found.items() if rate}
-    return replace(assumed, per_node=assumed.per_node, **measured), list(measured)
+    return replace(assumed, per_node=assumed.per_node, multiprocessors=assumed.multiprocessors, **measured), list(
+        measured
+    )

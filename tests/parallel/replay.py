@@ -7,6 +7,7 @@ With expert parallelism, each stage also makes the exchanges of a MoE block with
 """
 
 from collections import defaultdict
+from contextlib import nullcontext
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from types import SimpleNamespace
@@ -33,7 +34,10 @@ class _Identity:
 
     def __init__(self, exchange):
         self.exchange = exchange
-        self.model = SimpleNamespace(precision=mock.MagicMock(), empty_residual=lambda *_: torch.zeros(1, 1))
+        self.model = SimpleNamespace(
+            precision=SimpleNamespace(defer_weight_gradients=lambda **_: nullcontext([])),
+            empty_residual=lambda *_: torch.zeros(1, 1),
+        )
 
     def __call__(self, batch, units, hidden):
         hidden = torch.zeros(1, 1, requires_grad=True).clone() if hidden is None else hidden.clone()

@@ -46,6 +46,7 @@ def _races(config):
         (2, "engine=deepspeed zero_stage=3", True),
         (2, "zero_stage=1", True),
         (4, "zero_stage=3 ep=2", True),
+        (2, "zero_stage=2 ep=2", True),  # two passes take turns
         (2, "zero_stage=3 precision.recipe=fp8 model.num_hidden_layers=1 model.num_nextn_predict_layers=0", True),
         (4, "zero_stage=1 pp=2 schedule=zero_bubble", True),
     ],
