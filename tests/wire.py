@@ -16,7 +16,7 @@ from tests.ranks import run_ranks
 from tests.small import as_batch, new_trainer
 
 KINDS = ("dispatch", "combine", "tensor", "pipeline", "data")
-# By the method of `Route` that sends. The counts are a few bytes for each rank, whatever the batch.
+# By the method of `TokenRoute` that sends. The counts are a few bytes for each rank, whatever the batch.
 TRANSFERS = {"__init__": "counts", "_outward": "dispatch", "_back": "combine"}
 # Wide enough that a token outweighs its routing, as in a real model, and otherwise as small as FP8's blocks allow.
 SHAPE = """

@@ -13,7 +13,7 @@ from torch import Tensor
 from megatrain.spec.sizes import field_bytes
 
 
-class Message(NamedTuple):
+class RowMessage(NamedTuple):
     """The same memory as an all-to-all sees it, and as kernels do."""
 
     data: Tensor
@@ -22,7 +22,7 @@ class Message(NamedTuple):
     """Views of it, each [rows, its width] in its own dtype."""
 
 
-def empty_message(like: Sequence[Tensor], rows: int) -> Message:
+def empty_message(like: Sequence[Tensor], rows: int) -> RowMessage:
     """An unwritten message whose fields have the widths and dtypes of these matrices, but with int32 for int64."""
     dtypes = [torch.int32 if x.dtype == torch.int64 else x.dtype for x in like]
     sizes = [x.shape[1] * dtype.itemsize for x, dtype in zip(like, dtypes, strict=True)]
@@ -31,4 +31,4 @@ def empty_message(like: Sequence[Tensor], rows: int) -> Message:
     for size, dtype in zip(sizes, dtypes, strict=True):
         fields.append(data[:, start : start + size].view(dtype))
         start += field_bytes(size)
-    return Message(data, tuple(fields))
+    return RowMessage(data, tuple(fields))

@@ -31,7 +31,7 @@ from megatrain.model import Model
 from megatrain.model.experts import Experts
 from megatrain.model.layers.moe import MoE
 from megatrain.parallel.mesh import Mesh
-from megatrain.parallel.routes import ExpertGroup, Route
+from megatrain.parallel.routes import ExpertGroup, TokenRoute
 from megatrain.precision import Precision
 from megatrain.precision.transfer import Handover, fields_of
 from megatrain.recipes import Format
@@ -61,7 +61,7 @@ class AllToAllExchange:
         routing_weights: Tensor,
         rows: QuantizedTensor | None = None,
     ) -> None:
-        self._shared = _Shared(Route(group, precision.kernels, expert_ids), precision)
+        self._shared = _Shared(TokenRoute(group, precision.kernels, expert_ids), precision)
         tokens = fields_of(precision.kernels, x, precision.recipe.activations, rows)
         self._shared.unsent = *tokens, routing_weights.detach(), expert_ids
         self._ticket = _StartDispatch.apply(self._shared.route, x, routing_weights)
@@ -81,7 +81,7 @@ class AllToAllExchange:
 class _Shared:
     """What the nodes of one exchange share: its route, and the way in which rows pass to the experts and back."""
 
-    def __init__(self, route: Route, precision: Precision) -> None:
+    def __init__(self, route: TokenRoute, precision: Precision) -> None:
         self.route, self.precision = route, precision
         self.unsent: Sequence[Tensor] = ()
         """The fields of the tokens, until the counts are read."""
@@ -106,7 +106,7 @@ class _Shared:
 
 class _StartDispatch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: Route, x: Tensor, routing_weights: Tensor) -> Tensor:
+    def forward(ctx: Any, route: TokenRoute, x: Tensor, routing_weights: Tensor) -> Tensor:
         ctx.route = route
         return x.new_empty(0)
 
@@ -149,7 +149,7 @@ class _StartCombine(torch.autograd.Function):
 
 class _AwaitCombine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: Route, precision: Precision, ticket: Tensor) -> Tensor:
+    def forward(ctx: Any, route: TokenRoute, precision: Precision, ticket: Tensor) -> Tensor:
         ctx.route, ctx.precision = route, precision
         return route.finish()[0]
 

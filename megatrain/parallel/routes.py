@@ -83,7 +83,7 @@ def read_sizes(group: ExpertGroup, counts: Tensor) -> Sizes:
     return Sizes(hops, int(incoming[:, CHOICES].sum()))
 
 
-class Route:
+class TokenRoute:
     """The way of one micro-batch through one layer, which all four of its transfers take, one at a time.
 
     Making it queues the exchange of counts for `expert_ids` [T, K], and on a GPU does not wait for them.

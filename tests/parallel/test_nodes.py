@@ -11,7 +11,7 @@ from megatrain.config.layout import resolve_layout
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.parallel.launchers import common_node_size
 from megatrain.parallel.mesh import Axis, Mesh
-from megatrain.parallel.routes import ExpertGroup, Route
+from megatrain.parallel.routes import ExpertGroup, TokenRoute
 from megatrain.parallel.world import join
 from megatrain.recipes import RECIPES
 from megatrain.spec.routing import relays_in_node
@@ -74,7 +74,7 @@ def _there_and_back(backend, cases):
         x, expert_ids = _tokens(rank, experts)
         group = ExpertGroup(Axis(rank, RANKS, dist.group.WORLD), relays, EXPERTS_PER_RANK)
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as all_to_all:
-            route = Route(group, kernels, expert_ids)
+            route = TokenRoute(group, kernels, expert_ids)
             route.wait_for_sizes()
             route.start_outward([x, expert_ids])
             rows, ids = route.finish()

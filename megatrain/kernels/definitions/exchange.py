@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from megatrain.kernels.definitions.linear import LinearDefinitions
-from megatrain.kernels.messages import Message, empty_message
+from megatrain.kernels.messages import RowMessage, empty_message
 
 NODE_VISITS, CHOICES, RANK_VISITS = 0, 1, 2
 """The columns of what `count_visits` writes."""
@@ -47,7 +47,7 @@ class ExchangeDefinitions(LinearDefinitions):
         rows_so_far = chosen.any(1).T.flatten().cumsum(0).view(peers, tokens).T
         return (is_first * rows_so_far[:, None]).sum(2) - 1
 
-    def pack(self, fields: Sequence[Tensor], row_of_slot: Tensor, rows: int) -> Message:
+    def pack(self, fields: Sequence[Tensor], row_of_slot: Tensor, rows: int) -> RowMessage:
         """A message of so many rows, in which each token's up to four `fields` [T, any] are copied to its rows."""
         message = empty_message(fields, rows)
         slots = torch.arange(row_of_slot.numel(), device=row_of_slot.device)

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from megatrain.kernels.definitions.exchange import RANK_VISITS
-from megatrain.kernels.messages import Message, empty_message
+from megatrain.kernels.messages import RowMessage, empty_message
 from megatrain.kernels.triton.backend.linear import LinearLaunches
 from megatrain.kernels.triton.launch import launch
 
@@ -29,7 +29,7 @@ class ExchangeLaunches(LinearLaunches):
             launch("place_visits", (peers,), reads, writes, **sizes)
         return row_of_slot
 
-    def pack(self, fields: Sequence[Tensor], row_of_slot: Tensor, rows: int) -> Message:
+    def pack(self, fields: Sequence[Tensor], row_of_slot: Tensor, rows: int) -> RowMessage:
         message = empty_message(fields, rows)
         tokens, top_k = row_of_slot.shape
         reads, writes, sizes = {"ROW_OF_SLOT": row_of_slot}, {}, {"T": tokens, "TOP_K": top_k}
