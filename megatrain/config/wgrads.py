@@ -21,6 +21,8 @@ def merged_wgrads(config: Config, layout: Layout, recompute: str) -> int:
     experts_have_copies = layout.dp * parallel.tp > parallel.ep
     if parallel.engine != "torch" or (parallel.zero_stage > 1 and experts_have_copies):
         return 1  # the gradient is reduced after each backward
+    if layout.dp * parallel.tp * parallel.pp == 1:
+        return 1  # CUDA graphs replay each micro-batch by itself, and an eager step must give the same bits
     if recompute == "blocks":
         return 1  # the operands would take more memory than all that the blocks still save
     if config.train.compile and parallel.tp * parallel.ep == 1:

@@ -1,4 +1,4 @@
-"""Data parallelism with FSDP2, as ZeRO stage 1, 2 or 3. This is the one module that uses FSDP's private API.
+"""Data parallelism with FSDP2, as ZeRO stage 1, 2 or 3. Only this and `fsdp_passes.py` use FSDP's private API.
 
 Master weights are sharded at every stage. The stages differ in what FSDP is told to do between micro-batches: stage 1
 keeps the gathered weights and the unreduced gradients until the step ends, stage 2 reduce-scatters the gradients after

@@ -39,6 +39,11 @@ def test_how_many_deepseek_v3_merges(keys, merged):
     assert merged_wgrads(config, resolve_layout(config, 2048), config.train.recompute) == merged
 
 
+def test_one_gpu_does_not_merge_since_its_cuda_graphs_could_not():
+    config = load_config(["deepseek-v2-lite", "train.micro_batch_size=1"])
+    assert [merged_wgrads(config, resolve_layout(config, ranks), "none") for ranks in (1, 2)] == [1, 4]
+
+
 class Sums:
     """Kernels whose operands are numbers."""
 
