@@ -125,7 +125,7 @@ def test_experts_without_tokens_get_exact_zeros(device, expert, monkeypatch):
 def test_under_zero_3_no_form_of_a_weight_is_held_until_backward(device, experts, monkeypatch):
     layers, _ = twin_layers(device, (128, 256), (128, 128), experts=experts, keeps_weights=False)
     held, derive = [weakref.ref(layer.weight.untyped_storage()) for layer in layers], stand_in._round_weights
-    monkeypatch.setattr(stand_in, "_round_weights", lambda w: (r := derive(w), held.append(weakref.ref(r)))[0])
+    monkeypatch.setattr(stand_in, "_round_weights", lambda *a: (r := derive(*a), held.append(weakref.ref(r)))[0])
     x = torch.randn(5, 128, device=device, requires_grad=True)
 
     def forward():
