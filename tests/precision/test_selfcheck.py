@@ -48,7 +48,7 @@ class Uncompilable(TorchKernels):
 
 
 def in_place_of_triton(monkeypatch, kind):
-    def choose(config, device, recipe):
+    def choose(config, device, recipe, reserved=0):
         return (kind if config.backend == "triton" else TorchKernels)(recipe)
 
     monkeypatch.setattr(state, "choose_kernels", choose)
