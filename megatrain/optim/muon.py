@@ -65,7 +65,7 @@ class Muon:
             for shard in shards
         }
         first_rank = world.rank - stage.rank
-        holdings = world.gather([holding for shard in shards for holding in _holdings(shard)])
+        holdings = world.gather([holding for shard in shards for holding in holdings_of(shard)])
         self.routes = _Routes(assign_owners(matrices, holdings[first_rank : first_rank + stage.size]), stage, world)
 
     def pieces(self, shard: Shard) -> Iterator[Piece]:
@@ -214,7 +214,8 @@ class _Messages:
         dist.all_to_all_single(self.buffer, outbox.buffer, self.sizes, outbox.sizes, stage.group)
 
 
-def _holdings(shard: Shard) -> Iterator[Holding]:
+def holdings_of(shard: Shard) -> Iterator[Holding]:
+    """The rectangles that a shard consists of."""
     offset = 0
     for piece in shard.pieces():
         rows, columns = piece.data.shape
@@ -231,7 +232,7 @@ def _gradient(shard: Shard) -> Tensor:
     return shard.grad
 
 
-def _any_nonzero(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+def _any_nonzero(tensors: list[Tensor], device: torch.device) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, 1)) > 0 if tensors else torch.zeros(0, device=device)
 
 
@@ -249,7 +250,7 @@ def _copy(targets: Mapping[FragmentKey, Tensor], sources: Mapping[FragmentKey, T
     pairs = [(target, sources[key]) for key, target in targets.items()]
     pairs = [(to.view(of.shape), of) if to.ndim == 1 else (to, of.view(to.shape)) for to, of in pairs]
     if pairs:
-        torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+        torch._foreach_copy_([to for to, _ in pairs], [of for _, of in pairs])
 
 
 def _indices(numbers: list[int], world: World) -> Tensor:

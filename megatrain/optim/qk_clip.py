@@ -44,6 +44,7 @@ class QKClip:
         """All ranks call this together, after the update. If the boolean `skip` is set, no weight changes."""
         self.largest.fill_(-torch.inf)
         for layer in self.layers:
+            assert layer.largest_logits is not None
             self._own_heads(layer).copy_(layer.largest_logits)
             layer.largest_logits.fill_(-torch.inf)
         if self.world.size > 1:  # or the copies of a weight would part
