@@ -2,8 +2,9 @@
 
     python -m benchmarks.overlap [--micro-batches 16] [--traffic 1.0] [section.key=value ...]
 
-Two CPU ranks train a model of four MoE blocks in FP8. A first step on a link without delay gives the time of the
-computation and the bytes sent, and those set the slow link's rate. Give it two idle cores.
+Two CPU ranks train four MoE blocks in FP8, in which attention takes about half of the time, as in DeepSeek-V3. Steps
+on a link without delay give the time of the computation and the bytes sent, and those set the slow link's rate.
+Give it two idle cores.
 """
 
 import argparse
@@ -21,9 +22,9 @@ RANKS = 2
 MODEL = """
     model.vocab_size=128 model.hidden_size=256 model.num_hidden_layers=4 model.first_k_dense_replace=0
     model.num_nextn_predict_layers=0 model.moe_intermediate_size=128 model.n_routed_experts=8
-    model.num_experts_per_tok=4 model.n_group=1 model.topk_group=1 model.num_attention_heads=4 model.q_lora_rank=128
+    model.num_experts_per_tok=4 model.n_group=1 model.topk_group=1 model.num_attention_heads=8 model.q_lora_rank=128
     model.kv_lora_rank=128 model.qk_nope_head_dim=32 model.qk_rope_head_dim=32 model.v_head_dim=64
-    model.initializer_range=0.02 data.seq_len=256 data.mask_documents=false precision.recipe=fp8
+    model.initializer_range=0.02 data.seq_len=192 data.mask_documents=false precision.recipe=fp8
     train.micro_batch_size=1 parallel.ep=2
 """
 
