@@ -241,8 +241,6 @@ def _batch_problems(config: Config, dp: int, micro_batch_size: int) -> Iterator[
         micro_batches = size // at_once
         if size % at_once:
             yield f"{key} is not a multiple of {each}; try {nearest_multiple(at_once, size)}"
-        if pp > 1 and parallel.schedule == "dualpipev" and micro_batches < 2 * pp:
-            yield f"dualpipev needs {2 * pp} micro-batches of {each}, more than {key}; try {2 * pp * at_once}"
         if pp > 1 and parallel.schedule == "interleaved" and micro_batches % max(1, micro_batches // pp):
             yield (
                 f"interleaved cannot deal {micro_batches} micro-batches ({key}, {each}) into even rounds; "

@@ -19,7 +19,7 @@ pairs by design. `1f1b` and `interleaved` get them by running further ahead, so 
 forward next to it. The forwards keep their order, and so do the backwards.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from enum import StrEnum
 from functools import lru_cache
@@ -167,14 +167,28 @@ def _zero_bubble(pp: int, rank: int, micro_batches: int) -> RankSchedule:
     return [*order] if filled == micro_batches else _first_micro_batches(order, micro_batches)
 
 
-def _first_micro_batches(order: list[Computation], micro_batches: int) -> RankSchedule:
-    """Cuts a schedule that was laid out for more micro-batches down to the computations of the first ones."""
-    seen = Counter[Computation]()
+def _first_micro_batches(order: Iterable[Computation | Pair[Computation]], micro_batches: int) -> RankSchedule:
+    """Cuts a schedule that was laid out for more micro-batches down to the computations of the first ones.
+
+    No micro-batch needs another's results, so what is left can still run in this order. Half a pair runs alone.
+    """
+    forwards, backwards = Counter[int](), Counter[int]()  # so far, by chunk
+    wgrads_due = deque[bool](), deque[bool]()  # for each chunk, oldest first: whether the wgrad stays
+
+    def stays(computation: Computation) -> bool:
+        kind, chunk = computation
+        if kind is WGRAD:
+            return wgrads_due[chunk].popleft()
+        seen = forwards if kind is FORWARD else backwards
+        seen[chunk] += 1
+        if kind is DGRAD:
+            wgrads_due[chunk].append(seen[chunk] <= micro_batches)
+        return seen[chunk] <= micro_batches
+
     kept: RankSchedule = []
-    for computation in order:
-        seen[computation] += 1
-        if seen[computation] <= micro_batches:
-            kept.append(computation)
+    for entry in order:
+        parts = [part for part in unpaired([entry]) if stays(part)]
+        kept += [Pair(*parts)] if len(parts) == 2 else parts
     return kept
 
 
@@ -184,6 +198,8 @@ def _dualpipev(pp: int, rank: int, micro_batches: int) -> RankSchedule:
     The stages lie as in ZB-V. In the steady state, each forward on one chunk is paired with a backward on the other.
     Backward is split only while the pipeline fills and drains.
     """
+    if micro_batches < 2 * pp:  # too few to fill it
+        return _first_micro_batches(_dualpipev(pp, rank, 2 * pp), micro_batches)
     later_ranks = pp - 1 - rank
 
     warmup = [F0] * (2 * later_ranks)  # until the first micro-batch has come back up the V

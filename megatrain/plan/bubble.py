@@ -20,10 +20,15 @@ def bubble_time(schedule: str, pp: int, micro_batches: int, forward: float, dgra
         return (pp - 1 + missing_from_round) * whole / 2
     # Delayed wgrads fill the gaps, while they last. A short batch cannot hide a micro-batch's round trip.
     unfilled_gaps = (pp - 1) * max(forward / 2, dgrad - wgrad)
-    if schedule == "dualpipev":  # a pair's two results leave together: the paper's F&B + B - 3 W, for each chunk
-        unfilled_gaps = max(unfilled_gaps, (pp - 1) * (forward / 2 + dgrad - wgrad / 2))
     round_trip = (pp - 1) * (forward + dgrad) - (micro_batches - 1) * forward
-    return max(unfilled_gaps, round_trip)
+    if schedule == "zero_bubble":
+        return max(unfilled_gaps, round_trip)
+    if micro_batches <= pp:  # DualPipeV has no pairs yet, and splits no backward on chunk 0
+        return round_trip + (pp - 1) * wgrad / 2
+    # A pair's two results leave together: the paper's F&B + B - 3 W, for each chunk.
+    unfilled_gaps = max(unfilled_gaps, (pp - 1) * (forward / 2 + dgrad - wgrad / 2))
+    missing = max(0, 2 * pp - micro_batches)  # these are the ones whose wgrads would have been put off
+    return max(unfilled_gaps + missing * wgrad, round_trip)
 
 
 def unpaired_micro_batches(schedule: str, pp: int, micro_batches: int) -> float:
@@ -32,4 +37,4 @@ def unpaired_micro_batches(schedule: str, pp: int, micro_batches: int) -> float:
         return 1
     if schedule == "interleaved":
         return (round_size(pp, micro_batches) + 1) / 2
-    return pp / 2 + 1
+    return micro_batches if micro_batches <= pp else pp / 2 + 1

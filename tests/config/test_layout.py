@@ -23,7 +23,6 @@ from megatrain.spec.model import model_spec
         (2, "parallel.tp=2 model.intermediate_size=384", "model.intermediate_size is 384"),
         (8, "parallel.pp=8", "model.num_hidden_layers=4"),
         (4, "parallel.pp=4 train.micro_batch_size=8 parallel.schedule=interleaved", "makes 8 stages"),
-        (2, "parallel.pp=2 parallel.schedule=dualpipev train.micro_batch_size=4", "needs 4 micro-batches"),
         (2, "parallel.pp=2 parallel.schedule=interleaved train.global_batch_size=5 train.micro_batch_size=1", "rounds"),
         (2, "parallel.pp=2 parallel.schedule=zero_bubble parallel.zero_stage=3", "parallel.zero_stage=1"),
         (4, "train.global_batch_size=6", "train.global_batch_size=6 is not a multiple"),

@@ -42,19 +42,19 @@ def rules_that_deadlock(ranks):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize(("pp", "batches"), [(2, 4), (3, 9), (4, 8), (16, 32)])
+@pytest.mark.parametrize(("pp", "batches"), [(2, 4), (3, 9), (4, 5), (4, 8), (16, 24), (16, 32)])
 def test_every_micro_batch_goes_forward_and_backward_through_every_stage(schedule, pp, batches):
     layout, queues = orders(schedule, pp, batches)
     work = Counter(action.kind for queue in queues for action in queue)
     assert work[FORWARD] == work[BACKWARD] + work[DGRAD] == batches * len(layout.stages)
-    assert work[WGRAD] == work[DGRAD]
+    numbered = {kind: sorted(a[1:] for queue in queues for a in queue if a.kind is kind) for kind in (DGRAD, WGRAD)}
+    assert numbered[WGRAD] == numbered[DGRAD]
     assert bool(work[WGRAD]) == (schedule in ("zero_bubble", "dualpipev"))
 
 
-@pytest.mark.parametrize(("schedule", "batches"), [("interleaved", 9), ("dualpipev", 5)])
-def test_a_number_of_micro_batches_that_a_schedule_cannot_run_is_refused(schedule, batches):
-    with pytest.raises(ValueError, match=f"{schedule} cannot run {batches} micro-batches"):
-        all_actions(bare_layout(schedule, 4), batches)
+def test_a_number_of_micro_batches_that_a_schedule_cannot_run_is_refused():
+    with pytest.raises(ValueError, match="interleaved cannot run 9 micro-batches"):
+        all_actions(bare_layout("interleaved", 4), 9)
 
 
 def count_receive_buffers(actions, stages):
@@ -115,14 +115,14 @@ def test_no_schedule_deadlocks_under_nccls_ordering(schedule, pp):
 )
 def test_no_overlapped_schedule_deadlocks_with_its_expert_exchanges(schedule, pp, counts):
     layout = bare_layout(schedule, pp, ep=2)
-    for batches in (count for count in counts if schedule != "dualpipev" or count >= 2 * pp):
+    for batches in counts:
         ranks = record(layout, batches)
         assert messages_match(ranks) and not rules_that_deadlock(ranks), batches
         exchanges = [call for call in ranks[-1] if call.peer == f"experts {pp - 1}"]
         assert len(exchanges) == 2 * 5 * batches * len(layout.stages) // pp
         two_in_flight = any(call.kind == following.kind == "exchange" for call, following in pairwise(exchanges))
         assert two_in_flight == any(isinstance(action, Pair) for action in rank_actions(layout, pp - 1, batches))
-        assert two_in_flight or batches == 1
+        assert two_in_flight or batches <= (pp if schedule == "dualpipev" else 1)
 
 
 def test_the_replay_finds_exchanges_out_of_order_and_one_that_waits_across_a_pipeline_transfer():
@@ -135,7 +135,7 @@ def test_the_replay_finds_exchanges_out_of_order_and_one_that_waits_across_a_pip
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("ep", [1, 2])
-@pytest.mark.parametrize(("pp", "batches"), [(2, 8), (4, 10), (8, 24), (16, 32)])
+@pytest.mark.parametrize(("pp", "batches"), [(2, 8), (4, 10), (8, 24), (16, 24), (16, 32)])
 def test_the_planners_bound_on_receive_buffers_is_close(schedule, ep, pp, batches):
     layout = bare_layout(schedule, pp, ep)
     most = max(count_receive_buffers(actions, len(layout.stages)) for actions in all_actions(layout, batches))

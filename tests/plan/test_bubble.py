@@ -27,9 +27,8 @@ def simulate(layout, batches, forward, dgrad, wgrad, hidden):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("ep", [1, 2])
-@pytest.mark.parametrize(("pp", "batches"), [(2, 1), (2, 4), (3, 2), (3, 6), (4, 5), (4, 10), (5, 15)])
+@pytest.mark.parametrize(("pp", "batches"), [(2, 1), (2, 4), (3, 2), (3, 6), (4, 5), (4, 10), (5, 15), (6, 6), (8, 14)])
 def test_bubble_time(schedule, ep, pp, batches):
-    batches = max(batches, 2 * pp) if schedule == "dualpipev" else batches
     layout = bare_layout(schedule, pp, ep)
     hidden = 0.75 if layout.parallel.overlaps else 0
     for parts in [(1, 1, 1), (1, 1.5, 0.5)]:

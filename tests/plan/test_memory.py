@@ -23,7 +23,7 @@ def test_prediction_is_within_a_tenth(case):
     assert predicted == pytest.approx(allocated, rel=0.1)
 
 
-# DualPipeV needs 32 micro-batches on 16 ranks. Its rank 0 holds both the first stage and the last.
+# DualPipeV is full with 32 micro-batches on 16 ranks. Its rank 0 holds both the first stage and the last.
 SLOW = [pytest.param(case, marks=pytest.mark.manual) for case in V3_DUALPIPEV[1:] + V3_FIRST_STEP]
 
 
