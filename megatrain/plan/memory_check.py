@@ -22,12 +22,13 @@ SHARE_WITH_OVERLAP = 0.95
 
 
 def settle_merged_wgrads(
-    config: Config, ranks: int, memory_bytes: float, gpu: bool = True
+    config: Config, ranks: int, memory_bytes: float, gpu: bool = True, so_far: int | None = None
 ) -> tuple[Config, str | None]:
     """Returns the config with as many merged wgrads as the memory has room for; and if that is fewer, a line on it.
 
     Merging changes the rounding of sums, and `parallel.overlap` must not. So the answer does not depend on that key:
-    room is left for overlap wherever it can fit.
+    room is left for overlap wherever it can fit. Nor must a resume on other GPUs change it. So `so_far`, the limit with
+    which the run has been trained on this layout, holds as long as it fits without overlap.
     """
 
     def job_with(merged: int, overlap: bool) -> Job:
@@ -40,11 +41,16 @@ def settle_merged_wgrads(
     wanted = job_with(config.parallel.max_merged_wgrads, False).merged_wgrads
     if wanted == 1:
         return config, None
-    overlap = has_room(1, overlap=True)
-    merged = next((count for count in range(wanted, 1, -1) if has_room(count, overlap)), 1)
-    if merged == wanted:
+    reason = f"the memory has no room to merge {wanted} micro-batches"
+    if so_far == 1 or (so_far and has_room(so_far, overlap=False)):
+        merged, reason = so_far, "the run has had that limit so far, and another would round differently"
+    else:
+        overlap = has_room(1, overlap=True)
+        merged = next((count for count in range(wanted, 1, -1) if has_room(count, overlap)), 1)
+        reason += "; from here on, sums round differently" if so_far else ""
+    if merged >= wanted:
         return config, None
-    note = f"running with parallel.max_merged_wgrads={merged}: the memory has no room to merge {wanted} micro-batches"
+    note = f"running with parallel.max_merged_wgrads={merged}: {reason}"
     return config.with_keys("parallel", max_merged_wgrads=merged), note
 
 

@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
-from megatrain.checkpoint.folder import MILESTONE, checkpoint_path, open_checkpoint
+from megatrain.checkpoint.folder import MILESTONE, Checkpoint, checkpoint_path, open_checkpoint
 from megatrain.checkpoint.logs import read_journal
+from megatrain.config import Config
 from megatrain.data.loader.verification import verify_shards
 from megatrain.data.tokenizer.vocabulary_compression import merge_vocabulary
 from megatrain.errors import TemporaryError
@@ -72,13 +73,15 @@ def new_trainer(
 ) -> Trainer:
     """Builds this rank's part of the model and its optimizer. The weights are not set yet.
 
-    What it has to go without for lack of memory holds for this start alone: the run's saved config does not change.
+    What it has to go without for lack of memory does not change the run's saved config.
     """
-    config, memory = setup.config, _least_memory(world)
-    for settle in (settle_merged_wgrads, settle_overlap):
-        config, note = settle(config, world.size, memory, world.device.type == "cuda")
-        if note:
-            say(note)
+    config, memory, on_gpu = setup.config, _least_memory(world), world.device.type == "cuda"
+    # Only rank 0 has looked at the folder under the lock.
+    so_far = world.share(_merged_wgrads_so_far(setup.resolved.checkpoint, config, world.size))
+    config, on_merging = settle_merged_wgrads(config, world.size, memory, on_gpu, so_far)
+    config, on_overlap = settle_overlap(config, world.size, memory, on_gpu)
+    for note in filter(None, (on_merging, on_overlap)):
+        say(note)
     return Trainer(config, world, cache(partial(merge_vocabulary, setup.corpus.tokenizer)), tuning)
 
 
@@ -250,6 +253,15 @@ class TrainingJob:
             on_trace_ready=lambda trace: trace.export_chrome_trace(str(file)),
         ) as profiler:
             yield profiler.step
+
+
+def _merged_wgrads_so_far(checkpoint: Checkpoint | None, config: Config, ranks: int) -> int | None:
+    """The limit on merged wgrads with which a checkpoint was trained, if that was on this layout."""
+    if checkpoint is None or checkpoint.state.get("merged_wgrads", {}).get("ranks") != ranks:
+        return None
+    before, recorded = checkpoint.config, checkpoint.state["merged_wgrads"]
+    same_cuts = before.parallel.replace(overlap=config.parallel.overlap) == config.parallel
+    return recorded["limit"] if same_cuts and before.train.micro_batch_size == config.train.micro_batch_size else None
 
 
 def _least_memory(world: World) -> float:

@@ -160,7 +160,9 @@ class Trainer:
 
     def counters(self) -> dict[str, Any]:
         """The state that is not in `pieces`."""
-        counters = {"updates": int(self.optimizer.steps), **self.guard.counters()}
+        counters: dict[str, Any] = {"updates": int(self.optimizer.steps), **self.guard.counters()}
+        if self.world.size > 1:  # the limit may be lower than the user's, for lack of memory
+            counters["merged_wgrads"] = {"limit": self.config.parallel.max_merged_wgrads, "ranks": self.world.size}
         kernels = self.model.precision.chosen
         return counters | {"kernels": kernels} if kernels else counters
 

@@ -134,6 +134,13 @@ def test_a_run_merges_as_many_as_fit_beside_overlap_whether_or_not_that_is_on(ov
     settled, note = settle_merged_wgrads(config_to_run, 16, memory_for(1))
     assert settled.parallel.max_merged_wgrads == 1 and "parallel.max_merged_wgrads=1" in note
 
+    # A resume keeps its number on larger GPUs, and on smaller ones as long as giving up overlap makes the room.
+    assert settle_merged_wgrads(config_to_run, 16, memory_for(2), so_far=1)[0] == settled
+    plain = with_overrides(config, "parallel.overlap=false")
+    least = (sum(fullest_rank(Job.of(plain, resolve_layout(plain, 16)))[1]) + 1e6) / SHARE_WITH_OVERLAP
+    assert settle_merged_wgrads(config_to_run, 16, least, so_far=2) == (config_to_run, None)
+    assert "round differently" in settle_merged_wgrads(config_to_run, 16, least / 2, so_far=2)[1]
+
 
 def test_a_rank_of_deepseek_v3_gathers_codes_and_sums_2048_rows():
     keys = [*LAYOUT.split(), "train.global_batch_size=128", "train.batch_ramp=null"]

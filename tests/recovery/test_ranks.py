@@ -13,9 +13,12 @@ import torch
 
 from benchmarks.chaos import chaos, result
 from megatrain.checkpoint import writer
+from megatrain.checkpoint.folder import checkpoint_path, open_checkpoint
 from megatrain.data import Corpus
 from megatrain.model.layers.latent_attention import LatentAttention
 from megatrain.parallel.world import join
+from megatrain.plan import memory_check
+from megatrain.plan.job import Job
 from megatrain.recovery.rank_checks import LocalWorkTimer
 from megatrain.recovery.watchdog import Watchdog
 from megatrain.train import hardware, job, setup
@@ -56,6 +59,19 @@ def test_a_run_goes_on_under_any_layout_and_engine(calm, run):
     assert events(run, "start")[1]["changes"]["parallel.tp"] == [1, 2]
     for key in ("loss", "mtp_loss", "grad_norm", "tokens"):
         torch.testing.assert_close(*([row[key] for row in rows(r)] for r in (run, calm)), rtol=1e-5, atol=0)
+
+
+def room_to_merge(most, patch):
+    """As on GPUs whose memory holds the wgrad operands of so many micro-batches."""
+    patch(Job, "merged_wgrads", property(lambda job: job.planned.config.parallel.max_merged_wgrads))
+    patch(memory_check, "fits", lambda job, _: job.merged_wgrads <= most)
+
+
+def test_a_resume_merges_as_many_wgrads_as_before_while_it_keeps_its_layout(run):
+    """Another number would change the order of the experts' sums."""
+    for step, room, layout, merged in [(1, 2, "", 2), (2, 4, "", 2), (3, 4, "parallel.ep=2", 4)]:
+        train_on(2, run, layout, signal_at(step), partial(room_to_merge, room), code=75)
+        assert open_checkpoint(checkpoint_path(run, step)).state["merged_wgrads"]["limit"] == merged
 
 
 @pytest.mark.parametrize("layout", ["parallel.pp=2", "parallel.engine=deepspeed parallel.zero_stage=3"])
