@@ -92,6 +92,28 @@ def test_the_budget_goes_to_the_most_work_and_compiling_is_free(monkeypatch):
     assert (found.spent, found.out_of_time) == (48, 2)
 
 
+def test_a_kernel_that_was_wrong_at_a_later_shape_leaves_the_cache_even_out_of_time(monkeypatch):
+    clock = SimpleNamespace(seconds=0)
+
+    def slowly(call, device):
+        clock.seconds += 4  # 24 s for the first operation, and 12 s for the second, which leaves no time for a third
+        return call()
+
+    monkeypatch.setattr(tuner, "time", SimpleNamespace(monotonic=lambda: clock.seconds))
+    monkeypatch.setattr(tuner, "best_seconds", slowly)
+    monkeypatch.setenv("MEGATRAIN_TUNING_SECONDS", "55")
+    first, second = operation("a", FASTER.seconds, flops=2), operation("b", FASTER.seconds, {"other": "races"})
+    choose(first, second)
+    assert outcome(first) == [("default", "cached")]
+
+
+@pytest.mark.parametrize(("fault", "kernel"), [("races", "default"), ("refuses", "other")])
+def test_a_cached_fault_counts_for_the_shapes_of_a_later_run(fault, kernel):
+    known = operation("b", FASTER.seconds, {"other": fault})
+    choose(known)
+    assert choose(operation("a", FASTER.seconds, flops=2), known)[0]["a"].kernel == kernel
+
+
 def test_a_budget_of_zero_times_nothing_but_keeps_the_record(monkeypatch):
     choose(FASTER)
     monkeypatch.setenv("MEGATRAIN_TUNING_SECONDS", "0")

@@ -28,6 +28,8 @@ class Timings(BaseModel):
 
     seconds: dict[str, Positive]
     problems: dict[str, str]
+    faulty: list[str] = []
+    """Those of the others that gave a wrong result, hung or crashed."""
 
 
 def describe_machine(device: torch.device) -> str:
@@ -53,7 +55,8 @@ class TimingCache:
         """The entry for exactly these candidates, or None."""
         with suppress(OSError, ValueError, RuntimeError):
             timings = Timings.model_validate_json(self._path(operation, candidates).read_bytes())
-            if timings.seconds and {*timings.seconds, *timings.problems} == set(candidates):
+            is_whole = {*timings.seconds, *timings.problems} == set(candidates)
+            if timings.seconds and is_whole and set(timings.faulty) <= timings.problems.keys():
                 return timings
         return None
 

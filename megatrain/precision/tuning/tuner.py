@@ -125,10 +125,13 @@ class Tuner:
         left_out = self._without_child(operation, candidates)
         candidates = [name for name in candidates if name not in left_out]
         if cached := self._cached(operation, candidates):
+            # A default is spared, as the self-check has just covered it, and an old mishap must not stop this run.
+            self.faulty |= {(operation.kind, name): cached.problems[name] for name in cached.faulty if name != default}
             kernel = preferred(candidates, cached.seconds)
             if (kernel == default and not is_faulty) or not self._check(operation, kernel).problem:
                 return decided(kernel, "cached", cached.seconds, cached.problems | left_out)
-        if not (has_time or is_faulty):
+        # An entry whose choice has failed is replaced even out of time, or the next run would trust that kernel again.
+        if not (has_time or is_faulty or cached):
             self.out_of_time += 1
             return decided(default, "default")
 
@@ -205,7 +208,8 @@ class Tuner:
         by_rank = self.gather(_time(operation, passed) if passed else {})
         if failure := next((found for found in by_rank if isinstance(found, str)), None):
             return Timings(seconds={}, problems=problems | dict.fromkeys(passed, failure))
-        return Timings(seconds={name: self._pace([own[name] for own in by_rank]) for name in passed}, problems=problems)
+        seconds = {name: self._pace([own[name] for own in by_rank]) for name in passed}
+        return Timings(seconds=seconds, problems=problems, faulty=[n for n in problems if findings[n].is_faulty])
 
     def _pace(self, seconds_by_rank: Sequence[float]) -> float:
         """The slowest kind of GPU sets the pace. Within a kind the median counts, so that one rank's noise does not."""
