@@ -78,6 +78,11 @@ class Precision:
         summary = f"{self.config.recipe} on {self.device.type}, {self.kernels.describe(self.device)}"
         return "\n".join([summary, *self.notes])
 
+    @property
+    def uses_transformer_engine(self) -> bool:
+        """Whether any layer has run on Transformer Engine so far."""
+        return False
+
     def reserve_multiprocessors(self, count: int) -> None:
         """Keeps our persistent GEMMs off so many multiprocessors, at most half, for NCCL. It changes no result."""
         self._reserved = count

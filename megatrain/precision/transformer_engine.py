@@ -90,6 +90,10 @@ class TransformerEnginePrecision(Precision):
         if OURS in self.chosen.values():
             self.notes[0] += ", except where our kernels are faster"
 
+    @property
+    def uses_transformer_engine(self) -> bool:
+        return bool(self.twins)  # it has none if tuning found our kernels faster for every layer
+
     def reads_masters(self, layer: LinearLayer) -> bool:
         return not layer.protected and (self.layers.takes_experts or not layer.routed)
 

@@ -1,4 +1,4 @@
-"""Replays a step's micro-batches as CUDA graphs, so that one GPU never waits for Python to launch its kernels.
+"""Replays a step's micro-batches as CUDA graphs, so that one GPU does not wait for Python to launch each kernel.
 
 A graph repeats the launches that it captured, on the same addresses and with the same Python numbers. There are two.
 One is a step's first micro-batch, which derives the weights' working copies and overwrites the gradients. The other is
@@ -18,6 +18,7 @@ import gc
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,11 +30,10 @@ from megatrain.model.objective import MicroBatch, Tally
 from megatrain.parallel.engine import Engine
 from megatrain.parallel.tables import lookup_tables
 from megatrain.parallel.world import World
-from megatrain.precision.fused import FusedLayers
 
 CHECKS_THIN_OUT = 8  # each check comes this many times as long after the capture as the one before
 NOISE_FACTOR = 4  # how much further a replay may be from an eager pass than two eager passes are from each other
-MEMORY_FACTOR = 2.2  # a step's working memory, once in the graphs' pool and once for eager passes, and some to spare
+MEMORY_MARGIN = 1.1  # on a step's working memory, which is needed once in the graphs' pool and once for eager passes
 
 
 class CannotReplay(Exception):
@@ -72,6 +72,8 @@ class CudaGraphs:
             return
         frozen = self._what_is_frozen(batches)
         if frozen != self._frozen:
+            if self._graphs is not None:
+                torch.cuda.synchronize()  # the last step may still be replaying in the memory that is about to be freed
             self._graphs, self._frozen, self._age, self._next_check = None, frozen, 0, 0
             return  # an eager step comes first, which compiles whatever is new
         self._age += 1
@@ -79,7 +81,7 @@ class CudaGraphs:
             with self.model.precision.pause_underflow():
                 if self._graphs is None:
                     self._refuse_what_cannot_be_captured()
-                    self._graphs = _Graphs(self.model, self.engine, batches[:2], self.device)
+                    self._graphs = _Graphs(self.model, self.engine, batches[:2], self.device, self._working_memory)
                 elif self._age >= self._next_check and self._graphs.weights_have_changed():
                     self._check(self._graphs, batches[:2])
         except Exception as error:  # whatever it was, an eager step either works or raises it again
@@ -87,6 +89,11 @@ class CudaGraphs:
             self._stop(f"Micro-batches run without CUDA graphs, because {cause.strip().splitlines()[0]}")
         if not self.enabled:  # only now is the exception gone, whose frames held the graphs' memory
             gc.collect()
+
+    @cached_property
+    def _working_memory(self) -> int:
+        """The most bytes that a step has added, with its update. It is read once, as later peaks include the graphs."""
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     def _replayable(self, batches: Sequence[MicroBatch]) -> int:
         """How many of these micro-batches a graph could run, from the first on."""
@@ -109,7 +116,7 @@ class CudaGraphs:
             raise CannotReplay(f"the {self.config.parallel.engine} engine handles the gradients in Python")
         if lookup_tables(self.model):
             raise CannotReplay("lookup tables collect their gradients in Python")
-        if type(self.model.precision.layers) is not FusedLayers:
+        if self.model.precision.uses_transformer_engine:
             raise CannotReplay("Transformer Engine queues its weight gradients in Python")
 
     def _check(self, graphs: "_Graphs", batches: Sequence[MicroBatch]) -> None:
@@ -138,7 +145,9 @@ class CudaGraphs:
 class _Graphs:
     """The graphs of a step's first micro-batch and of a later one, with the tensors that they read and write."""
 
-    def __init__(self, model: Model, engine: Engine, batches: Sequence[MicroBatch], device: torch.device) -> None:
+    def __init__(
+        self, model: Model, engine: Engine, batches: Sequence[MicroBatch], device: torch.device, working_memory: int
+    ) -> None:
         self.model, self.engine, self.device = model, engine, device
         self.trusted = False
         """Whether they have passed a check."""
@@ -148,8 +157,13 @@ class _Graphs:
         self.sums_at_capture = self._sums_of_weights()
         stream = torch.cuda.Stream(device)  # the default one cannot be captured
         torch.cuda.synchronize()
+        _require_free_memory(2 * working_memory)
+        reserved = torch.cuda.memory_reserved()
         with torch.cuda.stream(stream):
             self._rehearse(len(batches))
+            # The allocator's gaps count too, and what it has reserved for a new stream includes them.
+            working_memory = max(working_memory, torch.cuda.memory_reserved() - reserved)
+            _require_free_memory(2 * working_memory)
             self.graphs = [torch.cuda.CUDAGraph() for _ in batches]
             pool = torch.cuda.graph_pool_handle()
             for graph in self.graphs:
@@ -160,6 +174,7 @@ class _Graphs:
                 if earlier and _addresses(earlier) != _addresses(self.gradients):
                     raise CannotReplay("a later micro-batch does not add to the gradients in place")
         engine.weights_changed()  # the pool keeps the working copies' memory, which only the graphs use from here on
+        _require_free_memory(working_memory)  # a capture can free nothing, so it may take more than an eager pass
 
     def _rehearse(self, count: int) -> None:
         """Runs eagerly on the capture's stream, which sets up cuBLAS and cuDNN there, and shows what would fail."""
@@ -177,12 +192,6 @@ class _Graphs:
         for warning in caught:
             if "called a synchronizing" in str(warning.message):
                 raise CannotReplay(f"the host waits for the GPU inside one, at {warning.filename}:{warning.lineno}")
-        gc.collect()
-        torch.cuda.empty_cache()
-        needed = MEMORY_FACTOR * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
-        free, _ = torch.cuda.mem_get_info()
-        if needed > free:
-            raise CannotReplay(f"they would need {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free")
 
     def replay(self, batches: Sequence[MicroBatch]) -> None:
         """Runs a step's micro-batches from its first on, adds to their tally, and gives the weights their gradients."""
@@ -237,6 +246,15 @@ class _Graphs:
         return torch.stack([weight.detach().sum() for weight in self.model.parameters()])
 
 
+def _require_free_memory(size: int) -> None:
+    """Gives all unused memory back to the GPU, and refuses unless `size` bytes and a margin are then free."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    needed, free = MEMORY_MARGIN * size, torch.cuda.mem_get_info()[0]
+    if needed > free:
+        raise CannotReplay(f"they would need {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are free")
+
+
 def _inputs(value: Any) -> list[Any]:
     """The tensors and the Python values that a `MicroBatch` brings. Its tally is an output."""
     if is_dataclass(value):
@@ -245,10 +263,17 @@ def _inputs(value: Any) -> list[Any]:
 
 
 def _cloned(value: Any) -> Any:
-    """A `MicroBatch` whose input tensors have memory of their own."""
+    """A `MicroBatch` whose input tensors have memory of their own.
+
+    They keep their strides, for others would make `train.compile` compile each block again, perhaps to other kernels.
+    """
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{field.name: _cloned(getattr(value, field.name)) for field in fields(value)})
-    return value.clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    if 0 in value.stride():  # an expanded tensor could not be written to
+        return value.clone(memory_format=torch.contiguous_format)
+    return value.new_empty_strided(value.shape, value.stride()).copy_(value)
 
 
 def _addresses(tensors: dict[str, Tensor]) -> dict[str, int]:

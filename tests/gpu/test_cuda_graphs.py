@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megatrain.model import Model
 from megatrain.model.layers.mlp import MLP
 from megatrain.precision import Precision
 from tests.gpu.needs import skip_unless_native
@@ -126,3 +127,52 @@ def test_a_run_that_cannot_be_captured_says_why_and_goes_on(keys, free, reason, 
     assert train(trainer, [1, 2])[-1].isfinite().all()
     (note,) = trainer.graphs.notes
     assert note.startswith("Micro-batches run without CUDA graphs") and reason in note
+
+
+@pytest.mark.parametrize(("gaps", "pool", "replays"), [(0, 10, 1), (0, 20, 0), (15, 10, 0)])
+def test_graphs_leave_the_memory_that_an_eager_pass_needs(gaps, pool, replays, monkeypatch):
+    """30 GB are free, and a step's tensors take 10. The allocator's `gaps` and the graphs' `pool` may take more."""
+    trainer = new_trainer(small_config(*DENSE, "train.global_batch_size=1"))
+    real, taken = trainer.engine.run, {"cache": 0, "pool": 0}
+
+    def run(batches):
+        taken.update({"pool": pool} if torch.cuda.is_current_stream_capturing() else {"cache": 10 + gaps})
+        real(batches)
+
+    monkeypatch.setattr(trainer.engine, "run", run)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: taken.update(cache=0))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 50e9)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 60e9)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 50e9 + 1e9 * sum(taken.values()))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (80e9 - torch.cuda.memory_reserved(), 80e9))
+    train(trainer, [1, 2, 3])
+    assert trainer.graphs.replays == replays and trainer.graphs.enabled == bool(replays), trainer.graphs.notes
+
+
+def test_a_capture_gives_the_blocks_the_strides_that_they_were_compiled_for(monkeypatch):
+    real, strides = Model.context, set()
+
+    def context(model, batch, recompute):
+        strides.add((batch.ids.stride(), batch.padding.stride()))
+        return real(model, batch, recompute)
+
+    monkeypatch.setattr(Model, "context", context)
+    trainer = new_trainer(small_config(*DENSE))
+    train(trainer, [1, 2])
+    assert trainer.graphs.enabled and len(strides) == 1
+
+
+def test_replays_follow_muon_qk_clip_the_z_loss_and_the_start_of_fp4():
+    skip_unless_native("fp8")
+    keys = [*DENSE, "optimizer.name=muon", "optimizer.qk_clip=1e-3", "train.z_loss_weight=0.01"]
+    keys += ["precision.recipe=fp4_qat", "precision.fp4_from_step=5", "train.recompute=projections"]
+
+    def run(trainer):
+        tallies = train(trainer, [1, 2, 3, 4, 5, 6, 7])
+        assert (trainer.qk_clip.largest > 0).any() and tallies[-1].isfinite().all()
+        return tallies, trainer.model.state_dict(), trainer.qk_clip.largest, trainer.graphs.replays
+
+    *expected, _ = run(new_trainer(small_config(*keys, "train.cuda_graphs=false")))
+    *found, replays = run(new_trainer(small_config(*keys)))
+    assert replays == 6
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

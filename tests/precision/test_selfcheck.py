@@ -14,6 +14,7 @@ from megatrain.precision import Linear, Precision, choice, selfcheck, state
 from megatrain.precision.choice import checked_precision
 from megatrain.precision.selfcheck import Shapes
 from megatrain.precision.transformer_engine import TransformerEnginePrecision
+from megatrain.precision.tuning.table import LAYER, OURS, TRANSFORMER_ENGINE, Decision, layer_name
 from tests.precision import stand_in
 from tests.precision.test_transformer_engine import ALIGNED
 from tests.small import FRONTIER, small_config
@@ -105,6 +106,15 @@ def test_auto_gives_transformer_engine_the_dense_layers_only(as_on_a_gpu, monkey
     assert precision.config.backend == "triton" and "our kernels run linear 128 → 320" in precision.describe()
     for override in ("train.compile=true", "precision.recipe=bf16"):
         assert type(check(override)) is Precision
+
+
+@pytest.mark.parametrize("kernel", [OURS, TRANSFORMER_ENGINE])
+def test_transformer_engine_counts_as_used_only_if_tuning_leaves_it_a_layer(kernel, monkeypatch):
+    stand_in.install(monkeypatch.setitem)
+    precision = TransformerEnginePrecision(small_config("precision.recipe=fp8").precision, CPU, False, True)
+    precision.adopt([Decision(layer_name([(128, 128)]), LAYER, 1, 1, kernel, "measured")])
+    Linear(128, 128, precision)(torch.zeros(2, 128))
+    assert precision.uses_transformer_engine == (kernel == TRANSFORMER_ENGINE)
 
 
 def test_a_stale_weight_cache_in_transformer_engine_is_found(as_on_a_gpu, monkeypatch):
