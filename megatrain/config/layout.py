@@ -62,9 +62,8 @@ def reserved_multiprocessors(layout: Layout, micro_batches: int) -> int:
     forward and last backward, so unless a step is short, slowing those costs less than slowing every GEMM.
     """
     parallel = layout.parallel
-    has_copies = (
-        layout.dp > 1 or parallel.tp > 1
-    )  # tensor-parallel ranks have copies of the experts, and FSDP has those
+    # Tensor-parallel ranks have copies of the experts, which FSDP shards too.
+    has_copies = layout.dp > 1 or parallel.tp > 1
     shards_throughout = has_copies and (parallel.zero_stage > 1 or micro_batches < FEW_MICRO_BATCHES)
     return MULTIPROCESSORS_FOR_NCCL if parallel.ep > 1 or parallel.pp > 1 or shards_throughout else 0
 

@@ -29,9 +29,6 @@ import torch
 
 from megatrain.kernels.torch_private import dispatch_modes, under_dispatch_modes
 
-Wait = Literal["counts", "network", "node"]
-"""What an exchange waits for: the row counts, the hop between nodes (or its only hop), or the hop inside a node."""
-
 SaveState = Callable[[], Callable[[], None]]
 """Saves some state of which each pass needs a copy of its own, and returns the function that puts it back."""
 
@@ -40,17 +37,17 @@ _this_thread = threading.local()
 """While a thread runs a pass of a pair, `turns` is the pair's `_Turns`."""
 
 
-def give_way(wait: Wait) -> None:
+def give_way() -> None:
     """Lets the other pass of a pair, if there is one, run until it has to wait itself.
 
     An exchange calls this after it has started a transfer and before it waits for it, in forward and in backward.
     Every rank of the group must call it at the same places, whatever the data, as it sets the order of collectives.
 
-    Only a wait for the network ends the turn. A pass has two long computations in a block, one for each transfer of
-    the other pass, and a turn for a short wait would use one of them up.
+    It is not for short waits, as for the row counts or the hop inside a node. A pass has two long computations in a
+    block, one for each transfer of the other pass, and a turn for a short wait would use one of them up.
     """
     turns: _Turns | None = getattr(_this_thread, "turns", None)
-    if turns is not None and wait == "network":
+    if turns is not None:
         turns.give_way()
 
 

@@ -188,7 +188,7 @@ class Transfer:
 
     def finish(self) -> Sequence[Tensor]:
         """Lets another micro-batch compute, then waits, and gives what has arrived."""
-        give_way("network")
+        give_way()
         if self._done is None:
             return _run_to_end(self._steps)
         self._streams.current_stream().wait_event(self._done)

@@ -41,12 +41,12 @@ class _Identity:
 
     def __call__(self, batch, units, hidden):
         hidden = torch.zeros(1, 1, requires_grad=True).clone() if hidden is None else hidden.clone()
-        self.exchange((units.start, batch.number, "counts"), "counts")
+        self.exchange((units.start, batch.number, "counts"), gives_way=False)
         for transfer in ("dispatch", "combine"):
             name = units.start, batch.number, transfer
-            self.exchange(name, "network")
+            self.exchange(name)
             if (hidden := hidden.clone()).requires_grad:
-                hidden.register_hook(lambda _, name=name: self.exchange((*name, "gradient"), "network"))
+                hidden.register_hook(lambda _, name=name: self.exchange((*name, "gradient")))
         return hidden, hidden.sum()
 
 
@@ -79,10 +79,11 @@ class _Recorder(pipeline.StageRunner):
     def _rank(self, pp_rank):
         return pp_rank * self.layout.parallel.ep + self.pipeline
 
-    def _exchange(self, name, wait):
+    def _exchange(self, name, gives_way=True):
         if self.layout.parallel.ep > 1:
             work = self._post(Call("exchange", f"experts {self.pp.rank}", name))
-            give_way(wait)
+            if gives_way:
+                give_way()
             work.wait()
 
     def _post(self, call):

@@ -31,22 +31,21 @@ def config_of(layout):
 def logged_pass(log, name, waits, fails_at=None):
     def run():
         try:
-            for turn, wait in enumerate(waits):
+            for turn in range(waits):
                 if turn == fails_at:
                     raise MemoryError(name)
                 log.append(f"{name}{turn}")
-                give_way(wait)
+                give_way()
         finally:
             log.append(f"{name} ends")
 
     return run
 
 
-def test_passes_take_turns_at_waits_for_the_network_and_the_longer_goes_on_alone():
+def test_passes_take_turns_and_the_longer_goes_on_alone():
     log = []
-    forward = logged_pass(log, "f", ["counts", "network", "node", "network"])
-    run_pair(forward, logged_pass(log, "b", ["network"] * 5), CPU)
-    assert log == ["b0", "f0", "f1", "b1", "f2", "f3", "b2", "f ends", "b3", "b4", "b ends"]
+    run_pair(logged_pass(log, "f", 2), logged_pass(log, "b", 5), CPU)
+    assert log == ["b0", "f0", "b1", "f1", "b2", "f ends", "b3", "b4", "b ends"]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +57,7 @@ def test_passes_take_turns_at_waits_for_the_network_and_the_longer_goes_on_alone
     ],
 )
 def test_an_error_in_either_pass_stops_the_other_at_once_and_is_raised(forward_fails, backward_fails, expected):
-    log, waits = [], ["network"] * 3
+    log, waits = [], 3
     with pytest.raises(MemoryError, match="b" if forward_fails is None else "f"):
         passes = logged_pass(log, "f", waits, forward_fails), logged_pass(log, "b", waits, backward_fails)
         run_pair(*passes, CPU)
@@ -70,9 +69,9 @@ def test_an_error_in_either_pass_stops_the_other_at_once_and_is_raised(forward_f
 def test_a_failed_forward_unwinds_a_backward_that_waits_inside_autograd():
     x = torch.ones((), requires_grad=True)
     y = 2 * x
-    y.register_hook(lambda _: give_way("network"))
+    y.register_hook(lambda _: give_way())
     with pytest.raises(MemoryError):
-        run_pair(logged_pass([], "f", ["network"], fails_at=0), y.backward, CPU)
+        run_pair(logged_pass([], "f", 1, fails_at=0), y.backward, CPU)
     assert x.grad is None
 
 
@@ -82,7 +81,7 @@ def test_an_interrupt_does_not_wait_for_a_backward_that_is_stuck():
 
     def stuck():
         try:
-            give_way("network")
+            give_way()
         finally:
             freed.append(free.wait(60))
 
