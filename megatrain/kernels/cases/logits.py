@@ -1,4 +1,4 @@
-"""The case of the operation in `definitions/logits.py`."""
+"""Makes random inputs for `definitions/logits.py`, on which each back end is checked against that definition."""
 
 from collections.abc import Iterator
 
