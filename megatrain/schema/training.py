@@ -147,9 +147,9 @@ class OptimizerConfig(ExtensibleSection):
     @model_validator(mode="after")
     def _decay_steps_need_wsd(self) -> Self:
         if self.decay_steps and self.schedule != "wsd":
-            raise ValueError("decay_steps has no effect without optimizer.schedule=wsd")
+            raise ValueError("decay_steps has no effect without optimizer.schedule=wsd; try optimizer.decay_steps=null")
         if self.decay_end and self.schedule == "constant":
-            raise ValueError("decay_end has no effect under optimizer.schedule=constant")
+            raise ValueError("decay_end has no effect under optimizer.schedule=constant; try optimizer.decay_end=null")
         return self
 
     @model_validator(mode="after")
