@@ -17,6 +17,7 @@ from megatrain.model import Model
 from megatrain.model.layers.mlp import MLP
 from megatrain.optim.groups import group_shards
 from megatrain.precision import Precision
+from megatrain.spec.layer import LayerSpec, register_layer
 from megatrain.spec.parameters import MATRICES, NOT_OPTIMIZED, Normal, ParameterSpec
 from tests.manual import ROOT
 from tests.ranks import run_ranks
@@ -89,6 +90,11 @@ def test_the_file_is_a_command_line_of_its_own():
     placed = subprocess.run([sys.executable, *words, "--json"], capture_output=True, text=True, check=True)
     assert '"linear"' in placed.stdout  # a layer with a state of fixed size
     assert "no kind of layer is named gated_convolution" in command(*words[1:]).text
+
+
+def test_a_kind_of_layer_that_no_block_would_have_is_refused():
+    with pytest.raises(TypeError, match="no block would have Forgotten"):
+        register_layer(type("Forgotten", (LayerSpec,), {}))
 
 
 @pytest.mark.parametrize("missing", ["init", "group"])

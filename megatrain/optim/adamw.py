@@ -82,8 +82,7 @@ class AdamW:
         self.steps += ~skip
         alike: dict[tuple[float, float], list[Shard]] = defaultdict(list)  # groups with equal settings share a launch
         for group, members in group_shards(shards, self.parameters).items():
-            lr_factor = group.lr_factor(config) if group.lr_factor else 1
-            alike[lr_factor, config.weight_decay if group.decays(config) else 0.0] += members
+            alike[group.relative_lr(config), group.weight_decay(config)] += members
         for (lr_factor, weight_decay), members in alike.items():
             rate = lr if lr_factor == 1 else lr * lr_factor
             self._update_shards(members, _Update(config, self.steps, rate, weight_decay, grad_divisor, skip.float()))

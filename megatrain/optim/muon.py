@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatrain.model.pieces import Piece
+from megatrain.optim.groups import group_shards
 from megatrain.optim.newton_schulz import orthogonalise
 from megatrain.optim.owners import Fragment, Holding, OwnedMatrix, assign_owners
 from megatrain.parallel.mesh import Axis
@@ -58,7 +59,7 @@ class Muon:
         stage: Axis,
         dtype: torch.dtype,
     ) -> None:
-        self.config, self.stage, self.dtype = config, stage, dtype
+        self.config, self.parameters, self.stage, self.dtype = config, parameters, stage, dtype
         self.momentum = {shard.name: torch.zeros_like(shard.value) for shard in shards}
         matrices = {
             shard.name: (list(muon_matrices(parameters[shard.name], config)), parameters[shard.name].columns)
@@ -84,9 +85,11 @@ class Muon:
         self._orthogonalise(own, has_gradient)
         if own:
             torch._foreach_mul_(list(own.values()), [self.config.muon_update_rms * s for s in self.routes.scales])
-        decay = torch.where(skip, 1.0, 1 - lr * self.config.weight_decay)
-        for shard in shards:
-            shard.value.mul_(decay).addcmul_(buffers[shard.name], lr, value=-1)
+        for group, members in group_shards(shards, self.parameters).items():
+            rate = group.relative_lr(self.config) * lr
+            decay = torch.where(skip, 1.0, 1 - rate * group.weight_decay(self.config))
+            for shard in members:
+                shard.value.mul_(decay).addcmul_(buffers[shard.name], rate, value=-1)
 
     def _look_ahead(self, buffers: Mapping[str, Tensor], grad_divisor: Tensor | None, skip: Tensor) -> None:
         """Clips each gradient G, adds it to the momentum M, and leaves μ·M + G in its place."""
@@ -124,7 +127,8 @@ class Muon:
             stack = flags.new_empty(len(batch), *batch[0].shape)
             _copy(_parts(stack, [matrix.sources() for matrix in batch]), inputs)
             stack = orthogonalise(stack, ITERATIONS[self.config.muon_iteration])
-            stack = stack.where(takes_step[done : done + len(batch), None, None], 0)
+            # The result for tall matrices is a transposed view, which `_copy` would take one fragment at a time.
+            stack = stack.contiguous().masked_fill_(~takes_step[done : done + len(batch), None, None], 0)
             results = _parts(stack, [matrix.fragments for matrix in batch])
             _copy({key: outputs[key] for key in results}, results)
             done += len(batch)
@@ -246,10 +250,17 @@ def _parts(stack: Tensor, fragments: Sequence[Sequence[Fragment]]) -> dict[Fragm
 
 
 def _copy(targets: Mapping[FragmentKey, Tensor], sources: Mapping[FragmentKey, Tensor]) -> None:
-    """Fills each target from the source with its key. One of the two may be flat."""
-    pairs = [(target, sources[key]) for key, target in targets.items()]
-    pairs = [(to.view(of.shape), of) if to.ndim == 1 else (to, of.view(to.shape)) for to, of in pairs]
-    if pairs:
+    """Fills each target from the source with its key. One of the two may be flat.
+
+    On CUDA, one launch copies many pairs only if all are contiguous and have the same two dtypes. A single odd pair
+    would give each of them a launch of its own, so the pairs are sorted by kind.
+    """
+    by_kind = defaultdict(list)
+    for key, target in targets.items():
+        shape = sources[key].shape if target.ndim == 1 else target.shape
+        to, of = target.view(shape), sources[key].view(shape)
+        by_kind[to.dtype, of.dtype, to.is_contiguous() and of.is_contiguous()].append((to, of))
+    for pairs in by_kind.values():
         torch._foreach_copy_([to for to, _ in pairs], [of for _, of in pairs])
 
 

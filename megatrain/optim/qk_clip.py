@@ -15,6 +15,7 @@ from megatrain.model import Model
 from megatrain.model.layer import Layer
 from megatrain.parallel.shards import Shard
 from megatrain.parallel.world import World
+from megatrain.spec.layer import LayerSpec
 
 
 class QKClip:
@@ -31,11 +32,9 @@ class QKClip:
         for layer in self.layers:
             spec = layer.spec
             layer.largest_logits = self._own_heads(layer).clone()
-            for parameter in spec.parameters():
-                by_row = [part.clip_exponent for part in parameter.head_parts for _ in range(part.rows)]
-                if any(by_row):
-                    name = f"layers.{spec.block}.{spec.path}.{parameter.name}"
-                    self.exponents[name] = spec.block, spec.clipped_heads, torch.tensor(by_row, device=world.device)
+            for name, by_row in _exponents(spec).items():
+                exponents = torch.tensor(by_row, device=world.device)
+                self.exponents[f"layers.{spec.block}.{spec.path}.{name}"] = spec.block, spec.clipped_heads, exponents
 
     def _own_heads(self, layer: Layer) -> Tensor:
         return layer.sequence_parallel.own(self.largest[layer.spec.block, : layer.spec.clipped_heads])
@@ -56,3 +55,18 @@ class QKClip:
                 by_row = (factors[block, :heads, None] ** exponents).flatten()
                 for piece in shard.pieces():
                     piece.data.mul_(by_row[piece.row : piece.row + len(piece.data), None])
+
+
+def _exponents(layer: LayerSpec) -> dict[str, list[float]]:
+    """For each of a layer's tensors that the clip scales, the power of γ for each row of one head."""
+    found = {}
+    for parameter in layer.parameters():
+        by_row = [part.clip_exponent for part in parameter.head_parts for _ in range(part.rows)]
+        if not any(by_row):
+            continue
+        if len(by_row) * layer.clipped_heads != parameter.rows:
+            raise TypeError(f"the `head_parts` of {parameter.name} do not divide it into {layer.clipped_heads} heads")
+        found[parameter.name] = by_row
+    if not found:
+        raise TypeError(f"{type(layer).__name__} has `clipped_heads`, but none of its `head_parts` has a clip exponent")
+    return found

@@ -1,4 +1,4 @@
-"""The memory and the time that the optimizer takes."""
+"""Estimates the optimizer's state and the time of its update, from the parameters' specs and their sharding."""
 
 from functools import lru_cache
 from typing import NamedTuple

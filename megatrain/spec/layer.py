@@ -14,7 +14,7 @@ from megatrain.schema.layer_keys import LayerKeys, add_keys
 from megatrain.schema.model import ModelConfig
 from megatrain.schema.precision import PrecisionConfig
 from megatrain.spec.costs import NO_FOOTPRINT, ExpertTraffic, Footprint, Workload
-from megatrain.spec.parameters import MATRICES, Cut, Normal, ParameterSpec
+from megatrain.spec.parameters import Cut, Normal, ParameterSpec
 
 
 class Slot(Enum):
@@ -170,7 +170,7 @@ class LayerSpec(ABC):
         if self.slot is not Slot.BEFORE_ATTENTION:
             total = work.activations(work.own_tokens, self.model.hidden_size)
         for weight in self.parameters():
-            if weight.group != MATRICES:
+            if not weight.group.orthogonalised:  # so it is no linear layer's
                 continue
             if weight.cut is Cut.WHOLE:
                 total = total.then(work.linear(work.own_tokens, weight.columns, weight.rows))
@@ -185,7 +185,7 @@ class LayerSpec(ABC):
         if not path:
             return self.model.hidden_size
         for weight in self.parameters():
-            is_linear_or_norm = weight.group == MATRICES or len(weight.shape) == 1
+            is_linear_or_norm = weight.group.orthogonalised or len(weight.shape) == 1
             if weight.name == f"{path}.weight" and is_linear_or_norm:
                 return weight.shape[-1] if collective is Collective.GATHER_INPUT else weight.rows
         raise TypeError(
@@ -222,6 +222,9 @@ def register_layer(kind: type[LayerSpec]) -> type[LayerSpec]:
         raise TypeError(f"{kind.__name__}.path must be {fixed_paths[kind.slot]!r}, as in every layer of its slot")
     if kind.slot not in fixed_paths and kind.path in fixed_paths.values():
         raise TypeError(f"{kind.__name__} runs before attention, and needs a `path` of its own")
+    has_own_rule = any("is_in" in vars(base) for base in kind.__mro__ if base is not LayerSpec)
+    if not has_own_rule and kind.layer_type is None:
+        raise TypeError(f"no block would have {kind.__name__}; give it a `layer_type`, or override `is_in`")
     for keys in kind.config_keys:
         add_keys(keys)
     if kind.layer_type and kind.layer_type not in ModelConfig.known_layer_types:

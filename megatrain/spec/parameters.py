@@ -56,8 +56,14 @@ class OptimizerGroup:
     orthogonalised: bool = False
     """Whether Muon updates it, in a run that uses Muon. AdamW does otherwise."""
 
-    def decays(self, config: OptimizerConfig) -> bool:
-        return self.decay(config) if callable(self.decay) else self.decay
+    def weight_decay(self, config: OptimizerConfig) -> float:
+        """λ for this group: `optimizer.weight_decay`, or 0."""
+        decays = self.decay(config) if callable(self.decay) else self.decay
+        return config.weight_decay if decays else 0.0
+
+    def relative_lr(self, config: OptimizerConfig) -> float:
+        """The group's learning rate as a multiple of the schedule's."""
+        return self.lr_factor(config) if self.lr_factor else 1
 
 
 def _decays_norm_weights(config: OptimizerConfig) -> bool:
@@ -171,6 +177,8 @@ class ParameterSpec:
             raise TypeError(f"{self.name} has no optimizer group; give it one, such as MATRICES or SCALARS")
         if len(self.shape) not in (1, 2):
             raise TypeError(f"{self.name} has the shape {self.shape}; flatten it to a vector or a matrix")
+        if self.group.orthogonalised and (len(self.shape) == 1 or self.cut is Cut.LOOKUP_TABLE):
+            raise TypeError(f"Muon cannot update {self.name}, a vector or a lookup table; try SCALARS or EMBEDDINGS")
         if self.stacks and (self.experts or 1) * sum(matrix.rows for matrix in self.stacks) != self.rows:
             raise TypeError(f"the logical matrices of {self.name} do not add up to its {self.rows} rows")
         if self.unpublished_parts and sum(self.unpublished_parts) != self.rows:

@@ -53,6 +53,7 @@ def _one_process(keys):
         (4, "parallel.shard_size=2 parallel.ep=2", ""),
         (2, "parallel.engine=deepspeed parallel.zero_stage=2 parallel.ep=2", ""),
         (2, "parallel.engine=deepspeed parallel.zero_stage=3", ""),
+        (2, "parallel.pp=2", "train.freeze_trunk=true"),  # the first stage has no matrix to update
     ],
 )
 def test_on_equal_gradients_every_layout_gives_one_processs_update_and_orthogonalises_once(ranks, layout, shared):
@@ -72,7 +73,13 @@ def _bytes_sent(keys):
         sent.append((sum(sizes) - sizes[dist.get_rank(group)]) * outbox.itemsize)
         return exchange(inbox, outbox, received, sizes, group)
 
-    with mock.patch.object(dist, "all_to_all_single", counted):
+    def copy_alike(targets, sources):
+        """On CUDA, mixed dtypes cost a launch for each pair, and in some releases of torch give wrong values."""
+        assert len({(to.dtype, of.dtype) for to, of in zip(targets, sources, strict=True)}) == 1
+        return copy(targets, sources)
+
+    copy = torch._foreach_copy_
+    with mock.patch.object(dist, "all_to_all_single", counted), mock.patch.object(torch, "_foreach_copy_", copy_alike):
         trainer.update(outcome, torch.tensor(False))
     return sent
 

@@ -15,7 +15,7 @@ from megatrain.parallel.mesh import Axis
 from megatrain.parallel.shards import Placement, Shard
 from megatrain.parallel.world import World
 from megatrain.spec.muon import ITERATIONS
-from megatrain.spec.parameters import Constant, linear_weight
+from megatrain.spec.parameters import MATRICES, Constant, Cut, OptimizerGroup, ParameterSpec, linear_weight
 from megatrain.train.trainer import Trainer
 from tests.optim import reference
 from tests.small import (
@@ -33,9 +33,9 @@ from tests.small import (
 MUON = "optimizer.name=muon optimizer.schedule=constant optimizer.lr=0.01"
 
 
-def stepper(outputs, inputs, *keys, dtype=torch.float32):
+def stepper(outputs, inputs, *keys, dtype=torch.float32, group=MATRICES):
     """A weight of ones under Muon alone, and a function that takes one step at a rate of 0.1."""
-    spec = linear_weight("w", inputs, outputs, Constant(1))
+    spec = replace(linear_weight("w", inputs, outputs, Constant(1)), group=group)
     weight = torch.ones(spec.shape)
     shard = Shard(spec.name, Placement.whole(spec.shape), 0, weight.view(-1), None, True, True)
     config = load_config(["optimizer.name=muon", *keys]).optimizer
@@ -68,6 +68,18 @@ def test_two_steps_give_the_worked_weights():
     first, second = step([[3, 0, 0], [0, 4, 0]]), step([[4, 0, 0], [0, -3, 0]])
     assert first.flatten().tolist() == pytest.approx([0.964959, 0.99, 0.99, 0.99, 0.951230, 0.99], abs=1e-6)
     assert second.flatten().tolist() == pytest.approx([0.930158, *[0.9801] * 3, 0.965453, 0.9801], abs=1e-6)
+
+
+def test_a_layers_own_group_keeps_its_rate_and_its_decay():
+    step, _ = stepper(2, 3, group=OptimizerGroup("slow", decay=False, lr_factor=lambda _: 0.5, orthogonalised=True))
+    grad = [[3, 0, 0], [0, 4, 0]]
+    assert relative_error(step(grad) - 1, reference.muon(torch.ones(2, 3), [grad], 0.05, 0) - 1) < 1e-5
+
+
+@pytest.mark.parametrize(("shape", "cut"), [((4,), Cut.WHOLE), ((4, 4), Cut.LOOKUP_TABLE)])
+def test_neither_a_vector_nor_a_lookup_table_can_be_given_to_it(shape, cut):
+    with pytest.raises(TypeError, match="Muon cannot update w"):
+        ParameterSpec("w", shape, Constant(0), MATRICES, cut)
 
 
 def test_gate_and_up_are_orthogonalised_apart():

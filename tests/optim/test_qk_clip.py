@@ -1,3 +1,6 @@
+import re
+import subprocess
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -7,7 +10,10 @@ from megatrain.config import load_config
 from megatrain.errors import UserError
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.model.layers import latent_attention
+from megatrain.optim.qk_clip import QKClip
 from megatrain.recipes import RECIPES
+from megatrain.spec.layers.latent_attention import LatentAttentionSpec
+from megatrain.spec.parameters import HeadPart
 from tests.small import LINEAR, SPARSE, assemble, batch, new_trainer, small_config, snapshot
 
 STILL = "optimizer.lr=0 train.bias_update_speed=0"
@@ -35,14 +41,28 @@ def test_the_largest_logit_counts_only_visible_pairs(length, size, masked):
         torch.testing.assert_close(found, largest_by_loop(q, k, documents))
 
 
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 256), (torch.float32, 32), (torch.float32, 96)])
+def test_the_kernel_fits_the_smallest_shared_memory_and_spills_nothing(dtype, size, tmp_path):
+    triton = pytest.importorskip("triton")
+    from megatrain.kernels.triton import backend, launch, triton_private
+
+    q, documents = torch.empty(1, 2, 4096, size, dtype=dtype, device="meta"), torch.empty(1, 4096, device="meta").long()
+    with launch.record_launches() as launches:
+        backend.TritonKernels(RECIPES["fp32"]).largest_logits(q, q, documents)
+    binary = triton_private.compile_for(89, launch.find_kernel("largest_logits"), launches[0].arguments())
+    (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"])
+    assert re.search(rb"STACK:0\b", usage) and binary.metadata.shared <= 101_376
+
+
 @pytest.mark.parametrize("keys", ["", "train.recompute=projections", "train.recompute=blocks"])
 def test_it_records_the_softmaxs_largest_input_over_all_micro_batches_and_no_validation(keys):
     config = small_config(*f"{STILL} {keys} optimizer.qk_clip=1000 train.micro_batch_size=2".split())
     trainer, seen, attention = new_trainer(config), [], latent_attention.attention
 
-    def watched(q, k, v, scale, documents):
+    def watched(q, k, v, scale, documents, kernel):
         seen.append(scale * largest_by_loop(q, k, documents))
-        return attention(q, k, v, scale, documents)
+        return attention(q, k, v, scale, documents, kernel)
 
     with torch.no_grad():
         with mock.patch.object(latent_attention, "attention", watched):
@@ -92,3 +112,13 @@ def test_it_needs_latent_attention():
         load_config(
             ["optimizer.qk_clip=100", "model.layer_types=[linear_attention]", "model.num_nextn_predict_layers=0"]
         )
+
+
+@pytest.mark.parametrize(("parts", "error"), [((), "has a clip exponent"), ((HeadPart(1, 0.5),), "into 4 heads")])
+def test_a_layer_whose_spec_does_not_say_which_rows_to_scale_is_refused(parts, error, monkeypatch):
+    trainer, listed = new_trainer(small_config()), LatentAttentionSpec.parameters
+    monkeypatch.setattr(
+        LatentAttentionSpec, "parameters", lambda spec: [replace(p, head_parts=parts) for p in listed(spec)]
+    )
+    with pytest.raises(TypeError, match=error):
+        QKClip(100, trainer.model, trainer.world)
