@@ -127,3 +127,11 @@ def test_a_trainable_tensor_outside_every_optimizer_group_is_refused():
     assert sorted(grouped) == sorted(dict(trainer.model.named_parameters()))
     with pytest.raises(TypeError, match="has a gradient but no optimizer group"):
         group_shards(shards, parameters | {name: replace(parameters[name], group=NOT_OPTIMIZED)})
+
+
+def test_a_router_deep_inside_a_layer_is_found_and_so_has_its_bias_moved():
+    config = small_config()
+    model = Model(config.model, Precision(config.precision, torch.device("cpu")))
+    routers = dict(model.routers())
+    model.layers["1"].mlp = nn.Sequential(model.layers["1"].mlp)
+    assert dict(model.routers()) == routers and 1 in routers

@@ -90,7 +90,7 @@ class Model(nn.Module):
 
     def routers(self) -> Iterator[tuple[int, Router]]:
         """Its routers, each with its block's index."""
-        return ((i, child) for i, block in self.blocks() for child in block.mlp.children() if isinstance(child, Router))
+        return ((i, each) for i, block in self.blocks() for each in block.mlp.modules() if isinstance(each, Router))
 
     def empty_residual(self, tokens: int, device: torch.device) -> Tensor:
         """An unset tensor that can hold what passes between two blocks for this many tokens, or its gradient."""
