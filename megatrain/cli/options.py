@@ -1,4 +1,4 @@
-"""The arguments and options that several commands take."""
+"""Defines the arguments and options that several commands take."""
 
 from typing import Annotated, Literal
 

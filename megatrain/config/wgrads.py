@@ -2,7 +2,7 @@
 
 Each wgrad reads and writes its weights' FP32 gradients, 8 bytes a weight, however few rows it sums over. Below about
 1,350 rows an expert, that takes an H100 longer than the FP8 arithmetic does. Holding the operands of a few
-micro-batches back, and adding their products at once, saves those passes.
+micro-batches back, and adding their wgrads in one GEMM, saves those passes.
 """
 
 from megatrain.config.layout import Layout

@@ -1,4 +1,4 @@
-"""What a block expects of its layers, whichever kind they are."""
+"""Defines `Layer` and `LayerOutput`, which are all that a block expects of its layers, whichever kind they are."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The norm of the gradient, for clipping and for the guard against spikes."""
+"""Computes a rank's part of the gradient norm, for clipping and for the guard against spikes."""
 
 from collections.abc import Sequence
 

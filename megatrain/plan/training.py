@@ -146,7 +146,7 @@ def plan_training(
     recipe, why = config.precision.formats, why_unquantized_rate(device, config.precision)
     rates = assumed_rates(device, recipe, at_unquantized_rate=why is not None)
     if why:
-        notes.append(f"{why}, so products are assumed to run at the rate of {recipe.dtype}.")
+        notes.append(f"{why}, so GEMMs are assumed to run at the rate of {recipe.dtype}.")
     measured: list[str] = []
     if doctor:
         rates, measured = measured_rates(doctor, rates, recipe)
@@ -257,7 +257,7 @@ def _assumptions(config: Config, device: Device, rates: Rates, measured: list[st
     notes = [
         "Speeds are estimates, and neither they nor the memory have been checked on a GPU.",
         f"Rates: {', '.join(described)}.",
-        f"Unless measured, they are {GEMM_SHARE:.0%} of peak for products, {ATTENTION_SHARE:.0%} for "
+        f"Unless measured, they are {GEMM_SHARE:.0%} of peak for GEMMs, {ATTENTION_SHARE:.0%} for "
         f"attention and {BANDWIDTH_SHARE:.0%} for bandwidths. A node has {device.per_node} GPUs.",
         f"Memory counts tensors, up to {device.memory_gb:g} × 10^9 bytes. CUDA, NCCL and fragmentation come on top.",
         "Experts are evenly loaded. Overlap covers their traffic; nothing covers tensor parallelism's.",

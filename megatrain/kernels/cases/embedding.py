@@ -1,4 +1,4 @@
-"""The cases of the operations in `definitions/embedding.py`."""
+"""Makes the random inputs on which the kernels for the token embedding's lookup and gradient are checked and timed."""
 
 from collections.abc import Iterator
 

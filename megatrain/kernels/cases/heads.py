@@ -1,4 +1,4 @@
-"""The cases of `definitions/heads.py`."""
+"""Makes the random inputs on which the kernels for RoPE and the assembly of attention's heads are checked and timed."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The cases of the operations in `definitions/linear.py`."""
+"""Makes the random inputs on which the kernels for the GEMMs, casts, norms and SwiGLU are checked and timed."""
 
 import math
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""The cases of the operations in `definitions/loss.py`."""
+"""Makes the random inputs on which the kernels for the head's cross-entropy are checked and timed."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""The cases of the router and of the sort by expert."""
+"""Makes the random inputs on which the kernels for the router and the sort by expert are checked and timed."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The cases of `definitions/weights.py`."""
+"""Makes the random inputs on which the kernels for gathered weights and merged wgrads are checked and timed."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""The launches for the operations of `definitions/embedding.py`."""
+"""Launches the kernels of the token embedding, for the operations of `definitions/embedding.py`."""
 
 from torch import Tensor
 from triton import cdiv

@@ -1,4 +1,4 @@
-"""For each operation of `definitions/exchange.py`, what to allocate and which kernel to launch."""
+"""Launches the kernels that sort and pack tokens for their experts' ranks, for `definitions/exchange.py`."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""For each operation of `definitions/heads.py`, what to allocate and which kernel to launch."""
+"""Launches the kernels that rotate and assemble attention's heads, for `definitions/heads.py`."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The launches for the operations of `definitions/loss.py`."""
+"""Launches the kernels of the head's cross-entropy, for the operations of `definitions/loss.py`."""
 
 from torch import Tensor
 from triton import next_power_of_2
