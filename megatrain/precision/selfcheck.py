@@ -51,6 +51,7 @@ class Shapes:
     heads: HeadShape = DEEPSEEK_HEADS
     router: RoutingRule = SMALL_RULE
     exchanges_tokens: bool = True
+    vocabulary: int | None = None  # of this rank's part of the head, if it is known
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
@@ -85,14 +86,14 @@ class Shapes:
             ),
             router=RoutingRule.of(model),
             exchanges_tokens=ep > 1,
+            vocabulary=model.vocab_size and math.ceil(model.vocab_size / tp),
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
         """Each kernel's case, at the experts' shape."""
         sizes = self.tokens, self.hidden, self.expert_width, self.experts, self.top_k
-        return cases(
-            precision.kernels, precision.device, *sizes, ragged, self.heads, self.router, self.exchanges_tokens
-        )
+        others = self.heads, self.router, self.exchanges_tokens, self.vocabulary
+        return cases(precision.kernels, precision.device, *sizes, ragged, *others)
 
 
 def quantised_weights(model: ModelConfig, tp: int) -> Iterator[tuple[ParameterSpec, int, int]]:

@@ -43,6 +43,13 @@ class Leaky(TorchKernels):
 
 
 @dataclass(frozen=True)
+class ShortSighted(TorchKernels):
+    def softmax_stats(self, logits, targets):
+        logits[:, 2048:] = -torch.inf
+        return super().softmax_stats(logits, targets)
+
+
+@dataclass(frozen=True)
 class Uncompilable(TorchKernels):
     def norm(self, x, gain, eps):
         raise RuntimeError("ptxas fatal")
@@ -97,6 +104,12 @@ def test_wrong_attention_stops_any_run(as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(selfcheck, "attention", lambda *qkv, scale, mask: not_causal(*qkv, scale=scale))
     with pytest.raises(UserError, match="torch failed its self-check: attention"):
         check()
+
+
+def test_the_loss_is_checked_on_the_runs_own_vocabulary(monkeypatch):
+    in_place_of_triton(monkeypatch, ShortSighted)
+    with pytest.raises(UserError, match="triton failed its self-check: cross_entropy"):
+        check("precision.backend=triton", "model.vocab_size=4096")
 
 
 def test_auto_gives_transformer_engine_the_dense_layers_only(as_on_a_gpu, monkeypatch):

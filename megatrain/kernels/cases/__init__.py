@@ -35,6 +35,7 @@ def cases(
     heads: HeadShape = DEEPSEEK_HEADS,
     router: RoutingRule = SMALL_RULE,
     exchange: bool = True,
+    vocabulary: int | None = None,
 ) -> Iterator[Case]:
     """The cases of every subject, for a block with these experts. No global random state is used.
 
@@ -46,7 +47,7 @@ def cases(
     yield from logit_cases(kernels, device, tokens)
     yield from routing_cases(kernels, device, tokens, hidden, router, ragged)
     yield from embedding_cases(kernels, device, tokens, hidden)
-    yield from loss_cases(kernels, device, tokens, hidden)
+    yield from loss_cases(kernels, device, tokens, vocabulary or hidden)
     if exchange:
         yield from exchange_cases(kernels, device, tokens, hidden, experts, top_k)
     yield from weight_cases(kernels, device, tokens, hidden, width, experts)

@@ -10,12 +10,16 @@ from megatrain.kernels.cases.case import Case, random_inputs, tolerance_of
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.definitions.loss import Gather
 
+MOST_LOGITS = 1 << 25
+"""A large vocabulary is tried on fewer tokens, since each token has a program of its own."""
+
 
 def loss_cases(kernels: TorchKernels, device: torch.device, tokens: int, vocabulary: int) -> Iterator[Case]:
     """The cross-entropy with a z-loss, of a whole vocabulary and of one rank's part."""
     random, _ = random_inputs(kernels, device)
+    tokens = min(tokens, MOST_LOGITS // vocabulary)
     logits, weights = random(tokens, vocabulary, dtype=torch.float32), random(tokens, dtype=torch.float32).abs()
-    targets = torch.arange(tokens, device=device) * 7 % (vocabulary + 1) - 1  # some are -1
+    targets = -7 * torch.arange(tokens, device=device) % (vocabulary + 1) - 1  # -1 first, then from the last column
     z_weight = weights.new_full((), 0.05)  # large enough to show
 
     def run(gather: Gather | None, k: TorchKernels) -> tuple[Tensor | None, ...]:
