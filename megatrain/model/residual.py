@@ -13,6 +13,7 @@ from megatrain.kernels.definitions import TorchKernels
 from megatrain.model.context import Context
 from megatrain.model.layer import LayerOutput
 from megatrain.precision import RMSNorm
+from megatrain.precision.fused import quantize_gradient_once
 
 
 def run_branch(
@@ -28,11 +29,15 @@ def run_branch(
 
 
 def add_updates(kernels: TorchKernels, x: Tensor, updates: list[Tensor]) -> tuple[Tensor, Tensor | None]:
-    """x plus the sum of one or two updates; and partial sums of the result's elements, if they come at no cost."""
+    """x plus the sum of its updates; and partial sums of the result's elements, if they come at no cost.
+
+    There is one update, or two: that of the shared experts, and then that of the routed ones.
+    """
     if len(updates) == 1:
         return x + updates[0], None
     first, second = updates
     if _is_trained_eagerly(x) and x.dtype == first.dtype == second.dtype:
+        quantize_gradient_once(first, second)
         return _AddResidual.apply(x, first, second, kernels)
     return x + (first + second), None
 

@@ -96,6 +96,19 @@ def rms_norm(kernels: TorchKernels, x: Tensor, norm: NormLayer) -> Tensor:
     return kernels.norm(x, norm.weight, norm.eps)[0].data
 
 
+def quantize_gradient_once(dense: Tensor, routed: Tensor) -> None:
+    """Says that these outputs of a dense MLP and of routed experts are summed, and so will get the same gradient.
+
+    Backward reaches the experts first, and they leave the gradient's tiles for the dense MLP. Nothing changes unless
+    both outputs come straight from `_Mlp`, in the same formats.
+    """
+    first: Any = routed.grad_fn
+    second: Any = dense.grad_fn
+    are_mlps = hasattr(first, "next_reader") and hasattr(second, "next_reader")
+    if are_mlps and first.down.kernels is second.down.kernels and first.down.kernels.quantized:
+        first.next_reader = second
+
+
 def _apply_with_norm(function: Any, norm: NormLayer | None, x: Tensor, *arguments: Any) -> Tensor:
     """Applies a Function that begins with `norm`. If x is the norm's residual stream, the Function passes it on too."""
     if norm is None or norm.stream is not x:
@@ -251,6 +264,19 @@ def _mlp_forward(
     return y, saved, kept
 
 
+def _shared_gradient_tiles(ctx: Any, y_grad: Tensor) -> Operand | None:
+    """The tiles of an `_Mlp`'s gradient, if it shares them with another. See `quantize_gradient_once`."""
+    if ctx.next_reader is not None:
+        kernels, down_trains = ctx.down.kernels, ctx.next_reader.needs_input_grad[4]
+        tiles = kernels.cast(y_grad, kernels.recipe.gradients, True, down_trains)
+        ctx.next_reader.left_tiles = y_grad, tiles
+        return tiles
+    if ctx.left_tiles is None:
+        return None
+    (source, tiles), ctx.left_tiles = ctx.left_tiles, None
+    return tiles if source is y_grad else None  # a hook may have replaced one of the two gradients
+
+
 def _live_rows(groups: Groups | HostGroups | None) -> Tensor | None:
     """Which sorted rows are not padding, if there is any."""
     return groups.slot_of_row >= 0 if isinstance(groups, Groups) else None
@@ -330,6 +356,7 @@ class _Mlp(torch.autograd.Function):
         ctx.gate_up, ctx.gate_up_weight = gate_up, gate_up_weight
         ctx.down, ctx.down_weight = down, down_weight
         ctx.handover = x if isinstance(x, Handover) else None
+        ctx.next_reader = ctx.left_tiles = None
         return _outputs(y, x, passes_on_x)
 
     @staticmethod
@@ -344,7 +371,10 @@ class _Mlp(torch.autograd.Function):
         x_grad = gain_grad = gate_up_grad = down_grad = None
 
         source = y_grad if handover is None else handover
-        grad = _quantize(down, source, is_gradient=True, rows=True, columns=down_trains and groups is None)
+        columns_now = down_trains and groups is None  # those of sorted rows come from `permute`
+        tiles = _shared_gradient_tiles(ctx, y_grad)
+        grad = _quantize(down, source, is_gradient=True, rows=True, columns=columns_now, tiles=tiles)
+        del tiles
         if groups is not None:
             grad = kernels.permute(grad.rows, groups, True, down_trains)
         hidden_grad = _dgrad(down, grad, groups)

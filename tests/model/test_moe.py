@@ -1,4 +1,4 @@
-"""The whole expert layer: sharing its norm and its quantised input changes no bit, and NaN scores do no harm."""
+"""The whole expert layer: sharing its norm and its quantised operands changes no bit, and NaN scores do no harm."""
 
 import pytest
 import torch
@@ -40,7 +40,9 @@ def test_the_layer_equals_its_parts_run_one_by_one(recipe, backend, shared, monk
     found = block.combine(block.experts(block.dispatch(BlockState(x), context))).hidden
     assert sum(torch.equal(y, normed) for y in casts) == 1
     assert torch.equal(found, want)
-    assert all(map(torch.equal, torch.autograd.grad(found, leaves, grad), torch.autograd.grad(want, leaves, grad)))
+    grads = torch.autograd.grad(found, leaves, grad)
+    assert sum(torch.equal(y, grad) for y in casts) == 1
+    assert all(map(torch.equal, grads, torch.autograd.grad(want, leaves, grad)))
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

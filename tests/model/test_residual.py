@@ -5,8 +5,8 @@ import torch
 
 from megatrain.model import residual
 from megatrain.model.layer import LayerOutput
-from megatrain.precision import RMSNorm, swiglu_mlp
-from tests.precision.layers import new_linear, new_precision
+from megatrain.precision import RMSNorm, routed_experts, swiglu_mlp
+from tests.precision.layers import Network, new_linear, new_precision
 
 WIDTH = 48
 
@@ -41,3 +41,22 @@ def test_two_updates_are_added_as_torch_adds_them_and_the_partial_sums_show_one_
     assert all(grad.eq(1).all() for grad in torch.autograd.grad(total.sum(), [x, *updates]))
     x.data[-1, -1] = torch.nan
     assert residual.add_updates(kernels, x, updates)[1].sum().isnan()
+
+
+@pytest.mark.parametrize("change", ["hook on the shared", "hook on the routed", "frozen shared", "frozen routed"])
+def test_two_mlps_share_their_gradients_tiles_only_where_that_changes_nothing(change):
+    net = Network(new_precision("fp8"))
+    x, ids, weights = net.inputs()
+    net.down.requires_grad_(change != "frozen shared")
+    net.all_down.requires_grad_(change != "frozen routed")
+    leaves, grad = [x, net.gate_up.weight, net.all_gate_up.weight], torch.randn_like(x)
+    leaves += [layer.weight for layer in (net.down, net.all_down) if layer.weight.requires_grad]
+
+    def gradients(add):
+        updates = [swiglu_mlp(x, net.gate_up, net.down), routed_experts(x, ids, weights, net.all_gate_up, net.all_down)]
+        if change.startswith("hook"):
+            updates[change.endswith("routed")].register_hook(lambda grad: 3 * grad)
+        return torch.autograd.grad(add(updates), leaves, grad)
+
+    found = gradients(lambda updates: residual.add_updates(net.precision.plain_kernels, x, updates)[0])
+    assert all(map(torch.equal, found, gradients(lambda updates: x + (updates[0] + updates[1]))))

@@ -97,6 +97,8 @@ class MoESpec(LayerSpec):
         saved = saved + (shared_input + shared.saved) + routed_input
 
         arriving_gradient = received * width * work.operand_bytes if work.quantized or work.ep > 1 else 0
+        if work.quantized and work.ep == 1 and model.n_shared_experts:  # both tilings wait for the shared experts
+            arriving_gradient *= 2
         # The experts' rows are held until the end. Each hop back adds its inbox and its sums, and a relay sends those.
         hops_back = max(received + relayed, 2 * relayed + tokens) if work.two_hops else received + tokens
         returning_gradient = (received + hops_back) * width * value if work.ep > 1 else 0
