@@ -80,12 +80,27 @@ class _ChunkedHead(torch.autograd.Function):
         weight_grad = None
         if needs_wgrad:  # the first chunk overwrites it, if there is one
             weight_grad = weight.new_empty(weight.shape) if tokens else weight.new_zeros(weight.shape)
-        for start in range(0, tokens, chunk):
+        # BF16 gradients of two chunks are multiplied together, which halves the passes over the weight's FP32 gradient.
+        in_pairs = any(needs_grad) and not hidden.is_cpu and dtype != torch.float32
+        span = 2 * chunk if in_pairs else chunk
+        pair = hidden.new_empty(min(span, tokens), vocab) if in_pairs else None
+
+        def score(x: Tensor, start: int, out: Tensor | None) -> Tensor | None:
+            """Scores the chunk x, whose first token is `start`. Returns its logits' gradient, if one is needed."""
             rows = slice(start, start + chunk)
-            x = hidden[rows].to(dtype)
             logits = matmul_into(scratch[: x.shape[0]], x, matrix.T)
-            wanted = weights[rows] if needs_dgrad or needs_wgrad else None
-            grad = kernels.cross_entropy(scores[rows], logits, columns[rows], wanted, z_weight_on_device, gather)
+            wanted = weights[rows] if any(needs_grad) else None
+            return kernels.cross_entropy(scores[rows], logits, columns[rows], wanted, z_weight_on_device, gather, out)
+
+        for start in range(0, tokens, span):
+            rows = slice(start, start + span)
+            x = hidden[rows].to(dtype)
+            if pair is None:
+                grad = score(x, start, None)
+            else:
+                grad = pair[: x.shape[0]]
+                for offset in range(0, x.shape[0], chunk):
+                    score(x[offset : offset + chunk], start + offset, grad[offset : offset + chunk])
             if grad is None:
                 continue
             grad = grad.to(dtype)

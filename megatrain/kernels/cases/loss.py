@@ -24,7 +24,8 @@ def loss_cases(kernels: TorchKernels, device: torch.device, tokens: int, vocabul
 
     def run(gather: Gather | None, k: TorchKernels) -> tuple[Tensor | None, ...]:
         scores = logits.new_empty(tokens, 3)
-        grad = k.cross_entropy(scores, logits.clone(), targets, weights, z_weight, gather)
+        grad = logits.new_empty(logits.shape, dtype=k.dtype)
+        k.cross_entropy(scores, logits.clone(), targets, weights, z_weight, gather, grad)
         return *scores.unbind(1), grad
 
     def beside_another_rank(stats: Tensor) -> Tensor:

@@ -27,11 +27,13 @@ class LossDefinitions(LinearDefinitions):
         weights: Tensor | None,
         z_weight: Tensor,
         gather: Gather | None = None,
+        out: Tensor | None = None,
     ) -> Tensor | None:
         """Scores FP32 `logits` [n, V], which it may overwrite. Given the tokens' `weights`, it returns their gradient.
 
         `scores` [n, 3] gets each token's cross-entropy, 1 if its target has the largest logit, and lse². All three are
-        0 for a target of -1, which is ignored or lies in another rank's part of the vocabulary.
+        0 for a target of -1, which is ignored or lies in another rank's part of the vocabulary. The gradient is
+        written to `out` if that is given, which must be contiguous and in the dtype of unquantised activations.
         """
         stats = self.softmax_stats(logits, targets)
         shards = stats[None] if gather is None else gather(stats)
@@ -39,7 +41,7 @@ class LossDefinitions(LinearDefinitions):
         lse = (shards[..., :2].amax(2) + sums.log()).logsumexp(0)
         torch.stack([lse - found, found > rivals.amax(0), lse.square()], 1, out=scores)
         scores.masked_fill_(targets[:, None] < 0, 0)
-        return None if weights is None else self.softmax_gradient(logits, stats, targets, lse, weights, z_weight)
+        return None if weights is None else self.softmax_gradient(logits, stats, targets, lse, weights, z_weight, out)
 
     def softmax_stats(self, logits: Tensor, targets: Tensor) -> Tensor:
         """[n, 3]: the target's logit, the best other logit, and the sum of exp(logit - the larger of these two).
@@ -54,11 +56,20 @@ class LossDefinitions(LinearDefinitions):
         return torch.cat([torch.where(absent, -torch.inf, found), rival, total], dim=1)
 
     def softmax_gradient(
-        self, logits: Tensor, stats: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, z_weight: Tensor
+        self,
+        logits: Tensor,
+        stats: Tensor,
+        targets: Tensor,
+        lse: Tensor,
+        weights: Tensor,
+        z_weight: Tensor,
+        out: Tensor | None = None,
     ) -> Tensor:
         """Each token's weight * (softmax * (1 + 2 * z_weight * lse) - one-hot). `lse` is over the whole vocabulary."""
         softmax_weights = weights * (1 + 2 * z_weight * lse)
         logits.mul_((softmax_weights * (stats[:, :2].amax(1) - lse).exp())[:, None])
         logits.scatter_add_(1, targets.clamp_min(0)[:, None], torch.where(targets < 0, 0.0, -weights)[:, None])
+        if out is not None:
+            return out.copy_(logits)
         grad = logits.to(self.dtype)
         return grad if compute_dtype(grad) == self.dtype else logits.copy_(grad)

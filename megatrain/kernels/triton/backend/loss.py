@@ -21,11 +21,14 @@ class LossLaunches(LinearLaunches):
         weights: Tensor | None,
         z_weight: Tensor,
         gather: Gather | None = None,
+        out: Tensor | None = None,
     ) -> Tensor | None:
         m, n = logits.shape
         if gather is not None or n > LONGEST_ROW_IN_REGISTERS:
-            return super().cross_entropy(scores, logits, targets, weights, z_weight, gather)
-        grad = None if weights is None else logits.new_empty((m, n), dtype=self.dtype)
+            return super().cross_entropy(scores, logits, targets, weights, z_weight, gather, out)
+        grad = None
+        if weights is not None:
+            grad = logits.new_empty((m, n), dtype=self.dtype) if out is None else out
         reads = {"LOGITS": logits, "TARGETS": targets, "WEIGHTS": weights, "Z_WEIGHT": z_weight}
         width = next_power_of_2(n)
         warps = min(16, max(1, width // 512))
@@ -40,11 +43,18 @@ class LossLaunches(LinearLaunches):
         return stats
 
     def softmax_gradient(
-        self, logits: Tensor, stats: Tensor, targets: Tensor, lse: Tensor, weights: Tensor, z_weight: Tensor
+        self,
+        logits: Tensor,
+        stats: Tensor,
+        targets: Tensor,
+        lse: Tensor,
+        weights: Tensor,
+        z_weight: Tensor,
+        out: Tensor | None = None,
     ) -> Tensor:
         m, n = logits.shape
         width = 4096
-        grad = logits.new_empty((m, n), dtype=self.dtype)
+        grad = logits.new_empty((m, n), dtype=self.dtype) if out is None else out
         grid = (m, (n + width - 1) // width)
         reads = {"LOGITS": logits, "TARGETS": targets, "LSE": lse, "WEIGHTS": weights, "Z_WEIGHT": z_weight}
         launch("softmax_gradient", grid, reads, {"GRAD": grad}, N=n, WIDTH=width, num_warps=8)
