@@ -76,9 +76,10 @@ def test_a_latents_norm_reads_it_where_the_projection_left_it(width):
 
     torch.manual_seed(0)
     latent = torch.randn(18, 3 + width + 8).bfloat16()[:, 3:-8]
-    gain, grad = torch.randn(width), torch.randn(18, width).bfloat16()
+    gain, wider_grad = torch.randn(width), torch.randn(18, 2 * width).bfloat16()
+    grad = wider_grad[:, width:]
 
-    def passes(x):
+    def passes(x, grad):
         rows, rstd = triton.norm(x, gain, 1e-6)
         return (
             values_of(rows),
@@ -87,6 +88,7 @@ def test_a_latents_norm_reads_it_where_the_projection_left_it(width):
         )
 
     with record_launches() as launches:
-        found = passes(latent)
+        found = passes(latent, grad)
     assert [job.reads["X"].data_ptr() for job in launches if "X" in job.reads] == [latent.data_ptr()] * 3
-    assert all(map(torch.equal, found, passes(latent.contiguous())))
+    assert launches[-1].reads["GRAD"].data_ptr() == grad.data_ptr()
+    assert all(map(torch.equal, found, passes(latent.contiguous(), grad.contiguous())))

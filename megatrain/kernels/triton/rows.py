@@ -22,7 +22,7 @@ def _add_rounded(total, MORE, first, columns, inside):
 
 @triton.jit(do_not_specialize=["M"])
 def norm_backward(
-    GRAD, SECOND_GRAD, THIRD_GRAD, X, GAIN, RSTD, RESIDUAL_GRAD, X_GRAD, GAIN_GRAD, M,
+    GRAD, SECOND_GRAD, THIRD_GRAD, X, GAIN, RSTD, RESIDUAL_GRAD, X_GRAD, GAIN_GRAD, M, GRAD_PITCH,
     N: tl.constexpr, X_PITCH: tl.constexpr, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, PREFETCH: tl.constexpr,
 ):  # fmt: skip
     """HEIGHT rows of X's gradient, and their part of the gain's in GAIN_GRAD [programs, N]."""
@@ -33,7 +33,7 @@ def norm_backward(
     for row in tl.range(program * HEIGHT, tl.minimum(program * HEIGHT + HEIGHT, M), num_stages=1 + PREFETCH):
         first, rstd = tl.cast(row, tl.int64) * N, tl.load(RSTD + row)
         unit = tl.load(X + tl.cast(row, tl.int64) * X_PITCH + columns, inside, 0.0).to(tl.float32) * rstd
-        grad = tl.load(GRAD + first + columns, inside, 0.0).to(tl.float32)
+        grad = tl.load(GRAD + tl.cast(row, tl.int64) * GRAD_PITCH + columns, inside, 0.0).to(tl.float32)
         grad = _add_rounded(grad, SECOND_GRAD, first, columns, inside)
         grad = _add_rounded(grad, THIRD_GRAD, first, columns, inside)
         gain_grad += grad * unit
