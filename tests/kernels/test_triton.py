@@ -36,7 +36,7 @@ def test_each_kernel_matches_its_definition(kernels, shape, unwritten_memory_is_
         errors = {case.name: (case.error(), case.tolerance) for case in cases(kernels, torch.device("cpu"), *shape)}
     assert {name: error for name, (error, tolerance) in errors.items() if not error <= tolerance} == {}
     if kernels.quantized:
-        assert {launch.name for launch in launches} == set(KERNELS) - MICROSCALING - {"sum_parts"}
+        assert {launch.name for launch in launches} == set(KERNELS) - MICROSCALING
 
 
 @pytest.fixture
@@ -104,9 +104,8 @@ def test_compiles_for_hopper_without_spills_and_on_tensor_cores(fp8, tmp_path):
         if "STAGES" in launch.numbers:
             assert ("QGMMA.64x128x32.F32.E4M3.E4M3" if fp8 else "HGMMA.64x128x16.F32.BF16") in listing, case
             assert "UTMALDG" in listing, case
-    assert names == set(KERNELS) - MICROSCALING - (set() if fp8 else {"cast_weight", "gather", "transpose_codes"}) - {
-        "sum_parts"
-    }
+    only_in_fp8 = {"cast_weight", "gather", "transpose_codes", "sum_parts"}
+    assert names == set(KERNELS) - MICROSCALING - (set() if fp8 else only_in_fp8)
 
 
 @pytest.mark.parametrize(("capability", "shared_memory", "fp8"), [(80, 166_912, False), (89, 101_376, True)])

@@ -43,6 +43,21 @@ def linear_cases(
     yield from _norm_cases(kernels, random, tokens, hidden)
     yield from _mlp_cases(kernels, random, None, tokens, hidden, width, 1)
     yield from _mlp_cases(kernels, random, groups, tokens, hidden, width, experts)
+    if kernels.quantized:  # an unquantised dense wgrad goes to cuBLAS, whole
+        yield _sum_parts_case(kernels, random, hidden, width)
+
+
+def _sum_parts_case(kernels: TorchKernels, random: Callable[..., Tensor], hidden: int, width: int) -> Case:
+    """A small weight's gradient from three parts of the tokens, written and then added."""
+    by_part = random(3, min(width, TILE), hidden, dtype=torch.float32)
+
+    def written_and_added(k: TorchKernels) -> tuple[Tensor, Tensor]:
+        written, added = torch.empty_like(by_part[:1]), by_part[:1].clone()
+        k.sum_parts(written, by_part, False)
+        k.sum_parts(added, by_part, True)
+        return written, added
+
+    return Case("sum_parts", kernels, written_and_added, 0.0, 0, 11 * by_part[0].nbytes)
 
 
 def _norm_cases(kernels: TorchKernels, random: Callable[..., Tensor], tokens: int, hidden: int) -> Iterator[Case]:

@@ -261,6 +261,13 @@ class LinearDefinitions:
             run = _grouped_wgrad_op if is_traced(a) else _grouped_wgrad
             run(out, a, b, groups.starts, groups.counts, accumulate)
 
+    def sum_parts(self, out: Tensor, by_part: Tensor, accumulate: bool) -> None:
+        """Ends a wgrad whose tokens were split: writes or adds to `out` [1, N, K] the sum of [parts, N, K] in order."""
+        total = torch.zeros_like(out)
+        for part in by_part:
+            total += part
+        out.copy_(total + out if accumulate else total)
+
     # From tokens to rows sorted by expert, and back
 
     def group(self, expert_ids: Tensor, experts: int, assignments: int, backward: bool) -> Groups | HostGroups:

@@ -94,8 +94,13 @@ def in_parts(wgrad: Callable[[Tensor, bool], None], out: Tensor, accumulate: boo
         return
     by_part = out.new_empty((parts, *out.shape[1:]))
     wgrad(by_part, False)
+    sum_parts(out, by_part, accumulate)
+
+
+def sum_parts(out: Tensor, by_part: Tensor, accumulate: bool) -> None:
+    """Launches `TorchKernels.sum_parts`."""
     size, width = out.numel(), 1024
-    sizes = {"parts": parts, "size": size, "ACCUMULATE": accumulate, "WIDTH": width}
+    sizes = {"parts": by_part.shape[0], "size": size, "ACCUMULATE": accumulate, "WIDTH": width}
     launch("sum_parts", ((size + width - 1) // width,), {"BY_PART": by_part}, {"OUT": out}, **sizes)
 
 

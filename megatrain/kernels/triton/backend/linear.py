@@ -15,6 +15,7 @@ from megatrain.kernels.groups import Groups, HostGroups
 from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, block_of, scales_in, tiles_in, torch_dtype
 from megatrain.kernels.support import triton_lacks
 from megatrain.kernels.triton.launch import binaries, launch
+from megatrain.kernels.triton.tiled_gemm import sum_parts
 from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
 from megatrain.kernels.triton.variants import VARIANTS
 from megatrain.recipes import FP8_TILES, FP32, Format
@@ -208,6 +209,9 @@ class LinearLaunches(Gpu):
             self.variant(shape).weight_gradient(self, out, grad, x, groups, accumulate)
         elif not accumulate:
             out.zero_()
+
+    def sum_parts(self, out: Tensor, by_part: Tensor, accumulate: bool) -> None:
+        sum_parts(out, by_part, accumulate)
 
     def candidates(self, shape: GemmShape) -> list[GemmVariant]:
         """The variants that can run this GEMM here, in order of preference."""
