@@ -16,8 +16,9 @@ from megatrain.model.builder import Builder
 from megatrain.model.context import Context
 from megatrain.model.experts import ExpertExchange
 from megatrain.model.layer import Layer, LayerOutput
-from megatrain.model.residual import add_updates, run_branch
+from megatrain.model.residual import add_and_norm, add_updates, run_branch
 from megatrain.model.router import Routing
+from megatrain.precision.layers import Normed
 from megatrain.spec.block import BlockSpec
 from megatrain.spec.layer import LayerSpec
 
@@ -36,6 +37,8 @@ class BlockState(NamedTuple):
     """Between dispatch and combine: the tokens that are with the routed experts."""
     partial_sums: Tensor | None = None
     """At the end: a few numbers that add up to the sum of `hidden`, if the kernel that wrote it gave them."""
+    normed: Normed | None = None
+    """Between attention and dispatch: the MLP's norm of `hidden`, if the kernel that wrote `hidden` gave it."""
 
 
 class Block(nn.Module):
@@ -78,11 +81,15 @@ class Block(nn.Module):
         for layer in self.before_attention:
             state = _add_output(state, layer, layer(state.hidden, context))
         hidden, out = run_branch(self.self_attn, state.hidden, self.input_layernorm, context)
-        return _add_output(BlockState(hidden, state.losses), self.self_attn, out)
+        if not self.mlp.shares_norm:
+            return _add_output(BlockState(hidden, state.losses), self.self_attn, out)
+        assert out.update is not None
+        hidden, normed = add_and_norm(hidden, out.update, self.post_attention_layernorm)
+        return BlockState(hidden, _losses_with(state, self.self_attn, out), normed=normed)
 
     def dispatch(self, state: BlockState, context: Context) -> BlockState:
         """Starts the tokens on their way to the routed experts, and runs the part of the MLP that stays here."""
-        hidden, out = run_branch(self.mlp, state.hidden, self.post_attention_layernorm, context)
+        hidden, out = run_branch(self.mlp, state.hidden, self.post_attention_layernorm, context, state.normed)
         return BlockState(hidden, _losses_with(state, self.mlp, out), out.routing, out.update, out.exchange)
 
     def experts(self, state: BlockState) -> BlockState:

@@ -36,6 +36,9 @@ class Layer(nn.Module, ABC):
     is called as `layer(x, context)`. All return a `LayerOutput`.
     """
 
+    shares_norm = False
+    """Set by an MLP that calls `norm_for_readers`. The block then computes the norm as it adds attention's update."""
+
     def __init__(self, spec: LayerSpec, build: Builder) -> None:
         super().__init__()
         self.spec, self.precision = spec, build.precision

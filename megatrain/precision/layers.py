@@ -21,6 +21,9 @@ from megatrain.recipes import RECIPES
 
 _PLAIN_TORCH = TorchKernels(RECIPES["fp32"])  # its norm keeps the input's dtype, whatever that is
 
+Normed = tuple[Tensor, Tensor]
+"""An RMSNorm's unquantised output [T, d] and 1 / RMS [T, 1], outside autograd."""
+
 
 class RMSNorm(nn.Module):
     """Normalises the last dimension in FP32, and saves only its input and one number a row for backward.
@@ -33,16 +36,18 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(size, dtype=torch.float32))
         self.eps, self.precision = eps, precision
         self.stream: Tensor | None = None
-        """See `on_stream`."""
+        self.normed: Normed | None = None
+        """For both, see `on_stream`."""
 
-    def on_stream(self, x: Tensor) -> "RMSNorm":
+    def on_stream(self, x: Tensor, normed: Normed | None = None) -> "RMSNorm":
         """This norm for one use on the residual stream x. Afterwards its `stream` is what the layer's update joins.
 
         That is x, but passed through the autograd node that applied the norm. So that node gets the stream's gradient,
-        and the norm's backward kernel adds it, where autograd would make a pass of its own.
+        and the norm's backward kernel adds it, where autograd would make a pass of its own. `normed` is this norm
+        of x, if the kernel that wrote x gave it too.
         """
         twin = copy.copy(self)
-        twin.stream = x
+        twin.stream, twin.normed = x, normed
         return twin
 
     def forward(self, x: Tensor) -> Tensor:

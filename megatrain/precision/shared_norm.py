@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.precision.layers import RMSNorm
+from megatrain.precision.layers import Normed, RMSNorm
 
 
 def norm_for_readers(norm: RMSNorm, x: Tensor, readers: int) -> list[Tensor]:
@@ -21,7 +21,8 @@ def norm_for_readers(norm: RMSNorm, x: Tensor, readers: int) -> list[Tensor]:
     """
     if norm.stream is not x or norm.precision is None or x.dtype != norm.precision.dtype:
         return [norm(x)] * readers
-    norm.stream, *aliases = _SharedNorm.apply(x, norm.weight, norm.eps, norm.precision.plain_kernels, readers)
+    kernels = norm.precision.plain_kernels
+    norm.stream, *aliases = _SharedNorm.apply(x, norm.weight, norm.eps, norm.normed, kernels, readers)
     return aliases
 
 
@@ -29,12 +30,18 @@ class _SharedNorm(torch.autograd.Function):
     """It also passes x on, for the reason that `RMSNorm.on_stream` gives."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, kernels: TorchKernels, readers: int) -> Any:
-        y, rstd = kernels.norm(x, gain, eps)
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, eps: float, normed: Normed | None, kernels: TorchKernels, readers: int
+    ) -> Any:
+        if normed is None:
+            rows, rstd = kernels.norm(x, gain, eps)
+            y = rows.data
+        else:
+            y, rstd = normed
         ctx.save_for_backward(x, gain, rstd)
         ctx.kernels = kernels
-        return x, *(y.data.detach() for _ in range(readers))
+        return x, *(y.detach() for _ in range(readers))
 
     @staticmethod
     def backward(ctx: Any, residual_grad: Tensor, grad: Tensor, *more_grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.kernels.norm_backward(grad, *ctx.saved_tensors, residual_grad, more_grads), None, None, None
+        return *ctx.kernels.norm_backward(grad, *ctx.saved_tensors, residual_grad, more_grads), None, None, None, None

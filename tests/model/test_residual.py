@@ -6,6 +6,7 @@ import torch
 from megatrain.model import residual
 from megatrain.model.layer import LayerOutput
 from megatrain.precision import RMSNorm, routed_experts, swiglu_mlp
+from megatrain.precision.shared_norm import norm_for_readers
 from tests.precision.layers import Network, new_linear, new_precision
 
 WIDTH = 48
@@ -60,3 +61,19 @@ def test_two_mlps_share_their_gradients_tiles_only_where_that_changes_nothing(ch
 
     found = gradients(lambda updates: residual.add_updates(net.precision.plain_kernels, x, updates)[0])
     assert all(map(torch.equal, found, gradients(lambda updates: x + (updates[0] + updates[1]))))
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_a_norm_that_comes_with_the_sum_is_not_computed_again_and_changes_no_bit(backend):
+    norm = RMSNorm(WIDTH, 1e-6, new_precision("fp8", backend))
+    torch.nn.init.normal_(norm.weight, 1, 0.2)
+    x, update, grad = (torch.randn(5, WIDTH).bfloat16().requires_grad_() for _ in range(3))
+    total, normed = residual.add_and_norm(x, update, norm)
+    stream, out = residual.run_branch(
+        lambda x, norm, _: LayerOutput(*norm_for_readers(norm, x, 1)), total, norm, None, normed
+    )
+    assert out.update.data_ptr() == normed[0].data_ptr()
+    plain, leaves = x + update, [x, update, norm.weight]
+    found, want = stream + out.update, plain + norm(plain)
+    assert torch.equal(found, want)
+    assert all(map(torch.equal, torch.autograd.grad(found, leaves, grad), torch.autograd.grad(want, leaves, grad)))

@@ -86,6 +86,9 @@ def _norm_cases(kernels: TorchKernels, random: Callable[..., Tensor], tokens: in
     yield Case("norm_backward, for three readers", kernels, with_three_readers, close, 0, 6 * x.nbytes)
     yield Case("add_residual", kernels, add_residual, 0.0, 0, 4 * x.nbytes)
 
+    plain = replace(kernels, recipe=kernels.recipe.unquantized)  # a router reads this norm, so it is never quantised
+    yield Case("add_and_norm", plain, lambda k: k.add_and_norm(x, other, gain, 1e-6), close, 0, 4 * x.nbytes)
+
 
 def _mlp_cases(
     kernels: TorchKernels,

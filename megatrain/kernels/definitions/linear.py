@@ -162,6 +162,13 @@ class LinearDefinitions:
         total = (first + second).add_(x)
         return total, total.sum()
 
+    def add_and_norm(
+        self, x: Tensor, update: Tensor, gain: Tensor, eps: float
+    ) -> tuple[Tensor, QuantizedTensor, Tensor]:
+        """x + update, rounded; and then both results of `norm` for that sum."""
+        total = x + update
+        return total, *self.norm(total, gain, eps)
+
     # SwiGLU
 
     def swiglu(

@@ -313,13 +313,18 @@ def cast_weight(
 
 @triton.jit(do_not_specialize=["M"])
 def norm(
-    X, GAIN, ROWS, ROW_SCALES, RSTD, M, X_PITCH, eps,
+    X, UPDATE, GAIN, TOTAL, ROWS, ROW_SCALES, RSTD, M, X_PITCH, eps,
     N: tl.constexpr, TILES: tl.constexpr, ROUNDING: tl.constexpr,
 ):  # fmt: skip
-    """One row of RMSNorm(X), held as [TILES, 128]."""
+    """One row of RMSNorm(X), held as [TILES, 128]. With UPDATE, it is the norm of TOTAL = X + UPDATE."""
     row, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, TILES)[:, None]
     columns = tiles * 128 + tl.arange(0, 128)[None, :]
     x = tl.load(X + row * X_PITCH + columns, columns < N, 0.0).to(tl.float32)
+    if UPDATE is not None:
+        x += tl.load(UPDATE + row * N + columns, columns < N, 0.0).to(tl.float32)
+        total = x.to(TOTAL.dtype.element_ty)
+        tl.store(TOTAL + row * N + columns, total, columns < N)
+        x = total.to(tl.float32)
     rstd = tl.rsqrt(tl.sum(tl.sum(x * x, 1), 0) / N + tl.cast(eps, tl.float32))
     tl.store(RSTD + row, rstd)
     y = (x * rstd * tl.load(GAIN + columns, columns < N, 0.0)).to(X.dtype.element_ty)

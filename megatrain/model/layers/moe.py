@@ -28,6 +28,8 @@ class SharedExperts(nn.Module):
 
 
 class MoE(Layer):
+    shares_norm = True
+
     def __init__(self, spec: MoESpec, build: Builder) -> None:
         super().__init__(spec, build)
         self.depth = spec.model.depth_of(spec.block)

@@ -68,14 +68,24 @@ class LinearLaunches(Gpu):
         return self._decode(x, self.recipe.dtype).data
 
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> tuple[QuantizedTensor, Tensor]:
+        return self._norm(x, gain, eps, None, None)
+
+    def add_and_norm(
+        self, x: Tensor, update: Tensor, gain: Tensor, eps: float
+    ) -> tuple[Tensor, QuantizedTensor, Tensor]:
+        total = x.new_empty(x.shape)
+        return total, *self._norm(x, gain, eps, update, total)
+
+    def _norm(
+        self, x: Tensor, gain: Tensor, eps: float, update: Tensor | None, total: Tensor | None
+    ) -> tuple[QuantizedTensor, Tensor]:
         m, n = x.shape
         tiles = _next_power_of_two(tiles_in(n))
         out, writes = self._allocate(x, m, n, self.recipe.activations, True, False)
         rstd = x.new_empty(m, 1, dtype=torch.float32)
         sizes = {"M": m, "N": n, "TILES": tiles, "num_warps": min(16, max(1, tiles // 8))}
-        launch(
-            "norm", (m,), {"X": x, "GAIN": gain}, {**writes, "RSTD": rstd}, eps=eps, **sizes, ROUNDING=self._rounding
-        )
+        reads, writes = {"X": x, "UPDATE": update, "GAIN": gain}, {**writes, "RSTD": rstd, "TOTAL": total}
+        launch("norm", (m,), reads, writes, eps=eps, **sizes, ROUNDING=self._rounding)
         assert out.rows is not None
         return out.rows, rstd
 
