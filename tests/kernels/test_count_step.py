@@ -41,6 +41,8 @@ def test_a_kernel_that_multiplies_is_refused_without_a_rule(monkeypatch):
 
 def test_a_micro_batch_of_small_stays_within_its_launches_and_bytes():
     config = load_config(["small", "model.num_hidden_layers=2", "model.vocab_size=32768"])
-    total = report(trace_step(config, ranks=1, rank=0, rates=Rates()))["micro_batch"]["total"]
-    assert 100 < total["launches"] <= 380
-    assert 10 < total["gb"] <= 41
+    counts = report(trace_step(config, ranks=1, rank=0, rates=Rates()))
+    total = counts["micro_batch"]["total"]
+    assert counts["moe_block"]["total"]["launches"] <= 80
+    assert 100 < total["launches"] <= 360
+    assert 10 < total["gb"] <= 39
