@@ -101,7 +101,7 @@ def test_a_run_takes_the_fastest_kernels_and_its_resume_and_branch_keep_them(tmp
     from megatrain.recipes import RECIPES
 
     fp8, bf16 = (
-        measured_rates(tmp_path / "doctor.json", Rates(*[7] * 7), RECIPES[name])[0] for name in ("fp8", "bf16")
+        measured_rates(tmp_path / "doctor.json", Rates(*[7] * 8), RECIPES[name])[0] for name in ("fp8", "bf16")
     )
     assert (fp8.gemm, bf16.gemm) == (pytest.approx(2 * 16 * 512 * 128), 7)
     assert fp8.attention == bf16.attention == pytest.approx(tuning["attention_tflops"] * 1e12)
