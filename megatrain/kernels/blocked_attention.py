@@ -2,6 +2,9 @@
 
 This is what a CPU runs. torch's fused CPU kernel needs equal head sizes and a whole S x S mask for documents, and
 does much of the masked half of the work.
+
+Scores, their softmax and all sums are in FP32. For BF16 inputs on a CPU with BF16 instructions, the probabilities and
+the scores' gradients are rounded to BF16 before they are multiplied, as in flash attention.
 """
 
 from collections.abc import Iterator
@@ -11,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatrain.kernels.matmul import batched_matmul_into, compute_dtype
 from megatrain.kernels.torch_private import is_traced
 
 QUERIES = 64
@@ -18,7 +22,7 @@ SCORES_AT_ONCE = 1 << 18  # so that they stay in the cache
 
 
 def blocked_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Tensor | None) -> Tensor:
-    """`attention` on a CPU, computed in FP32. `documents` [B, S] has each token's document, if they are masked."""
+    """`attention` on a CPU. `documents` [B, S] has each token's document, if they are masked."""
     run = _attention_op if torch.is_grad_enabled() or is_traced(q) else _attention
     return run(q, k, v, scale, documents)
 
@@ -32,23 +36,36 @@ def _head_sets(q: Tensor) -> Iterator[tuple[slice, slice]]:
         yield slice(b, b + rows), slice(h, h + fit)
 
 
-def _widen(x: Tensor) -> Tensor:
-    """An FP32 copy of x [B, H, S, d], as [B * H, S, d]."""
-    return x.to(torch.float32, copy=True, memory_format=torch.contiguous_format).flatten(0, 1)
+def _product_dtype(q: Tensor) -> torch.dtype:
+    """What the probabilities and the scores' gradients are multiplied in."""
+    return compute_dtype(q) if q.dtype == torch.bfloat16 else torch.float32
 
 
-def _probabilities(q: Tensor, k: Tensor, documents: Tensor | None) -> Iterator[tuple[slice, slice, Tensor]]:
-    """For each block of scaled queries [heads, S, dq]: its rows, the keys up to its end, and their softmax."""
-    future = q.new_full((QUERIES, QUERIES), -torch.inf).triu_(1)
+def _gather(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """x [B, H, S, d] as a contiguous [B * H, S, d]."""
+    return x.to(dtype, copy=True, memory_format=torch.contiguous_format).flatten(0, 1)
+
+
+def _products(keys: Tensor, queries: Tensor, widened: bool, factor: float = 1.0) -> Tensor:
+    """[heads, keys, queries]: the dot products of all pairs. This way round, oneDNN repacks only the few queries."""
+    out = keys.new_empty(len(keys), keys.shape[1], queries.shape[1])
+    return batched_matmul_into(out, keys, queries.mT, widened, factor=factor)
+
+
+def _probabilities(
+    q: Tensor, k: Tensor, scale: float, documents: Tensor | None, widened: bool
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """For each block of q [heads, S, dq]: its rows, the keys up to its end, and the softmax [heads, keys, rows]."""
+    future = q.new_full((QUERIES, QUERIES), -torch.inf).tril_(-1)
     for start in range(0, q.shape[1], QUERIES):
         size = min(QUERIES, q.shape[1] - start)
         rows, keys = slice(start, start + size), slice(0, start + size)
-        scores = q[:, rows] @ k[:, keys].mT
-        scores[..., rows].add_(future[:size, :size])
+        scores = _products(k[:, keys], q[:, rows], widened, scale)
+        scores[:, rows].add_(future[:size, :size])
         if documents is not None:
-            apart = torch.where(documents[:, None, rows, None] == documents[:, None, None, keys], 0.0, -torch.inf)
+            apart = torch.where(documents[:, None, keys, None] == documents[:, None, None, rows], 0.0, -torch.inf)
             scores.unflatten(0, (len(documents), -1)).add_(apart)
-        yield rows, keys, scores.softmax(2)
+        yield rows, keys, scores.softmax(1)
 
 
 def _empty_heads(x: Tensor) -> Tensor:
@@ -58,12 +75,12 @@ def _empty_heads(x: Tensor) -> Tensor:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Tensor | None) -> Tensor:
-    out = _empty_heads(v)
+    out, dtype = _empty_heads(v), _product_dtype(q)
     for at in _head_sets(q):
-        values, part = _widen(v[at]), out[at]
+        values, part = _gather(v[at], dtype), out[at]
         ids = None if documents is None else documents[at[0]]
-        for rows, keys, p in _probabilities(_widen(q[at]).mul_(scale), _widen(k[at]), ids):
-            part[:, :, rows] = (p @ values[:, keys]).unflatten(0, part.shape[:2])
+        for rows, keys, p in _probabilities(_gather(q[at]), _gather(k[at]), scale, ids, dtype == torch.bfloat16):
+            part[:, :, rows] = (p.to(dtype).mT @ values[:, keys]).unflatten(0, part.shape[:2])
     return out
 
 
@@ -71,18 +88,24 @@ def _gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, documents: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v. As in flash attention, the probabilities are recomputed."""
-    results = _empty_heads(q), _empty_heads(k), _empty_heads(v)
+    results, dtype = (_empty_heads(q), _empty_heads(k), _empty_heads(v)), _product_dtype(q)
+    widened, zero = dtype == torch.bfloat16, q.new_zeros((), dtype=dtype)
     for at in _head_sets(q):
-        g, queries, all_keys, values = (_widen(x[at]) for x in (grad, q, k, v))
-        mean = _widen(out[at]).mul_(g).sum(2, keepdim=True)  # of the probabilities' gradients, under the softmax
+        g, queries, all_keys, values = (_gather(x[at]) for x in (grad, q, k, v))
+        narrow_keys = all_keys.to(dtype)
+        mean = _gather(out[at]).mul_(g).sum(2)[:, None]  # of the probabilities' gradients, under the softmax
         q_grad, k_grad, v_grad = torch.empty_like(queries), torch.zeros_like(all_keys), torch.zeros_like(values)
         ids = None if documents is None else documents[at[0]]
-        for rows, keys, p in _probabilities(queries.mul_(scale), all_keys, ids):
-            v_grad[:, keys].add_(p.mT @ g[:, rows])
-            score_grad = (g[:, rows] @ values[:, keys].mT).sub_(mean[:, rows]).mul_(p)
-            q_grad[:, rows] = score_grad @ all_keys[:, keys]
-            k_grad[:, keys].add_(score_grad.mT @ queries[:, rows])
-        for result, part in zip(results, (q_grad.mul_(scale), k_grad, v_grad), strict=True):
+        for rows, keys, p in _probabilities(queries, all_keys, scale, ids, widened):
+            score_grad = _products(values[:, keys], g[:, rows], widened).sub_(mean[..., rows]).mul_(p)
+            narrow_grad = score_grad.to(dtype)
+            q_grad[:, rows] = torch.baddbmm(zero, narrow_grad.mT, narrow_keys[:, keys], beta=0, alpha=scale)
+            if widened:  # the sums over blocks are FP32 GEMMs of the rounded values
+                score_grad.copy_(narrow_grad)
+                p.copy_(p.to(dtype))
+            batched_matmul_into(v_grad[:, keys], p, g[:, rows], widened, accumulate=True)
+            batched_matmul_into(k_grad[:, keys], score_grad, queries[:, rows], widened, accumulate=True)
+        for result, part in zip(results, (q_grad, k_grad.mul_(scale), v_grad), strict=True):
             result[at] = part.view(result[at].shape)
     return results
 

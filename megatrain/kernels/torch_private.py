@@ -12,11 +12,17 @@ from torch.utils import _python_dispatch
 
 MOST_GRAPHS = 256
 CPU_HAS_BF16 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+CPU_HAS_AMX = torch.cpu._is_amx_tile_supported()
 
 
 def is_traced(x: Tensor) -> bool:
     """Whether x has a shape but no values to read, as under torch.compile or FakeTensorMode."""
     return torch.compiler.is_compiling() or isinstance(x, FakeTensor) or x.is_meta
+
+
+def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b for FP32 matrices on a CPU, by oneDNN and in full precision. It first makes `a` contiguous."""
+    return torch.ops.mkldnn._linear_pointwise.default(a, b.T, None, "none", [], "")
 
 
 def allocate(module: nn.Module, device: torch.device, recurse: bool = True) -> None:

@@ -68,6 +68,9 @@ class _ChunkedHead(torch.autograd.Function):
         needs_dgrad, needs_wgrad = needs_grad
         kernels, dtype = head.precision.plain_kernels, compute_dtype(hidden)
         matrix = head.dequantized(dtype)  # [V, d]
+        # A CPU's GEMMs with FP32 results need FP32 operands. The weight is widened once for all chunks.
+        widened = hidden.is_cpu and hidden.dtype == torch.bfloat16
+        wide_matrix = matrix.float() if widened else matrix
         tokens, vocab = hidden.shape[0], matrix.shape[0]
         in_shard = (targets >= vocab_start) & (targets < vocab_start + vocab)
         columns = torch.where(in_shard, targets - vocab_start, -1)
@@ -88,7 +91,7 @@ class _ChunkedHead(torch.autograd.Function):
         def score(x: Tensor, start: int, out: Tensor | None) -> Tensor | None:
             """Scores the chunk x, whose first token is `start`. Returns its logits' gradient, if one is needed."""
             rows = slice(start, start + chunk)
-            logits = matmul_into(scratch[: x.shape[0]], x, matrix.T)
+            logits = matmul_into(scratch[: x.shape[0]], x, wide_matrix.T, widened=widened)
             wanted = weights[rows] if any(needs_grad) else None
             return kernels.cross_entropy(scores[rows], logits, columns[rows], wanted, z_weight_on_device, gather, out)
 
@@ -107,7 +110,9 @@ class _ChunkedHead(torch.autograd.Function):
             if hidden_grad is not None:
                 matmul_into(hidden_grad[rows], grad, matrix)
             if weight_grad is not None:
-                matmul_into(weight_grad, grad.T, x, accumulate=start > 0)
+                if widened and grad.dtype != torch.float32:
+                    grad = scratch[: x.shape[0]].copy_(grad)
+                matmul_into(weight_grad, grad.T, x, accumulate=start > 0, widened=widened)
         losses, _, z_losses = scores.unbind(1)
         if gather is None:  # a target beyond the vocabulary must not pass for an ignored one
             losses.masked_fill_(~in_shard & (targets >= 0), torch.nan)

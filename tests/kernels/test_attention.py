@@ -22,7 +22,7 @@ def test_matches_the_formula(shape, sizes, masked, scores_at_once):
         check(shape, sizes, masked, torch.float32, 1e-5)
 
 
-def test_bf16_is_computed_in_fp32():
+def test_bf16_is_as_exact_as_its_rounding():
     check((2, 2, 140), (48, 32), True, torch.bfloat16, 4e-3)
 
 
