@@ -79,13 +79,13 @@ def batched_matmul_into(
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     if not PREFERS_ONEDNN or not a.is_cpu or a.numel() * b.shape[-1] < FEWEST_MULTIPLICATIONS:
         return False
-    return min(a.shape[-2], *b.shape[-2:]) >= SHORTEST_SIDE and torch.backends.mkldnn.enabled and not is_traced(a)
+    return min(a.shape[-2], *b.shape[-2:]) >= SHORTEST_SIDE and bool(torch.backends.mkldnn.enabled) and not is_traced(a)
 
 
 @contextmanager
 def _bf16_setting() -> Iterator[None]:
     """Sends FP32 GEMMs to oneDNN. Without the lock, one thread could put back the value that another had set."""
-    setting = torch.backends.mkldnn.matmul
+    setting = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     with _SETTING_LOCK:
         before, setting.fp32_precision = setting.fp32_precision, "bf16"
         try:
