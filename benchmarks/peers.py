@@ -23,7 +23,7 @@ LR = 1e-6  # too small to change the routing that is being measured
 def set_weights(model: nn.Module, bias: Tensor) -> None:
     """Large embeddings make each token route by its own id, which is close to balanced; `bias` then adds the skew."""
     for name, tensor in model.state_dict().items():
-        if name.endswith(("e_score_correction_bias", "expert_bias")):
+        if name.endswith(("e_score_correction_bias", "expert_bias_E")):
             tensor.copy_(bias)
         elif tensor.dim() > 1:
             tensor.normal_(0, 1.0 if "embed" in name else 0.01)
@@ -64,6 +64,7 @@ def transformers_step(config: Config, setting: set[str], device: torch.device, b
     if "compile" in setting:
         for layer in model.model.layers:
             layer.compile()
+        model.loss_function = torch.compile(model.loss_function)
 
     def loss(samples: Tensor) -> Tensor:
         with torch.autocast(device.type, torch.bfloat16, enabled="bf16" in setting):
@@ -73,63 +74,64 @@ def transformers_step(config: Config, setting: set[str], device: torch.device, b
     return _optimizer_step(model, loss)
 
 
-def torchtitan_model(config: Config, grouped: bool, attention: str = "sdpa") -> nn.Module:
-    from torchtitan.models.deepseek_v3.model.args import DeepSeekV3ModelArgs
-    from torchtitan.models.deepseek_v3.model.model import DeepSeekV3Model
-    from torchtitan.models.moe import MoEArgs
+def torchtitan_model(config: Config, flex: bool = False) -> nn.Module:
+    """TorchTitan 0.3's DeepSeek-V3. Its experts always run as grouped BF16 GEMMs."""
+    from torchtitan.models import deepseek_v3 as titan
+    from torchtitan.models.common.attention import ScaledDotProductAttention
 
     m = config.model
-    moe = MoEArgs(
-        num_experts=m.n_routed_experts,
-        num_shared_experts=m.n_shared_experts,
-        top_k=m.num_experts_per_tok,
-        route_norm=m.norm_topk_prob,
-        route_scale=m.routed_scaling_factor,
-        num_expert_groups=m.n_group if m.n_group > 1 else None,
-        num_limited_groups=m.topk_group if m.n_group > 1 else None,
-        use_grouped_mm=grouped,
-    )
-    same = m.model_dump(include={"vocab_size", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"})
-    args = DeepSeekV3ModelArgs(
-        **same,
-        max_seq_len=config.data.seq_len,
-        dim=m.hidden_size,
-        inter_dim=m.intermediate_size,
-        moe_inter_dim=m.moe_intermediate_size,
+    layers = titan._build_dsv3_layers(
+        **m.model_dump(include={"kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"}),
         n_layers=m.num_hidden_layers,
         n_dense_layers=m.first_k_dense_replace,
+        dim=m.hidden_size,
         n_heads=m.num_attention_heads,
         q_lora_rank=m.q_lora_rank or 0,
-        moe_args=moe,
-        attn_type=attention,
+        mscale=1.0,
+        dense_hidden_dim=m.intermediate_size,
+        moe_hidden_dim=m.moe_intermediate_size,
+        num_experts=m.n_routed_experts,
+        num_shared_experts=m.n_shared_experts,
+        router_top_k=m.num_experts_per_tok,
+        router_score_func=m.scoring_func,
+        router_num_expert_groups=m.n_group if m.n_group > 1 else None,
+        router_num_limited_groups=m.topk_group if m.n_group > 1 else None,
+        router_route_scale=m.routed_scaling_factor,
+        router_route_norm=m.norm_topk_prob,
+        attn_backend="flex",
+        moe_comm_backend="standard",
+        non_blocking_capacity_factor=None,
+        rope=titan.ComplexRoPE.Config(dim=m.qk_rope_head_dim, max_seq_len=config.data.seq_len),
     )
-    args.moe_impl = "standard"
-    return DeepSeekV3Model(args)
-
-
-def allow_integer_histc() -> None:
-    """TorchTitan counts tokens with a histc of integers, which only CUDA has."""
-    histc = torch.histc
-    torch.histc = lambda x, **bins: histc(x.float(), **bins).long()
+    if not flex:  # its own configs no longer offer this, but FlexAttention has no backward pass on a CPU
+        for layer in layers:
+            layer.attention.inner_attention = ScaledDotProductAttention.Config()
+    return titan.DeepSeekV3Model.Config(
+        vocab_size=m.vocab,
+        dim=m.hidden_size,
+        tok_embeddings=titan.Embedding.Config(num_embeddings=m.vocab, embedding_dim=m.hidden_size),
+        norm=titan.RMSNorm.Config(normalized_shape=m.hidden_size),
+        lm_head=titan.Linear.Config(in_features=m.hidden_size, out_features=m.vocab),
+        layers=layers,
+    ).build()
 
 
 def torchtitan_step(config: Config, setting: set[str], device: torch.device, bias: Tensor) -> Step:
     from torchtitan.components.loss import cross_entropy_loss
 
     with device:
-        model: Any = torchtitan_model(config, "grouped" in setting, "flex" if "flex" in setting else "sdpa")
+        model: Any = torchtitan_model(config, "flex" in setting)
     set_weights(model, bias)
-    if device.type == "cpu":
-        allow_integer_histc()
     if "float8" in setting:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
         recipe = Float8LinearConfig.from_recipe_name("rowwise")
         convert_to_float8_training(model.layers, config=recipe, module_filter_fn=lambda _, name: "router" not in name)
     if "compile" in setting:
-        from torchtitan.models.llama4.infra.parallelize import apply_compile
+        from torchtitan.config import CompileConfig
+        from torchtitan.distributed.compile import apply_compile
 
-        apply_compile(model, SimpleNamespace(backend="inductor"), ep_enabled=False)
+        apply_compile(model, compile_config=CompileConfig(), parallel_dims=SimpleNamespace(tp_enabled=False))
         cross_entropy_loss = torch.compile(cross_entropy_loss)
     if "bf16" in setting:  # its own way to mixed precision, even on one device
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -142,8 +144,9 @@ def torchtitan_step(config: Config, setting: set[str], device: torch.device, bia
 
     def loss(samples: Tensor) -> Tensor:
         ids, targets = samples[:, :-1], samples[:, 1:]
-        masks = model.get_attention_masks(ids, None) if "flex" in setting else None
-        return cross_entropy_loss(model(ids, attention_masks=masks), targets) / targets.numel()
+        positions = torch.arange(ids.shape[1], device=device).expand_as(ids)
+        masks = model.get_attention_masks(positions) if "flex" in setting else None
+        return cross_entropy_loss(model(ids, positions, masks), targets) / targets.numel()
 
     return _optimizer_step(model, loss)
 

@@ -84,11 +84,9 @@ def transformers(config: Config) -> float:
 
 
 def torchtitan(config: Config) -> float:
-    model: Any = torchtitan_model(config, grouped=True)
+    model: Any = torchtitan_model(config)
     block = model.layers["0"].bfloat16()
-    # Its padding of each expert's rows is a CUDA kernel. Leaving it out can only lower its count.
-    with mock.patch("torchtitan.models.moe.moe.indices_padding_wrapper", lambda function: function):
-        return saved_per_token(lambda x: block(x, model.freqs_cis, None), (1, TOKENS, config.model.hidden_size))
+    return saved_per_token(lambda x: block(x, None), (1, TOKENS, config.model.hidden_size))
 
 
 def main() -> None:

@@ -61,8 +61,15 @@ TOY = (
 OURS = {"cpu": ["bf16", "fp8", "fp32"], "cuda": ["fp8", "bf16", "fp8 compile"]}
 PEERS = {
     "cpu": {
-        "transformers": ["fp32", "fp32 grouped", "bf16", "bf16 grouped", "fp32 grouped compile"],
-        "torchtitan": ["fp32", "bf16", "fp32 compile"],
+        "transformers": [
+            "fp32",
+            "fp32 grouped",
+            "bf16",
+            "bf16 grouped",
+            "fp32 grouped compile",
+            "bf16 grouped compile",
+        ],
+        "torchtitan": ["fp32 grouped", "bf16 grouped", "fp32 grouped compile", "bf16 grouped compile"],
     },
     "cuda": {
         "torchtitan": ["bf16 grouped compile", "bf16 grouped compile flex", "bf16 grouped compile float8"],
