@@ -24,6 +24,7 @@ PREFERS_ONEDNN = CPU_HAS_BF16 and not CPU_HAS_AMX
 FEWEST_MULTIPLICATIONS, SHORTEST_SIDE = 1 << 22, 16
 """Of a product that is worth oneDNN's cost for each call, and for each new shape."""
 SIDE_AT_ONCE = 1024
+ROW_STEP = 16
 _SETTING_LOCK = threading.Lock()
 
 
@@ -74,6 +75,14 @@ def batched_matmul_into(
     """Writes or adds factor * a @ b to `out`, for FP32 a [n, M, K] and b [n, K, N]. `widened` is as above."""
     with _bf16_setting() if widened and _suits_onednn(a, b) else nullcontext():
         return out.baddbmm_(a, b, beta=int(accumulate), alpha=factor)
+
+
+def spare_rows(x: Tensor, count: int) -> int:
+    """How many rows to add to an expert's `count` rows of x, so that its GEMMs have one of only a few shapes.
+
+    oneDNN generates code for each new shape, which takes about as long as the GEMM itself.
+    """
+    return -count % ROW_STEP if PREFERS_ONEDNN and x.is_cpu and count >= 4 * ROW_STEP else 0
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:

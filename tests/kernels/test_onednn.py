@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain.config import load_config
+from megatrain.kernels.definitions.linear import _grouped_gemm, _grouped_wgrad
 from megatrain.kernels.matmul import matmul_into
 from megatrain.parallel.world import World
 from megatrain.train.batches import build_batch
@@ -77,3 +78,17 @@ def test_the_setting_is_put_back_after_an_error():
     with pytest.raises(RuntimeError):
         matmul_into(torch.empty(3, 3), torch.ones(32, 32).bfloat16(), torch.ones(32, 32).bfloat16())
     assert SETTING.fp32_precision == before
+
+
+def test_an_experts_spare_rows_change_nothing():
+    torch.manual_seed(0)
+    starts, counts = torch.tensor([0, 65, 68, 68, 140, 210]), torch.tensor([65, 3, 0, 67, 66])
+    x, grad, weight = torch.randn(210, 24), torch.randn(210, 20), torch.randn(5, 24, 20)
+    out, wgrad, expected = torch.full((210, 20), torch.nan), torch.full((5, 20, 24), torch.nan), torch.zeros(210, 20)
+    _grouped_gemm(out, x, weight, starts, counts)
+    _grouped_wgrad(wgrad, grad, x, starts, counts, False)
+    for expert, (start, count) in enumerate(zip(starts, counts, strict=False)):
+        rows = slice(start, start + count)
+        expected[rows] = x[rows] @ weight[expert]
+        torch.testing.assert_close(wgrad[expert], grad[rows].T @ x[rows], atol=1e-4, rtol=0)
+    torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)

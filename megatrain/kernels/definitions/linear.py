@@ -20,7 +20,7 @@ from torch import Tensor
 from megatrain.errors import UserError
 from megatrain.kernels.emulation import encode_rows, round_to_fp4, round_to_fp8, to_codes, values_of
 from megatrain.kernels.groups import Groups, HostGroups, rows_by_expert, sort_by_expert, sort_on_host, spans
-from megatrain.kernels.matmul import compute_dtype, matmul_into
+from megatrain.kernels.matmul import compute_dtype, matmul_into, spare_rows
 from megatrain.kernels.operands import Operand, QuantizedTensor, tiles_in, torch_dtype
 from megatrain.kernels.support import torch_lacks
 from megatrain.kernels.torch_private import is_traced
@@ -405,7 +405,9 @@ def _grouped_gemm(out: Tensor, a: Tensor, b: Tensor, starts: Tensor, counts: Ten
         if rows.start > done:
             out[done : rows.start] = 0
         if rows.stop > rows.start:
-            matmul_into(out[rows], a[rows], b[expert])
+            # What is written to the spare rows is overwritten next, by the following experts or with zeros.
+            more = slice(rows.start, rows.stop + spare_rows(a, rows.stop - rows.start))
+            matmul_into(out[more], a[more], b[expert])
         done = rows.stop
     out[done:] = 0
 
@@ -413,7 +415,10 @@ def _grouped_gemm(out: Tensor, a: Tensor, b: Tensor, starts: Tensor, counts: Ten
 def _grouped_wgrad(out: Tensor, a: Tensor, b: Tensor, starts: Tensor, counts: Tensor, accumulate: bool) -> None:
     for expert, rows in spans(starts, counts):
         if rows.stop > rows.start:
-            matmul_into(out[expert], a[rows].T, b[rows], accumulate)
+            grad, x = a[rows], b[rows]
+            if spare := spare_rows(a, len(x)):
+                grad, x = F.pad(grad, (0, 0, 0, spare)), F.pad(x, (0, 0, 0, spare))
+            matmul_into(out[expert], grad.T, x, accumulate)
         elif not accumulate:
             out[expert] = 0
 
