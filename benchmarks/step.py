@@ -58,7 +58,7 @@ TOY = (
     "tiny model.num_hidden_layers=1 model.first_k_dense_replace=0 model.n_routed_experts=4 model.vocab_size=512 "
     "data.seq_len=16 train.global_batch_size=1 train.cuda_graphs=false"
 )
-OURS = {"cpu": ["bf16", "fp8", "fp32"], "cuda": ["fp8", "bf16", "fp8 compile"]}
+OURS = {"cpu": ["bf16", "bf16 compile", "fp8", "fp32"], "cuda": ["fp8", "bf16", "fp8 compile"]}
 PEERS = {
     "cpu": {
         "transformers": [
