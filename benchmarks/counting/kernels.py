@@ -125,7 +125,7 @@ def _weight_gradient(job: KernelLaunch, load: Load, rates: Rates) -> Cost:
 
 
 def _largest_logits(job: KernelLaunch, load: Load, rates: Rates) -> Cost:
-    flops, moved = job.reads["Q"].numel() * (job.reads["Q"].shape[1] + 1), bytes_moved(job, load)  # causal pairs
+    flops, moved = job.reads["Q"].numel() * (job.reads["K"].shape[1] + 1), bytes_moved(job, load)  # causal pairs
     seconds = max(flops / rates.attention, moved / rates.memory) / 1e12
     return Cost(job.name, "attention", moved, seconds, flops, "bf16", triton=True)
 

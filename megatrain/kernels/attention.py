@@ -3,10 +3,12 @@
 This module picks the kernel. A GPU runs cuDNN or flash attention through `scaled_dot_product_attention`, or the package
 flash-attn-4 if a run has chosen it, or with a document mask FlexAttention (`masked_attention.py`). A CPU runs
 `blocked_attention.py`. None holds an S × S matrix.
+
+Under context parallelism a rank has only some of the queries. A mask then says where they lie among the keys.
 """
 
 from importlib import import_module, metadata
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +20,15 @@ from megatrain.kernels.blocked_attention import blocked_attention
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
-DocumentMask: TypeAlias = "Tensor | BlockMask"
+
+class CpuMask(NamedTuple):
+    """The arguments of `document_mask`, which a CPU's kernel takes as they are."""
+
+    documents: Tensor
+    positions: Tensor | None
+
+
+DocumentMask: TypeAlias = "CpuMask | BlockMask"
 
 CUDNN, FLASH, FLASH_4 = "cudnn", "flash", "flash-attn-4"
 """The kernels that a GPU may be asked for. Where torch's cannot take the inputs, torch goes on to its next one."""
@@ -26,13 +36,16 @@ SMALLEST_MASKED_HEAD = 16
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def document_mask(documents: Tensor) -> DocumentMask:
-    """The mask that keeps `attention` inside each document, from ids [B, S] that never fall. All layers share it."""
+def document_mask(documents: Tensor, positions: Tensor | None = None) -> DocumentMask:
+    """The mask that keeps `attention` inside each document, from ids [B, S] that never fall. All layers share it.
+
+    If only L of the tokens have queries, `positions` [L] lists them, in rising order.
+    """
     if documents.is_cpu:
-        return documents
+        return CpuMask(documents, positions)
     from megatrain.kernels.masked_attention import block_mask  # it imports the compiler, which takes seconds
 
-    return block_mask(documents)
+    return block_mask(documents, positions)
 
 
 def attention(
@@ -40,19 +53,21 @@ def attention(
 ) -> Tensor:
     """softmax(scale · q kᵀ) v over the earlier tokens: q, k [B, H, S, dq] and v [B, H, S, dv] give [B, H, S, dv].
 
+    With a `mask` that was made for L positions, the queries and the result have L rows instead.
     `kernel` is one of `attention_kernels`, by default the first. It counts only on a GPU and without a mask.
     """
+    assert mask is not None or q.shape[2] == k.shape[2], "only a mask can say where the queries lie among the keys"
     if q.numel() == 0:
         return v.clone()
     if q.is_cpu:
-        assert mask is None or isinstance(mask, Tensor)
-        return blocked_attention(q, k, v, scale, mask)
+        assert mask is None or isinstance(mask, CpuMask)
+        return blocked_attention(q, k, v, scale, *(mask or (None, None)))
     size = v.shape[-1]
     q, k, v = pad_heads(q, k, v, mask is not None, kernel)
     if mask is not None:
         from megatrain.kernels.masked_attention import masked_attention
 
-        assert not isinstance(mask, Tensor), "on a GPU, pass the ids through document_mask"
+        assert not isinstance(mask, CpuMask), "the mask was made on another device"
         return masked_attention(q, k, v, scale, mask)[..., :size]
     kernel = kernel or _default_kernel(q)
     if kernel == FLASH_4:

@@ -8,7 +8,7 @@ the scores' gradients are rounded to BF16 before they are multiplied, as in flas
 """
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -21,15 +21,17 @@ QUERIES = 64
 SCORES_AT_ONCE = 1 << 18  # so that they stay in the cache
 
 
-def blocked_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Tensor | None) -> Tensor:
-    """`attention` on a CPU. `documents` [B, S] has each token's document, if they are masked."""
+def blocked_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Tensor | None, positions: Tensor | None = None
+) -> Tensor:
+    """`attention` on a CPU. The last two arguments are those of `document_mask`, if there is one."""
     run = _attention_op if torch.is_grad_enabled() or is_traced(q) else _attention
-    return run(q, k, v, scale, documents)
+    return run(q, k, v, scale, documents, positions)
 
 
-def _head_sets(q: Tensor) -> Iterator[tuple[slice, slice]]:
+def _head_sets(k: Tensor) -> Iterator[tuple[slice, slice]]:
     """Slices of (sequences, heads) whose scores for one block of queries fit in the cache together."""
-    batch, heads, length, _ = q.shape
+    batch, heads, length, _ = k.shape
     fit = max(1, SCORES_AT_ONCE // (QUERIES * length))
     rows = max(1, fit // heads)
     for b, h in product(range(0, batch, rows), range(0, heads, fit)):
@@ -53,50 +55,72 @@ def _products(keys: Tensor, queries: Tensor, widened: bool, factor: float = 1.0)
 
 
 def _probabilities(
-    q: Tensor, k: Tensor, scale: float, documents: Tensor | None, widened: bool
+    q: Tensor, k: Tensor, scale: float, documents: Tensor | None, positions: Tensor | None, widened: bool
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """For each block of q [heads, S, dq]: its rows, the keys up to its end, and the softmax [heads, keys, rows]."""
+    """For each block of q [heads, S, dq]: its rows, the keys that it may see, and the softmax [heads, keys, rows]."""
     future = q.new_full((QUERIES, QUERIES), -torch.inf).tril_(-1)
-    for start in range(0, q.shape[1], QUERIES):
-        size = min(QUERIES, q.shape[1] - start)
-        rows, keys = slice(start, start + size), slice(0, start + size)
+    for rows, at in _blocks(q.shape[1], positions):
+        size, first = at.stop - at.start, 0
+        if documents is not None:  # whole blocks of earlier documents are skipped
+            first = int((documents < documents[:, at.start, None]).sum(1).min()) // QUERIES * QUERIES
+        keys = slice(first, at.stop)
         scores = _products(k[:, keys], q[:, rows], widened, scale)
-        scores[:, rows].add_(future[:size, :size])
+        scores[:, -size:].add_(future[:size, :size])
         if documents is not None:
-            apart = torch.where(documents[:, None, keys, None] == documents[:, None, None, rows], 0.0, -torch.inf)
+            apart = torch.where(documents[:, None, keys, None] == documents[:, None, None, at], 0.0, -torch.inf)
             scores.unflatten(0, (len(documents), -1)).add_(apart)
         yield rows, keys, scores.softmax(1)
 
 
-def _empty_heads(x: Tensor) -> Tensor:
-    """Shaped like x [B, H, S, d] but stored as [B, S, H, d], which the projections read without a copy."""
-    batch, heads, length, size = x.shape
-    return x.new_empty(batch, length, heads, size).transpose(1, 2)
+def _blocks(queries: int, positions: Tensor | None) -> Iterator[tuple[slice, slice]]:
+    """Blocks of queries at consecutive positions: their rows, and those positions."""
+    gaps = [] if positions is None else (positions.diff() != 1).nonzero()[:, 0].add_(1).tolist()
+    for first, end in pairwise([0, *gaps, queries]):
+        shift = 0 if positions is None else int(positions[first]) - first
+        for start in range(first, end, QUERIES):
+            stop = min(start + QUERIES, end)
+            yield slice(start, stop), slice(start + shift, stop + shift)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Tensor | None) -> Tensor:
-    out, dtype = _empty_heads(v), _product_dtype(q)
-    for at in _head_sets(q):
+def _empty_heads(x: Tensor, size: int | None = None) -> Tensor:
+    """Shaped like x [B, H, S, d], or with `size` for d. It is stored as [B, S, H, d], as the projections read it."""
+    batch, heads, length, own_size = x.shape
+    return x.new_empty(batch, length, heads, size or own_size).transpose(1, 2)
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Tensor | None, positions: Tensor | None = None
+) -> Tensor:
+    out, dtype = _empty_heads(q, v.shape[3]), _product_dtype(q)
+    widened = dtype == torch.bfloat16
+    for at in _head_sets(k):
         values, part = _gather(v[at], dtype), out[at]
         ids = None if documents is None else documents[at[0]]
-        for rows, keys, p in _probabilities(_gather(q[at]), _gather(k[at]), scale, ids, dtype == torch.bfloat16):
+        for rows, keys, p in _probabilities(_gather(q[at]), _gather(k[at]), scale, ids, positions, widened):
             part[:, :, rows] = (p.to(dtype).mT @ values[:, keys]).unflatten(0, part.shape[:2])
     return out
 
 
 def _gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float, documents: Tensor | None
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    scale: float,
+    documents: Tensor | None,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v. As in flash attention, the probabilities are recomputed."""
     results, dtype = (_empty_heads(q), _empty_heads(k), _empty_heads(v)), _product_dtype(q)
     widened, zero = dtype == torch.bfloat16, q.new_zeros((), dtype=dtype)
-    for at in _head_sets(q):
+    for at in _head_sets(k):
         g, queries, all_keys, values = (_gather(x[at]) for x in (grad, q, k, v))
         narrow_keys = all_keys.to(dtype)
         mean = _gather(out[at]).mul_(g).sum(2)[:, None]  # of the probabilities' gradients, under the softmax
         q_grad, k_grad, v_grad = torch.empty_like(queries), torch.zeros_like(all_keys), torch.zeros_like(values)
         ids = None if documents is None else documents[at[0]]
-        for rows, keys, p in _probabilities(queries, all_keys, scale, ids, widened):
+        for rows, keys, p in _probabilities(queries, all_keys, scale, ids, positions, widened):
             score_grad = _products(values[:, keys], g[:, rows], widened).sub_(mean[..., rows]).mul_(p)
             narrow_grad = score_grad.to(dtype)
             q_grad[:, rows] = torch.baddbmm(zero, narrow_grad.mT, narrow_keys[:, keys], beta=0, alpha=scale)
@@ -111,13 +135,13 @@ def _gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    q, k, v, ctx.scale, documents = inputs
-    ctx.save_for_backward(q, k, v, output, documents)
+    q, k, v, ctx.scale, documents, positions = inputs
+    ctx.save_for_backward(q, k, v, output, documents, positions)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    *tensors, documents = ctx.saved_tensors
-    return *_gradients_op(grad, *tensors, ctx.scale, documents), None, None
+    *tensors, documents, positions = ctx.saved_tensors
+    return *_gradients_op(grad, *tensors, ctx.scale, documents, positions), None, None, None
 
 
 def _register(name: str, function: Any, fake: Any) -> Any:
@@ -131,7 +155,7 @@ def _register(name: str, function: Any, fake: Any) -> Any:
     return getattr(torch.ops.megatrain, name).default
 
 
-_attention_op = _register("attention", _attention, lambda q, k, v, *_: _empty_heads(v))
+_attention_op = _register("attention", _attention, lambda q, k, v, *_: _empty_heads(q, v.shape[3]))
 _gradients_op = _register(
     "attention_backward", _gradients, lambda grad, q, k, v, *_: (_empty_heads(q), _empty_heads(k), _empty_heads(v))
 )

@@ -22,20 +22,29 @@ FORWARD_TILES = ((128, 64, 3, 8), (64, 64, 3, 4), (64, 32, 3, 4), (64, 32, 2, 4)
 BACKWARD_TILES = ((64, 32, 3, 8), (32, 32, 2, 8), (16, 16, 2, 4), (16, 16, 1, 4))
 
 
-def block_mask(documents: Tensor) -> BlockMask:
-    """The mask for document ids [B, S]. They never fall, so a block's first and last id say what it holds."""
-    length = documents.shape[1]
-    # The kernels test whole blocks, so the last id is repeated to the end of its block.
-    ids = documents[:, torch.arange(length + -length % BLOCK, device=documents.device).clamp(max=length - 1)]
-    first, last = ids[:, None, ::BLOCK], ids[:, None, BLOCK - 1 :: BLOCK]  # [B, 1, blocks]
-    some_visible = (first[..., :, None] <= last[..., None, :]).tril()  # [B, 1, query block, key block]
-    all_visible = (last[..., :, None] == first[..., None, :]).tril(-1)
+def block_mask(documents: Tensor, positions: Tensor | None = None) -> BlockMask:
+    """`document_mask` on a GPU.
+
+    A query sees the keys from its document's start to its own position. Neither end ever falls from one query to the
+    next, so a block's first and last query say which keys it needs.
+    """
+    length, device = documents.shape[1], documents.device
+    queries = length if positions is None else len(positions)
+    # The kernels test whole blocks, so the last document goes on to the end of its block.
+    rows = torch.arange(queries + -queries % BLOCK, device=device)
+    ends = rows if positions is None else positions[rows.clamp(max=queries - 1)]
+    starts = torch.searchsorted(documents.contiguous(), documents[:, ends.clamp(max=length - 1)]).int()
+    ends, first_keys = ends.int(), torch.arange(0, length, BLOCK, device=device)
+    last_keys, first, last = first_keys + BLOCK - 1, slice(0, None, BLOCK), slice(BLOCK - 1, None, BLOCK)
+    # Both are [B, 1, query block, key block].
+    some_visible = (starts[:, None, first, None] <= last_keys) & (first_keys <= ends[last, None])
+    all_visible = (starts[:, None, last, None] <= first_keys) & (last_keys <= ends[first, None])
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (ids[batch, query] == ids[batch, key])
+        return (starts[batch, query] <= key) & (key <= (query if positions is None else ends[query]))
 
     partial, full = _listed(some_visible & ~all_visible), _listed(all_visible)
-    return BlockMask.from_kv_blocks(*partial, *full, BLOCK, visible, (length, length))
+    return BlockMask.from_kv_blocks(*partial, *full, BLOCK, visible, (queries, length))
 
 
 def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:

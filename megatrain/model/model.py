@@ -18,6 +18,7 @@ from megatrain.model.batch import Batch
 from megatrain.model.block import Block, BlockState, MtpModule
 from megatrain.model.builder import Builder, check_tensors
 from megatrain.model.context import Context
+from megatrain.model.context_parallel import ContextParallel
 from megatrain.model.embedding import Vocabulary
 from megatrain.model.layer import Layer
 from megatrain.model.rope import rotation
@@ -57,7 +58,7 @@ class Model(nn.Module):
     def __init__(self, config: ModelConfig, precision: Precision, held: Iterable[int] | None = None) -> None:
         super().__init__()
         self.config, self.spec, self.precision = config, model_spec(config), precision
-        self.sequence_parallel = SequenceParallel()
+        self.sequence_parallel, self.context_parallel = SequenceParallel(), ContextParallel()
         units = self.spec.units if held is None else [self.spec.units[number] for number in sorted(held)]
         tensors = self.spec.parameters_of(units)
         build = Builder(tensors, precision, config.rms_norm_eps)
@@ -98,9 +99,22 @@ class Model(nn.Module):
 
     def context(self, batch: Batch, recompute: str = "none") -> Context:
         """What the layers need of a batch of whole sequences."""
-        rotate = rotation(self.config, batch.positions.flatten())
-        mask = None if batch.documents is None else document_mask(batch.documents)
-        return Context(batch.ids, rotate, batch.future_ids, batch.padding, batch.documents, mask, recompute)
+        ranks, documents, positions = self.context_parallel, batch.documents, None
+        if ranks.size > 1:  # attention then needs a mask even for one document, to place its queries among the keys
+            positions = ranks.positions(batch.ids.shape[1] // ranks.size, batch.ids.device)
+            documents = torch.zeros_like(batch.ids) if documents is None else documents
+        return Context(
+            ids=ranks.own(batch.ids),
+            rotate=rotation(self.config, ranks.own(batch.positions).flatten()),
+            future_ids=ranks.own(batch.future_ids, dim=2),
+            padding=ranks.own(batch.padding, dim=2),
+            documents=None if batch.documents is None else ranks.own(batch.documents),
+            mask=None if documents is None else document_mask(documents, positions),
+            recompute=recompute,
+            whole=batch,
+            context_parallel=ranks,
+            query_positions=positions,
+        )
 
     def embed(self, ids: Tensor) -> Tensor:
         """From ids [B, S] to the embeddings of this rank's tokens."""

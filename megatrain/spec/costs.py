@@ -52,6 +52,19 @@ class ExpertTraffic(NamedTuple):
     """The share of all these bytes that leaves the node. The rest goes to other ranks inside it."""
 
 
+class ContextTraffic(NamedTuple):
+    """The bytes that one rank sends to the others that share its sequences, in one layer for one micro-batch."""
+
+    forward: float
+    backward: float
+
+    def plus(self, other: "ContextTraffic") -> "ContextTraffic":
+        return ContextTraffic(self.forward + other.forward, self.backward + other.backward)
+
+
+NO_CONTEXT_TRAFFIC = ContextTraffic(0, 0)
+
+
 class Workload:
     """One micro-batch on one rank: its tokens, how the ranks share it, and the bytes of a value in each role."""
 
@@ -65,14 +78,16 @@ class Workload:
         recompute: str,
         gpu: bool = True,
         node_size: int = 1,
+        cp: int = 1,
     ) -> None:
         self.tokens = tokens
-        """All of the micro-batch. A column-parallel or row-parallel GEMM runs on this many."""
+        """The micro-batch, or a context-parallel rank's part of it. A GEMM that `tp` cuts runs on this many."""
         self.own_tokens = tokens // tp
         """The slice that a tensor-parallel rank has between layers."""
         self.seq_len = seq_len
+        self.sequences = tokens * cp // seq_len
         self.recipe = recipe
-        self.tp, self.ep = tp, ep
+        self.tp, self.ep, self.cp = tp, ep, cp
         self.recompute = recompute
         """The value of `train.recompute`. The planner allows for `blocks`, so a layer minds only `projections`."""
         self.gpu = gpu
@@ -128,6 +143,15 @@ class Workload:
 
         wgrad_operands = rows * (2 * width + 3 * inner) * self.operand_bytes  # each GEMM's input and output gradient
         return Footprint(saved, saved + max(in_down_backward, in_gate_up_backward), wgrad_operands)
+
+    def context_gather(self, values: float, value_bytes: int | None = None) -> ContextTraffic:
+        """`ContextParallel.gather` of so many values from each rank. Their gradients come back in FP32."""
+        sent = (self.cp - 1) * values
+        return ContextTraffic(sent * (value_bytes or self.value_bytes), sent * FP32_BYTES)
+
+    def context_look_back(self, rows: int, width: float) -> ContextTraffic:
+        """`Context.look_back` over so many rows of this width."""
+        return self.context_gather(min(2 * rows * self.sequences, self.tokens) * width)
 
     def widened(self, rows: float, inputs: float, outputs: float) -> float:
         """The bytes of a CPU's FP32 copies of a GEMM's input, output and weight. They are 0 on a GPU."""

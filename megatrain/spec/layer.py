@@ -13,7 +13,7 @@ from megatrain.schema.config import Config
 from megatrain.schema.layer_keys import LayerKeys, add_keys
 from megatrain.schema.model import ModelConfig
 from megatrain.schema.precision import PrecisionConfig
-from megatrain.spec.costs import NO_FOOTPRINT, ExpertTraffic, Footprint, Workload
+from megatrain.spec.costs import NO_FOOTPRINT, ContextTraffic, ExpertTraffic, Footprint, Workload
 from megatrain.spec.parameters import Cut, Normal, ParameterSpec
 
 
@@ -120,6 +120,25 @@ class LayerSpec(ABC):
     def tensor_parallel_heads(self) -> Mapping[str, int]:
         """The counts that `parallel.tp` must divide, by config key. The sides of cut weights are checked anyway."""
         return {}
+
+    def context_traffic(self, work: Workload) -> ContextTraffic:
+        """What it sends under context parallelism. To define this is to state that the module is right under it.
+
+        A layer that treats each token by itself returns `NO_CONTEXT_TRAFFIC`. Any other has only some of a sequence's
+        tokens, and must reach the rest through `context.context_parallel`.
+        """
+        raise TypeError(f"{type(self).__name__} does not support context parallelism")
+
+    @classmethod
+    def supports_context_parallelism(cls) -> bool:
+        """Whether `context_traffic` is defined for this module. What a base says of another module does not count."""
+        first = next(base for base in cls.__mro__ if {"module", "context_traffic"} & vars(base).keys())
+        return first is not LayerSpec and "context_traffic" in vars(first)
+
+    @property
+    def chunk_multiple(self) -> int:
+        """Under context parallelism, the tokens in a chunk of a sequence must be a multiple of this."""
+        return 1
 
     @abstractmethod
     def mixing_flops(self, seq_len: int) -> float:

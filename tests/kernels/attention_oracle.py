@@ -13,7 +13,8 @@ def reference(q, k, v, scale, documents):
     return (q.double() @ k.double().mT * scale).masked_fill(~visible, -torch.inf).softmax(-1) @ v.double()
 
 
-def check(shape, sizes, masked, dtype, tolerance, device="cpu", ends=0.05):
+def check(shape, sizes, masked, dtype, tolerance, device="cpu", ends=0.05, positions=None):
+    """With `positions`, only those tokens have queries."""
     torch.manual_seed(0)
     batch, heads, length = shape
     q, k, v, grad = (
@@ -21,8 +22,9 @@ def check(shape, sizes, masked, dtype, tolerance, device="cpu", ends=0.05):
         for size in (sizes[0], sizes[0], sizes[1], sizes[1])
     )
     documents = (torch.rand(batch, length, device=device) < ends).cumsum(1) if masked else None
-    found = attention(q, k, v, 0.11, document_mask(documents) if masked else None)
-    expected = reference(q, k, v, 0.11, documents)
+    own = slice(None) if positions is None else positions
+    found = attention(q[:, :, own], k, v, 0.11, document_mask(documents, positions) if masked else None)
+    expected, grad = reference(q, k, v, 0.11, documents)[:, :, own], grad[:, :, own]
     assert found.dtype == dtype
     assert relative_error(found, expected) < tolerance
     gradients = (torch.autograd.grad(out, (q, k, v), grad.to(out.dtype)) for out in (found, expected))

@@ -50,3 +50,27 @@ def test_the_block_mask_is_the_one_that_torch_finds_by_testing_every_pair(length
         assert torch.equal(getattr(ours, name), getattr(theirs, name)), name
     visible = (documents[:, None, :, None] == documents[:, None, None]).tril()
     assert torch.equal(create_mask(ours.mask_mod, 2, 1, length, length, "cpu"), visible)
+
+
+def two_chunks(chunk, rank, ranks):
+    return torch.arange(2 * ranks * chunk).view(-1, chunk)[[rank, -1 - rank]].flatten()
+
+
+@pytest.mark.parametrize(("chunk", "rank", "ends"), [(1, 0, 0), (70, 0, 0), (70, 1, 0.02), (70, 2, 0.02)])
+def test_some_of_the_queries_match_their_rows_of_the_formula(chunk, rank, ends):
+    check((2, 2, 6 * chunk), (12, 8), True, torch.float32, 1e-5, ends=ends, positions=two_chunks(chunk, rank, 3))
+
+
+@pytest.mark.parametrize(("chunk", "rank", "ends"), [(3, 1, 0.2), (128, 0, 0), (256, 1, 0.004), (200, 0, 0.004)])
+def test_the_block_mask_of_some_queries_lists_every_visible_pair_and_no_block_without_one(chunk, rank, ends):
+    documents = (torch.rand(2, 4 * chunk, generator=torch.Generator().manual_seed(chunk)) < ends).cumsum(1)
+    positions = two_chunks(chunk, rank, 2)
+    ours, visible = block_mask(documents, positions), (documents[:, None, :, None] == documents[:, None, None]).tril()
+    visible = visible[:, :, positions]
+    assert torch.equal(create_mask(ours.mask_mod, 2, 1, 2 * chunk, 4 * chunk, "cpu"), visible)
+    needed = torch.nn.functional.max_pool2d(visible.float(), 128, ceil_mode=True)
+    assert (ours.to_dense() >= needed).all()
+    if chunk % 128 == 0:  # otherwise one block of queries straddles the chunks, and takes the keys between them too
+        theirs = create_block_mask(ours.mask_mod, 2, None, 2 * chunk, 4 * chunk, "cpu")
+        assert torch.equal(ours.to_dense(), needed) and torch.equal(ours.full_kv_indices, theirs.full_kv_indices)
+        assert torch.equal(ours.full_kv_num_blocks, theirs.full_kv_num_blocks)

@@ -60,9 +60,9 @@ def test_it_records_the_softmaxs_largest_input_over_all_micro_batches_and_no_val
     config = small_config(*f"{STILL} {keys} optimizer.qk_clip=1000 train.micro_batch_size=2".split())
     trainer, seen, attention = new_trainer(config), [], latent_attention.attention
 
-    def watched(q, k, v, scale, documents, kernel):
-        seen.append(scale * largest_by_loop(q, k, documents))
-        return attention(q, k, v, scale, documents, kernel)
+    def watched(q, k, v, scale, mask, kernel):
+        seen.append(scale * largest_by_loop(q, k, mask.documents))
+        return attention(q, k, v, scale, mask, kernel)
 
     with torch.no_grad():
         with mock.patch.object(latent_attention, "attention", watched):

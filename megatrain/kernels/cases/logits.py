@@ -17,3 +17,6 @@ def logit_cases(kernels: TorchKernels, device: torch.device, tokens: int) -> Ite
     documents = torch.arange(length, device=device)[None] // DOCUMENT_LENGTH
     tolerance, size = tolerance_of(kernels), q.nbytes + k.nbytes
     yield Case("largest logits", kernels, lambda each: each.largest_logits(q, k, documents), tolerance, 0, size)
+    at = torch.arange(length, device=device)[length // 2 :]
+    some = q[:, :, length // 2 :], k, documents, at
+    yield Case("largest logits of some queries", kernels, lambda each: each.largest_logits(*some), tolerance, 0, size)

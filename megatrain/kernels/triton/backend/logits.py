@@ -11,7 +11,7 @@ WIDEST_HEAD_IN_LARGE_BLOCKS = {2: 256, 4: 32}
 
 
 class LogitLaunches:
-    def largest_logits(self, q: Tensor, k: Tensor, documents: Tensor | None) -> Tensor:
+    def largest_logits(self, q: Tensor, k: Tensor, documents: Tensor | None, positions: Tensor | None = None) -> Tensor:
         sequences, heads, length, size = q.shape
         first = max(NARROWEST_DOT, 1 << size.bit_length() - 1)
         rest = max(NARROWEST_DOT, 1 << (size - first - 1).bit_length()) if size > first else 0
@@ -19,7 +19,7 @@ class LogitLaunches:
         blocks = (length + block - 1) // block
         starts = None if documents is None else torch.searchsorted(documents.contiguous(), documents.contiguous())
         out = q.new_empty((sequences, heads, blocks), dtype=torch.float32)
-        reads = {"Q": q.transpose(1, 2), "K": k.transpose(1, 2), "DOCUMENT_STARTS": starts}
-        sizes = {"S": length, "H": heads, "D": size, "FIRST": first, "REST": rest, "BLOCK": block}
+        reads = {"Q": q.transpose(1, 2), "K": k.transpose(1, 2), "DOCUMENT_STARTS": starts, "POSITIONS": positions}
+        sizes = {"L": length, "S": k.shape[2], "H": heads, "D": size, "FIRST": first, "REST": rest, "BLOCK": block}
         launch("largest_logits", (sequences * heads * blocks,), reads, {"OUT": out}, **sizes)
         return out.amax((0, 2))
