@@ -8,6 +8,8 @@ model:
   index_head_dim: 128
   max_position_embeddings: 163840
   rope_parameters: {rope_type: yarn, factor: 40, original_max_position_embeddings: 4096, mscale: 1, mscale_all_dim: 1}
+precision:
+  fp8_indexer: true
 data:
   seq_len: 131072
 train:

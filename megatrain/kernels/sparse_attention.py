@@ -1,42 +1,112 @@
-"""The kernels of DeepSeek Sparse Attention (DSA), in plain torch.
+"""The operations of DeepSeek Sparse Attention (DSA), with their definitions in plain torch.
 
-The lightning indexer scores every earlier key for each query (`index_scores`), and keeps the k best (`select`).
+The lightning indexer scores the keys that each query sees (`index_scores`), and keeps the k best (`select`).
 Attention then reads only those (`attend`). The indexer learns to predict attention's probabilities (`indexer_kl`).
 
-Queries are [T, H, W] and keys [T, W], for the T = B·S tokens of a micro-batch; all heads share the keys. A selection
-[T, k] holds token numbers, and -1 where a query sees fewer than k keys. Everything goes a *run* of queries at a time,
-so nothing here is as large as S × S.
+Queries are [T, H, W] and keys [N, W], for all sequences of a micro-batch; all heads share the keys. A selection [T, k]
+holds the keys' row numbers, and -1 in any slot that is empty. Everything goes a *run* of queries at a time, so nothing
+here is as large as S × S.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.matmul import compute_dtype
 from megatrain.kernels.rows import add_rows
+from megatrain.quant import mxfp4, quantize
 from megatrain.spec.layers.sparse_attention import SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU
 
 
-def _runs(x: Tensor, length: int, per_query: int) -> Iterator[tuple[slice, slice]]:
-    """Runs of queries within one sequence, each with the keys from the sequence's start to the run's end."""
-    size = max(1, (SPARSE_RUN_ON_CPU if x.is_cpu else SPARSE_RUN_ON_GPU) // per_query)
+class KeyRanges(NamedTuple):
+    """Query t sees the keys first[t] ≤ s < stop[t], which may be none. They are all of its own sequence."""
+
+    first: Tensor
+    stop: Tensor
+    sequences: int
+    """The queries are this many equal runs, and so are the keys."""
+    reach: Sequence[int] | None = None
+    """What the host knows, which saves work: a sequence's i-th query sees only among its first reach[i] keys."""
+
+
+class Attended(NamedTuple):
+    """What `attend` gives. Only the output has a gradient."""
+
+    out: Tensor
+    """[T, H, width]. Backward reads it, so it must not be changed in place."""
+    probabilities: Tensor
+    """[T, k] in FP32: each slot's, summed over the heads."""
+    largest_logits: Tensor
+    """[H] in FP32: each head's largest scaled q·k, for QK-clip."""
+
+
+Target = tuple[slice, slice | Tensor, Tensor, Tensor]
+"""What the indexer learns from in one run: the queries, their keys, which of those are masked, their probabilities."""
+
+
+def causal_ranges(
+    chunks: Sequence[range], shape: tuple[int, int], documents: Tensor | None, device: torch.device
+) -> KeyRanges:
+    """For keys that are whole sequences [B, S], as `documents` is, and queries at the positions in `chunks` of each."""
+    sequences, length = shape
+    positions = torch.cat([torch.arange(chunk.start, chunk.stop, device=device) for chunk in chunks])
+    origins = torch.arange(sequences, device=device)[:, None] * length
+    first = origins.expand(-1, len(positions))
+    if documents is not None:
+        first = first + torch.searchsorted(documents.contiguous(), documents[:, positions].contiguous())
+    reach = [position + 1 for chunk in chunks for position in chunk]
+    return KeyRanges(first.flatten(), (origins + positions + 1).flatten(), sequences, reach)
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """An orthonormal rotation of the last dimension. It keeps every q·k, and spreads outliers over the channels."""
+    size = x.shape[-1]
+    for level in range(size.bit_length() - 1):
+        a, b = x.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
+        x = torch.stack([a + b, a - b], -2).flatten(-3)
+    return x * size**-0.5
+
+
+def rotate_and_round(x: Tensor, element: str) -> Tensor:
+    """The indexer's queries or keys after `hadamard`, rounded with a straight-through gradient, in x's dtype.
+
+    `e2m1` is MXFP4, and `e4m3` is FP8 with a power of two as each head's scale. BF16 holds either exactly.
+    """
+    rotated = hadamard(x.float())
+    block = mxfp4.BLOCK if element == "e2m1" else (1, x.shape[-1])
+    rounded = quantize(rotated.detach().flatten(0, -2), element, block).dequantize().view(x.shape)
+    return (rounded + (rotated - rotated.detach())).to(x.dtype)
+
+
+def _runs(x: Tensor, length: int, per_query: int) -> Iterator[slice]:
+    """Runs of x's rows, each within one sequence of `length`, for temporaries of `per_query` values a row."""
+    size = max(1, (SPARSE_RUN_ON_CPU if x.is_cpu else SPARSE_RUN_ON_GPU) // max(1, per_query))
     for first in range(0, len(x), length):
         for start in range(first, first + length, size):
-            stop = min(start + size, first + length)
-            yield slice(start, stop), slice(first, stop)
+            yield slice(start, min(start + size, first + length))
 
 
-def _masked(queries: slice, keys: slice, documents: Tensor | None, device: torch.device) -> Tensor:
-    """[queries, keys]: True where the key is ahead of the query, or in another document."""
-    query, key = (torch.arange(run.start, run.stop, device=device) for run in (queries, keys))
-    ahead = key > query[:, None]
-    return ahead if documents is None else ahead | (documents[keys] != documents[queries, None])
+def _runs_with_keys(q: Tensor, keys: Tensor, visible: KeyRanges, per_pair: int) -> Iterator[tuple[slice, slice]]:
+    """Runs of queries, each with its sequence's keys as far as any of them may see."""
+    length, count = len(q) // visible.sequences, len(keys) // visible.sequences
+    for rows in _runs(q, length, per_pair * count):
+        sequence, start = divmod(rows.start, length)
+        reach = count if visible.reach is None else max(visible.reach[start : start + rows.stop - rows.start])
+        if reach:
+            yield rows, slice(sequence * count, sequence * count + min(reach, count))
 
 
-def _widen(*tensors: Tensor) -> list[Tensor]:
-    return [x.detach().to(compute_dtype(x)).contiguous() for x in tensors]
+def _masked(visible: KeyRanges, queries: slice, keys: slice) -> Tensor:
+    """[queries, keys]: True where the query does not see the key."""
+    key = torch.arange(keys.start, keys.stop, device=visible.first.device)
+    return (key < visible.first[queries, None]) | (key >= visible.stop[queries, None])
+
+
+def _widen(q: Tensor, keys: Tensor) -> list[Tensor]:
+    return [x.detach().to(compute_dtype(q)).contiguous() for x in (q, keys)]
 
 
 def _gather_keys(keys: Tensor, selection: Tensor) -> Tensor:
@@ -53,8 +123,16 @@ def _scatter_add(total: Tensor, selection: Tensor, rows: Tensor) -> None:
     add_rows(total, index.where(index >= 0, anywhere), rows.flatten(0, 1))
 
 
-def _softmax(q: Tensor, keys: Tensor, masked: Tensor, scale: float) -> Tensor:
-    return (q @ keys.mT).float().mul_(scale).masked_fill_(masked[:, None], -torch.inf).softmax(-1)
+def _logits(q: Tensor, keys: Tensor, masked: Tensor, scale: float) -> Tensor:
+    return (q @ keys.mT).float().mul_(scale).masked_fill_(masked[:, None], -torch.inf)
+
+
+def _softmax(logits: Tensor, masked: Tensor, sink: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The probabilities [t, H, k], which are 0 for a query without keys; and the sink's, [t, H]."""
+    if sink is None:
+        return logits.softmax(-1).masked_fill_(masked[:, None], 0), None
+    p = torch.cat([logits, sink.detach()[:, None].expand(len(logits), -1, 1)], -1).softmax(-1)
+    return p[..., :-1], p[..., -1]
 
 
 def index_scores(q: Tensor, keys: Tensor, head_weights: Tensor) -> Tensor:
@@ -75,113 +153,135 @@ def best_keys(scores: Tensor, masked: Tensor, k: int) -> Tensor:
     return best.masked_fill(masked.expand_as(scores).gather(-1, best), -1)
 
 
-def select(q: Tensor, keys: Tensor, head_weights: Tensor, k: int, length: int, documents: Tensor | None) -> Tensor:
-    """Each query's k best keys by `index_scores`, as [T, k], within sequences of `length` tokens."""
+def select(
+    kernels: TorchKernels,
+    q: Tensor,
+    keys: Tensor,
+    head_weights: Tensor,
+    k: int,
+    visible: KeyRanges,
+    in_fp8: bool = False,
+) -> Tensor:
+    """Each query's k best keys by `index_scores`, in no set order. k is cut to the keys of one sequence.
+
+    `in_fp8` promises that q and the keys come from `rotate_and_round`, so that FP8 tensor cores can multiply them.
+    """
+    selection = torch.full((len(q), min(k, len(keys) // visible.sequences)), -1, dtype=torch.int32, device=q.device)
     q, keys = _widen(q, keys)
-    selection = torch.full((len(q), min(k, length)), -1, dtype=torch.int32, device=q.device)
-    for rows, seen in _runs(q, length, q.shape[1] * length):
+    for rows, seen in _runs_with_keys(q, keys, visible, q.shape[1]):
         scores = index_scores(q[rows], keys[seen], head_weights[rows].detach())
-        best = best_keys(scores, _masked(rows, seen, documents, q.device), k)
+        best = best_keys(scores, _masked(visible, rows, seen), k)
         selection[rows, : best.shape[1]] = best.where(best < 0, best + seen.start)
     return selection
+
+
+def attend(
+    kernels: TorchKernels,
+    q: Tensor,
+    keys: Tensor,
+    selection: Tensor,
+    width: int,
+    scale: float,
+    sink: Tensor | None = None,
+) -> Attended:
+    """Attention over the selected keys, whose first `width` channels are also the values, as in absorbed MLA.
+
+    `sink` [H] is one more logit in each head's softmax, which has no value. A query without keys gives zeros. The keys
+    are multiplied in q's dtype; if they come in FP32, their gradient is never rounded from that.
+    """
+    return Attended(*_Attend.apply(q, keys, selection, sink, width, scale))
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, keys: Tensor, selection: Tensor, width: int, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        out = q.new_empty(*q.shape[:2], width)
+        ctx: Any, q: Tensor, keys: Tensor, selection: Tensor, sink: Tensor | None, width: int, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        out, largest = q.new_empty(*q.shape[:2], width), q.new_empty(q.shape[:2], dtype=torch.float32)
         probabilities = q.new_empty(selection.shape, dtype=torch.float32)
-        ctx.save_for_backward(q, keys, selection)
-        ctx.scale = scale
-        ctx.mark_non_differentiable(probabilities)
-        for rows, _, taken, p in _selected(q, keys, selection, scale):
+        ctx.scale, ctx.keys_dtype, keys = scale, keys.dtype, keys.to(q.dtype)
+        ctx.save_for_backward(q, keys, selection, sink)
+        for rows, _, taken, logits in _selected(q, keys, selection, scale):
+            p = _softmax(logits, selection[rows] < 0, sink)[0]
             out[rows] = p.to(taken.dtype) @ taken[..., :width]
-            probabilities[rows] = p.sum(1)
-        return out, probabilities
+            probabilities[rows], largest[rows] = p.sum(1), logits.amax(2)
+        largest = largest.amax(0)
+        ctx.mark_non_differentiable(probabilities, largest)
+        return out, probabilities, largest
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        q, keys, selection = ctx.saved_tensors
-        width = grad.shape[-1]
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        q, keys, selection, sink = ctx.saved_tensors
+        width, sink_grad = grad.shape[-1], None if sink is None else torch.zeros_like(sink)
         q_grad, keys_grad = torch.empty_like(q), torch.zeros_like(keys, dtype=torch.float32)
-        for rows, queries, taken, p in _selected(q, keys, selection, ctx.scale):
+        for rows, queries, taken, logits in _selected(q, keys, selection, ctx.scale):
+            p, sink_p = _softmax(logits, selection[rows] < 0, sink)
             g = grad[rows].to(taken.dtype)
             weighted = p * (g @ taken[..., :width].mT)
-            score_grad = weighted.addcmul_(p, weighted.sum(-1, keepdim=True), value=-1).mul_(ctx.scale).to(g.dtype)
+            mean = weighted.sum(-1, keepdim=True)
+            if sink_grad is not None:
+                sink_grad -= (sink_p * mean[..., 0]).sum(0)
+            score_grad = weighted.addcmul_(p, mean, value=-1).mul_(ctx.scale).to(g.dtype)
             q_grad[rows] = score_grad @ taken
             both = torch.cat([score_grad, p.to(g.dtype)], 1).mT  # as a key and as a value, in one GEMM
             g = torch.nn.functional.pad(g, (0, q.shape[-1] - width))
             _scatter_add(keys_grad, selection[rows], both @ torch.cat([queries, g], 1))
-        return q_grad, keys_grad.to(keys.dtype), None, None, None
-
-
-def largest_logits(q: Tensor, keys: Tensor, selection: Tensor) -> Tensor:
-    """[H] in FP32: each head's largest q·k over the selected keys."""
-    q, keys = _widen(q, keys)
-    found = []
-    for rows, _ in _runs(q, len(q), selection.shape[1] * max(q.shape[1:])):
-        scores = (q[rows] @ _gather_keys(keys, selection[rows]).mT).float()
-        found.append(scores.masked_fill_(selection[rows, None] < 0, -torch.inf).amax((0, 2)))
-    return torch.stack(found).amax(0)
+        return q_grad, keys_grad.to(ctx.keys_dtype), None, sink_grad, None, None
 
 
 def _selected(
     q: Tensor, keys: Tensor, selection: Tensor, scale: float
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """For each run: its rows, queries, selected keys [t, k, W] and probabilities [t, H, k]."""
-    (keys,) = _widen(keys)
-    for rows, _ in _runs(q, len(q), selection.shape[1] * max(q.shape[1:])):
+    """For each run: its rows, queries, selected keys [t, k, W] and logits [t, H, k]."""
+    keys = keys.to(compute_dtype(q)).contiguous()
+    for rows in _runs(q, len(q), selection.shape[1] * max(q.shape[1:])):
         queries, taken = q[rows].to(keys.dtype), _gather_keys(keys, selection[rows])
-        yield rows, queries, taken, _softmax(queries, taken, selection[rows] < 0, scale)
+        yield rows, queries, taken, _logits(queries, taken, selection[rows] < 0, scale)
 
 
-def attend(q: Tensor, keys: Tensor, selection: Tensor, width: int, scale: float) -> tuple[Tensor, Tensor]:
-    """Attention over the selected keys, whose first `width` channels are also the values, as in absorbed MLA.
-
-    Gives the output [T, H, width], and each selected key's probability summed over the heads, [T, k].
-    """
-    return _Attend.apply(q, keys, selection, width, scale)
-
-
-Target = tuple[slice, slice | Tensor, Tensor, Tensor]
-"""What the indexer learns from in one run: the queries, their keys, which of those are masked, their probabilities."""
-
-
-def dense_targets(
-    q: Tensor, keys: Tensor, scale: float, length: int, documents: Tensor | None, heads: int
-) -> Iterator[Target]:
+def dense_targets(q: Tensor, keys: Tensor, scale: float, visible: KeyRanges, heads: int) -> Iterator[Target]:
     """Dense attention's probabilities, summed over its heads, in runs that suit `heads` heads."""
     q, keys = _widen(q, keys)
-    for rows, seen in _runs(q, length, heads * length):
-        masked = _masked(rows, seen, documents, q.device)
-        yield rows, seen, masked, _softmax(q[rows], keys[seen], masked, scale).sum(1)
+    for rows, seen in _runs_with_keys(q, keys, visible, heads):
+        masked = _masked(visible, rows, seen)
+        probabilities = _logits(q[rows], keys[seen], masked, scale).softmax(-1).sum(1)
+        yield rows, seen, masked, probabilities.masked_fill_(masked, 0)
 
 
 def selected_targets(selection: Tensor, probabilities: Tensor, width: int) -> Iterator[Target]:
     """The probabilities that `attend` gave, in runs that suit `width` values for each selected key."""
-    for rows, _ in _runs(probabilities, len(probabilities), selection.shape[1] * width):
+    for rows in _runs(probabilities, len(probabilities), selection.shape[1] * width):
         yield rows, selection[rows], selection[rows] < 0, probabilities[rows]
 
 
-def indexer_kl(q: Tensor, keys: Tensor, head_weights: Tensor, targets: Iterator[Target], counted: Tensor) -> Tensor:
-    """The indexer's loss: Σ_t counted[t]·KL(target[t] ‖ softmax of the index scores).
+def indexer_kl(
+    kernels: TorchKernels, q: Tensor, keys: Tensor, head_weights: Tensor, targets: Iterator[Target], counted: Tensor
+) -> Tensor:
+    """The indexer's loss: Σ_t counted[t]·KL(target[t] ‖ softmax of the index scores), with each target normalised.
 
-    It computes the gradients as it goes, so that no scores are kept for backward.
+    A query whose target is all zeros adds nothing. The gradients are computed on the way, so no scores are kept.
     """
-    inputs, total = (q, keys, head_weights), head_weights.new_zeros(())
-    q_grad, keys_grad, head_weights_grad = grads = [torch.zeros_like(x, dtype=torch.float32) for x in inputs]
-    with torch.no_grad():
+    return _IndexerKl.apply(q, keys, head_weights, targets, counted)
+
+
+class _IndexerKl(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, keys: Tensor, head_weights: Tensor, targets: Iterator[Target], counted: Tensor
+    ) -> Tensor:
+        total, keys_dtype = head_weights.new_zeros(()), keys.dtype
+        q_grad, head_weights_grad = q.new_zeros(q.shape), head_weights.new_zeros(head_weights.shape)
+        keys_grad = keys.new_zeros(keys.shape, dtype=torch.float32)
         q, keys = _widen(q, keys)
         for rows, seen, masked, probabilities in targets:
             taken = keys[seen] if isinstance(seen, slice) else _gather_keys(keys, seen)
             dots = (q[rows] @ taken.mT).relu_().float()  # [t, H, keys]
             scores = (head_weights[rows, None] @ dots)[:, 0]
-            log_p = scores.masked_fill_(masked, -torch.inf).log_softmax(-1)
-            target = probabilities / probabilities.sum(-1, keepdim=True)
-            total += (target.xlogy(target) - target * log_p.masked_fill(masked, 0)).sum(-1) @ counted[rows]
-            score_grad = (log_p.exp() - target) * counted[rows, None]
+            mass = probabilities.sum(-1, keepdim=True)
+            masked, target = masked | (mass == 0), probabilities / mass.masked_fill(mass == 0, 1)
+            log_p = scores.masked_fill_(masked, -torch.inf).log_softmax(-1).masked_fill_(masked, 0)
+            total += (target.xlogy(target) - target * log_p).sum(-1) @ counted[rows]
+            score_grad = (log_p.exp().masked_fill_(masked, 0) - target) * counted[rows, None]
             head_weights_grad[rows] = (dots @ score_grad[..., None])[..., 0]
             dot_grad = dots.sign_().mul_(head_weights[rows, :, None]).mul_(score_grad[:, None]).to(q.dtype)
             q_grad[rows] = dot_grad @ taken
@@ -189,6 +289,9 @@ def indexer_kl(q: Tensor, keys: Tensor, head_weights: Tensor, targets: Iterator[
                 keys_grad[seen] += dot_grad.flatten(0, 1).T @ q[rows].flatten(0, 1)
             else:
                 _scatter_add(keys_grad, seen, dot_grad.mT @ q[rows])
-    for x, grad in zip(inputs, grads, strict=True):  # each term is 0, and has this gradient
-        total = total + ((x - x.detach()) * grad.to(x.dtype)).sum()
-    return total
+        ctx.save_for_backward(q_grad, keys_grad.to(keys_dtype), head_weights_grad)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *(x * grad.to(x.dtype) for x in ctx.saved_tensors), None, None

@@ -242,12 +242,20 @@ def test_mxfp4_without_qat_says_so(tmp_path, capsys):
     assert len(result(capsys, "generate", tmp_path / "out", "--prompt", "a", "--max-new-tokens", 4)["token_ids"]) == 4
 
 
-@pytest.mark.parametrize(("recipe", "format"), [("fp8", "mxfp4"), ("fp4_qat", "fp8"), ("fp4_qat", "mxfp4")])
-def test_an_indexer_stays_in_the_format_that_it_trained_in(tmp_path, capsys, recipe, format):
+@pytest.mark.parametrize(
+    ("recipe", "format", "element"),
+    [
+        ("fp8", "mxfp4", None),
+        ("fp8 precision.fp8_indexer=true", "fp8", "e4m3"),
+        ("fp4_qat", "fp8", "e2m1"),
+        ("fp4_qat", "mxfp4", "e2m1"),
+    ],
+)
+def test_an_indexer_stays_in_the_format_that_it_trained_in(tmp_path, capsys, recipe, format, element):
     keys = f"model.hidden_size=32 model.moe_intermediate_size=32 model.index_topk=4 precision.recipe={recipe}"
     save_model(tmp_path / "run", *keys.split())
     command(capsys, "export", tmp_path / "run", "--out", tmp_path / "out", "--format", format)
-    assert megatrain.load(tmp_path / "out").layers["0"].self_attn.indexer.in_fp4 == (recipe == "fp4_qat")
+    assert megatrain.load(tmp_path / "out").layers["0"].self_attn.indexer.element == element
 
 
 def contents(folder):

@@ -6,7 +6,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megatrain.kernels import sparse_attention
-from megatrain.model.layers.sparse_attention import hadamard
+from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.sparse_attention import hadamard
+from megatrain.recipes import RECIPES
 from tests.model.reference import random_model
 from tests.small import SPARSE, assemble, batch, context_of, new_trainer, relative_error, small_config, snapshot
 
@@ -88,7 +90,8 @@ def test_work_falls_with_k():
     def flops(k):
         q, keys = torch.ones(256, 4, 16, requires_grad=True), torch.ones(256, 16)
         with FlopCounterMode(display=False) as counter:
-            sparse_attention.attend(q, keys, torch.zeros(256, k, dtype=torch.int32), 8, 1.0)[0].sum().backward()
+            selection = torch.zeros(256, k, dtype=torch.int32)
+            sparse_attention.attend(TorchKernels(RECIPES["fp32"]), q, keys, selection, 8, 1.0).out.sum().backward()
         return counter.get_total_flops()
 
     assert flops(64) == 8 * flops(8) > 0

@@ -35,7 +35,7 @@ FRONTIER_CHANGES = """
     model.mla_use_nope=true model.index_topk=4 model.index_n_heads=2 model.index_head_dim=16 train.indexer_stage=warmup
     model.layer_types=[linear_attention] model.linear_num_heads=2 model.linear_head_dim=4 model.linear_conv_kernel_dim=3
     model.engram_layers=[1] model.engram_max_ngram=2 model.engram_heads=1 model.engram_head_dim=2
-    model.engram_table_size=50 optimizer.engram_lr_factor=1
+    model.engram_table_size=50 optimizer.engram_lr_factor=1 model.indexer_rope_interleave=true
 """.split()  # noqa: SIM905
 MUON_CHANGES = """
     optimizer.name=adamw optimizer.muon_momentum=0.5 optimizer.muon_update_rms=0.18 optimizer.muon_iteration=deepseek_v4

@@ -24,8 +24,7 @@ from megatrain.model.kv_cache import Storage, TokenCache, Window
 from megatrain.model.layer import LayerOutput
 from megatrain.model.layers.latent_attention import LatentAttention, LatentCache
 from megatrain.precision import Linear, RMSNorm
-from megatrain.quant import mxfp4, quantize
-from megatrain.spec.layers.sparse_attention import SparseAttentionSpec, rounds_indexer, warms_up
+from megatrain.spec.layers.sparse_attention import IndexerKeys, SparseAttentionSpec, indexer_element, warms_up
 
 
 class Index(NamedTuple):
@@ -42,42 +41,27 @@ class Indexer(nn.Module):
     def __init__(self, spec: SparseAttentionSpec, build: Builder) -> None:
         super().__init__()
         self.heads, self.head_dim, self.rope_dim = spec.index_heads, spec.index_head_dim, spec.model.qk_rope_head_dim
-        self.precision = build.precision
+        self.precision, self.interleaved = build.precision, IndexerKeys.of(spec.model).indexer_rope_interleave
         self.wq_b = build.linear("wq_b")
         self.wk = build.linear("wk")
         self.k_norm = nn.LayerNorm(self.head_dim, eps=1e-6)
         self.weights_proj = build.linear("weights_proj")
 
     @property
-    def in_fp4(self) -> bool:
-        """Whether its queries and keys are rounded to MXFP4 at this step."""
-        return rounds_indexer(self.precision.config, self.precision.recipe)
+    def element(self) -> str | None:
+        """What its queries and keys are rounded to at this step, if anything."""
+        return indexer_element(self.precision.config, self.precision.recipe)
 
     def forward(self, x: Tensor, q_latent: Tensor, context: Context) -> Index:
         """Both inputs are normed already."""
         q = self.wq_b(q_latent).unflatten(1, (self.heads, -1))
         key = self.k_norm(self.wk(x).float()).to(q.dtype).unsqueeze(1)
         both = torch.cat([q, key], 1)  # the key is treated as one more head
-        rotate = replace(context.rotate, interleaved=False)  # unlike latent attention, it pairs the two halves
+        rotate = replace(context.rotate, interleaved=self.interleaved)
         both = torch.cat([*rotate(both[..., : self.rope_dim]), both[..., self.rope_dim :]], -1)
-        if self.in_fp4:
-            both = _round_to_mxfp4(hadamard(both.float())).to(q.dtype)
+        if self.element:
+            both = sparse_attention.rotate_and_round(both, self.element)
         return Index(both[:, :-1], both[:, -1], self.weights_proj(x).float() * (self.heads * self.head_dim) ** -0.5)
-
-
-def hadamard(x: Tensor) -> Tensor:
-    """An orthonormal rotation of the last dimension. It keeps every q·k, and spreads outliers over the channels."""
-    size = x.shape[-1]
-    for level in range(size.bit_length() - 1):
-        a, b = x.unflatten(-1, (-1, 2, 1 << level)).unbind(-2)
-        x = torch.stack([a + b, a - b], -2).flatten(-3)
-    return x * size**-0.5
-
-
-def _round_to_mxfp4(x: Tensor) -> Tensor:
-    """MXFP4's values, with a straight-through gradient."""
-    rounded = quantize(x.detach().flatten(0, -2), "e2m1", mxfp4.BLOCK).dequantize().view(x.shape)
-    return rounded + (x - x.detach())
 
 
 class SparseAttention(LatentAttention):
@@ -102,7 +86,8 @@ class SparseAttention(LatentAttention):
             window = self.select_cached(index, context.window)
             return LayerOutput(self.o_proj(self.attend_cached(q, kv_latent, k_rope, context.rotate, window)))
 
-        length, documents = context.shape[1], None if context.documents is None else context.documents.flatten()
+        kernels, chunks = self.precision.kernels, [range(context.shape[1])]
+        visible = sparse_attention.causal_ranges(chunks, context.shape, context.documents, x.device)
         indexer_trains = torch.is_grad_enabled() and index.queries.requires_grad
         if self.warms_up:
             out = self.attend(*self.expand_heads(q.clone(), kv_latent, k_rope, context), context)
@@ -110,16 +95,14 @@ class SparseAttention(LatentAttention):
                 return LayerOutput(self.o_proj(out))
             q, keys = self.absorb_keys(q, kv_latent, k_rope, context)
             most_heads = max(self.all_heads, self.indexer.heads)
-            targets = sparse_attention.dense_targets(q, keys, self.scale, length, documents, most_heads)
+            targets = sparse_attention.dense_targets(q, keys, self.scale, visible, most_heads)
         else:
             q, keys = self.absorb_keys(q, kv_latent, k_rope, context)
-            selection = sparse_attention.select(*index, self.topk, length, documents)
+            selection = sparse_attention.select(kernels, *index, self.topk, visible, bool(self.indexer.element))
+            sums, probabilities, logits = sparse_attention.attend(kernels, q, keys, selection, self.kv_rank, self.scale)
             if self.records_logits:
-                self.record_logits(self.scale * sparse_attention.largest_logits(q, keys, selection))
-            latent_sums, probabilities = sparse_attention.attend(q, keys, selection, self.kv_rank, self.scale)
-            out = _UpProjection.apply(latent_sums, self.kv_b_proj.weight, self.kv_b_proj, self.nope_dim, True).flatten(
-                1
-            )
+                self.record_logits(logits)
+            out = _UpProjection.apply(sums, self.kv_b_proj.weight, self.kv_b_proj, self.nope_dim, True).flatten(1)
             targets = sparse_attention.selected_targets(selection, probabilities, max(index.queries.shape[1:]))
         loss = self.indexer_kl(index, targets, q.shape[1], context) if indexer_trains else None
         return LayerOutput(self.o_proj(out), loss)
@@ -147,10 +130,11 @@ class SparseAttention(LatentAttention):
             for queries, keys, unseen, probabilities in targets
         )
         weight = own_heads / self.all_heads / (context.shape[1] - self.depth)
-        return sparse_attention.indexer_kl(*index, over_all_heads, ~context.padding[self.depth].flatten() * weight)
+        counted = ~context.padding[self.depth].flatten() * weight
+        return sparse_attention.indexer_kl(self.precision.kernels, *index, over_all_heads, counted)
 
     def new_state(self, storage: Storage) -> LatentCache:
-        index_format = "fp4" if self.indexer.in_fp4 else "fp32" if storage.format == "fp32" else "bf16"
+        index_format = "fp4" if self.indexer.element == "e2m1" else "fp32" if storage.format == "fp32" else "bf16"
         cache = super().new_state(storage)
         cache.beside = TokenCache(storage, self.indexer.head_dim, index_format)
         return cache

@@ -42,6 +42,8 @@ class IndexerKeys(LayerKeys):
     """Heads of the indexer."""
     index_head_dim: Size = 64
     """Channels of an indexer head. The first `qk_rope_head_dim` are rotated."""
+    indexer_rope_interleave: bool = False
+    """Whether the indexer rotates adjacent pairs of channels, as GLM-5's does. Otherwise it pairs the two halves."""
 
 
 class IndexerTrainingKeys(LayerKeys):
@@ -57,12 +59,16 @@ class IndexerPrecisionKeys(LayerKeys):
 
     fp4_indexer: bool | None = None
     """Round the indexer's queries and keys to MXFP4. By default it follows the experts, and so `fp4_qat`."""
+    fp8_indexer: bool = False
+    """Under a recipe with FP8 activations, round the indexer's queries and keys to FP8, unless they are in MXFP4."""
 
 
-def rounds_indexer(settings: PrecisionConfig, recipe: Recipe) -> bool:
-    """Whether the indexer's queries and keys are rounded to MXFP4 while `recipe` is in force."""
-    asked = IndexerPrecisionKeys.of(settings).fp4_indexer
-    return recipe.qat if asked is None else asked
+def indexer_element(settings: PrecisionConfig, recipe: Recipe) -> str | None:
+    """What the indexer's queries and keys are rounded to while `recipe` is in force: `e2m1`, `e4m3` or nothing."""
+    asked = IndexerPrecisionKeys.of(settings)
+    if recipe.qat if asked.fp4_indexer is None else asked.fp4_indexer:
+        return "e2m1"
+    return "e4m3" if asked.fp8_indexer and recipe.quantized else None
 
 
 def warms_up(config: Config) -> bool:
@@ -109,10 +115,11 @@ class SparseAttentionSpec(LatentAttentionSpec):
             raise UserError(
                 "train.indexer_stage=warmup trains the indexers: set model.index_topk, and not freeze_trunk"
             )
-        in_fp4 = rounds_indexer(config.precision, config.precision.formats)
-        if keys.index_topk and in_fp4 and keys.index_head_dim.bit_count() > 1:
+        element = indexer_element(config.precision, config.precision.formats)
+        if keys.index_topk and element and keys.index_head_dim.bit_count() > 1:
             size = 1 << keys.index_head_dim.bit_length()
-            raise UserError(f"fp4_qat rotates the indexer by a Hadamard matrix; try model.index_head_dim={size}")
+            cause = "fp4_qat" if element == "e2m1" else "fp8_indexer"
+            raise UserError(f"{cause} rotates the indexer by a Hadamard matrix; try model.index_head_dim={size}")
 
     @classmethod
     def keys_kept_from_run(cls, run: ModelConfig, source: ModelConfig, given: Collection[str]) -> dict[str, Any]:
@@ -123,10 +130,11 @@ class SparseAttentionSpec(LatentAttentionSpec):
 
     @classmethod
     def read_quantization_config(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {"fp4_indexer": settings.get("indexer_dtype") == "fp4"}
+        return {f"{dtype}_indexer": settings.get("indexer_dtype") == dtype for dtype in ("fp4", "fp8")}
 
     def write_quantization_config(self, precision: PrecisionConfig) -> dict[str, Any]:
-        return {"indexer_dtype": "fp4"} if rounds_indexer(precision, precision.formats) else {}
+        element = indexer_element(precision, precision.formats)
+        return {"indexer_dtype": "fp4" if element == "e2m1" else "fp8"} if element else {}
 
     def parameters(self) -> Sequence[ParameterSpec]:
         width, normal, heads, size = self.model.hidden_size, self.normal, self.index_heads, self.index_head_dim
