@@ -15,6 +15,7 @@ from megatrain.parallel.world import World
 
 CPU_CACHE_BYTES = 4 << 30
 GPU_CACHE_SHARE = 0.6  # of the memory that is free once the weights are loaded
+ROWS_MEASURED = 1024  # a layer may keep one entry for several rows
 
 
 class CacheSize(NamedTuple):
@@ -28,11 +29,11 @@ class _StageBytes(NamedTuple):
     """What one stage's cache costs, and what the stage can spend on it."""
 
     fixed: int  # for the spare row, and whatever else does not depend on the size
-    per_row: int
+    per_row: float
     per_slot: int
     free: float  # the budget, less `fixed`
 
-    def request(self, rows: int) -> int:
+    def request(self, rows: int) -> float:
         return self.per_slot + rows * self.per_row
 
 
@@ -70,8 +71,8 @@ def _budget(gib: float | None, device: torch.device) -> float:
 
 
 def _measure(bytes_of: Callable[[CacheSize], int], budget: float) -> _StageBytes:
-    """Finds the costs from three tiny caches, as the bytes are linear in the rows and in the slots."""
+    """Finds the costs from three small caches, as the bytes are linear in the rows and in the slots."""
     fixed = bytes_of(CacheSize(rows=1, slots=0))
-    per_row = max(1, bytes_of(CacheSize(rows=2, slots=0)) - fixed)  # a stage may keep nothing for a token
+    per_row = max(1, bytes_of(CacheSize(1 + ROWS_MEASURED, slots=0)) - fixed) / ROWS_MEASURED  # it may keep none
     per_slot = bytes_of(CacheSize(rows=1, slots=1)) - fixed
     return _StageBytes(fixed, per_row, per_slot, budget - fixed)

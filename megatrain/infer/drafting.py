@@ -14,10 +14,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from megatrain.infer.addressing import Segment, padded_width
 from megatrain.infer.request import Request
 from megatrain.infer.sampling import Sampling
-from megatrain.infer.stage import InferenceStage, Segment, padded_width
-from megatrain.model.model import StageOutput
+from megatrain.infer.stage import InferenceStage
 
 
 def catch_up(stage: InferenceStage, requests: list[Request], depth: int, chunk: int) -> None:
@@ -70,13 +70,11 @@ def _run_modules(
 
     A depth looks up its tokens only when it is asked for, so it sees what the caller has appended to the requests.
     """
-    context = stage.context(segments)
-    assert context.window is not None
-    out = StageOutput(stage.trunk_outputs[context.window.write])
+    hidden = None
     for k in range(1, depth + 1):
         future_ids = [
             request.tokens[segment.position + k : segment.end + k]
             for request, segment in zip(requests, segments, strict=True)
         ]
-        stage.model.run_depth(k, stage.padded_ids(future_ids), context, out)
-        yield out.head_inputs[k]
+        head_input, hidden = stage.run_depth(k, segments, future_ids, hidden)
+        yield head_input

@@ -5,7 +5,7 @@ rank 0 runs the scheduler (`scheduler.py`), and the other ranks run the forward 
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -115,7 +115,7 @@ class Generator:
         requests: list[Request],
         sampling: Sampling,
         vocab: int,
-        eos_id: int | None,
+        eos_id: int | Collection[int] | None,
         on_tokens: Callable[[Request], None] | None = None,
     ) -> GenerationReport | None:
         """Completes the requests, in place, on rank 0. The other ranks only serve it, and return None.
@@ -134,7 +134,8 @@ class Generator:
             return None
 
         adaptive = not self.options.draft_depth
-        scheduler = Scheduler(ring, Policy(sampling, vocab, eos_id, self.depths, adaptive, prefill_chunk), requests)
+        eos_ids = frozenset([eos_id] if isinstance(eos_id, int) else eos_id or ())
+        scheduler = Scheduler(ring, Policy(sampling, vocab, eos_ids, self.depths, adaptive, prefill_chunk), requests)
         start = time.perf_counter()
         for request in scheduler.run():
             if on_tokens:
@@ -172,7 +173,6 @@ class Generator:
         """Returns how many tokens a prefill pass may have, if each of them attends to up to `longest` keys."""
         config = self.model.config
         layers = [layer for block in model_spec(config).blocks for layer in block.layers]
-        # The causal mask is as large as the scores of `num_attention_heads` heads, whatever the layers are.
         heads = max(config.num_attention_heads, *(layer.score_heads for layer in layers))
         return min(MAX_PREFILL_TOKENS, max(1, MAX_PREFILL_SCORES // (heads * longest)))
 

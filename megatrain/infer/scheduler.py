@@ -16,12 +16,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from megatrain.infer.addressing import Segment
 from megatrain.infer.drafting import catch_up, draft
 from megatrain.infer.pacing import Pacer
 from megatrain.infer.request import Request
 from megatrain.infer.ring import Ring
 from megatrain.infer.sampling import Place, Sampling
-from megatrain.infer.stage import Segment
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Policy:
     sampling: Sampling
     vocab: int
     """Ids from here on are never drawn."""
-    eos_id: int | None
+    eos_ids: frozenset[int]
+    """A request ends at any of these."""
     depths: int
     """The most tokens to draft for a request in one pass."""
     adaptive: bool
@@ -122,7 +123,7 @@ class Scheduler:
             request = self.waiting[0]
             # Gap i lies before running request i, and the last gap ends at the spare row.
             starts = [0, *(other.start + other.max_length + depths for other in self.running)]
-            ends = [*(other.start for other in self.running), self.stage.spare_row]
+            ends = [*(other.start for other in self.running), self.stage.addressing.spare_row]
             gap = next((i for i, end in enumerate(ends) if end - starts[i] >= request.max_length + depths), None)
             if gap is None:
                 return
@@ -231,8 +232,8 @@ class Scheduler:
     def _extend(self, request: Request, tokens: list[int]) -> int:
         """Appends tokens to a request, up to its end, and returns how many. A finished request frees its cache."""
         tokens = tokens[: request.tokens_left]
-        if self.policy.eos_id in tokens:
-            tokens = tokens[: tokens.index(self.policy.eos_id) + 1]
+        if ends := self.policy.eos_ids.intersection(tokens):
+            tokens = tokens[: min(map(tokens.index, ends)) + 1]
             request.finish_reason = "eos"
         elif len(tokens) == request.tokens_left:
             request.finish_reason = "length"

@@ -1,54 +1,23 @@
 """One pipeline stage of generation: some of the model's units, with their KV cache.
 
-A forward pass takes a segment of new tokens from each of B sequences, padded on the right to S. The stage works out
-which rows of the KV cache those tokens write and read, and gives that to the layers as the `Window` of their `Context`.
-Prefill and decode passes differ only in the lengths of their segments.
+It runs passes of the trunk and of the MTP depths. Prefill and decode passes differ only in the lengths of their
+segments, from which `addressing.py` derives what the layers need.
 """
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatrain.infer.addressing import Addressing, Segment, padded_width, table_of
 from megatrain.kernels.matmul import compute_dtype
-from megatrain.kernels.rotation import Rotation
 from megatrain.model import Model
 from megatrain.model.context import Context
-from megatrain.model.kv_cache import Storage, Window
-from megatrain.model.rope import rotation
-
-
-class Segment(NamedTuple):
-    """The consecutive tokens that one sequence brings to a forward pass, and its place in the KV cache."""
-
-    slot: int
-    start: int
-    """The sequence's first row of the KV cache."""
-    position: int
-    """The position of the first of `ids`. All tokens before it are cached."""
-    ids: list[int]
-
-    @property
-    def end(self) -> int:
-        """The position after the last of `ids`."""
-        return self.position + len(self.ids)
-
-
-def padded_width(segments: list[Segment]) -> int:
-    """Returns S, the length that all segments of a pass are padded to."""
-    return max(len(segment.ids) for segment in segments)
-
-
-class _Addresses(NamedTuple):
-    """Where a pass's tokens lie. `Window` describes `positions`, `write` and `read`."""
-
-    positions: Tensor
-    flat_positions: Tensor | slice  # [B·S]
-    write: Tensor | slice
-    read: Tensor | slice
+from megatrain.model.kv_cache import Storage
+from megatrain.model.model import StageOutput
 
 
 class InferenceStage:
@@ -59,15 +28,14 @@ class InferenceStage:
         self.span = span
         self.storage = storage
         self.device = storage.device
-        self.spare_row = storage.rows - 1  # belongs to no sequence; padding writes to it
+        storage.longest = longest
         self.states: dict[nn.Module, Any] = {layer: layer.new_state(storage) for layer in model.block_layers()}
         # The MTP modules read the trunk's output only when they draft, which may be much later. So the stage that ends
         # the trunk caches it, in the same rows as the KV cache. On other stages this has no columns.
         self.keeps_trunk_outputs = model.config.num_nextn_predict_layers > 0 and hasattr(model, "norm")
         width = model.config.hidden_size if self.keeps_trunk_outputs else 0
         self.trunk_outputs = storage.zeros(storage.rows, width, dtype=model.precision.dtype)
-        self.all_positions = torch.arange(longest, device=self.device)
-        self.rotations = rotation(model.config, self.all_positions)
+        self.addressing = Addressing(model.config, storage, self.states, compute_dtype(self.trunk_outputs))
         self.busy_seconds = 0.0
 
     @contextmanager
@@ -87,63 +55,45 @@ class InferenceStage:
 
         `hidden` is the output of the stage before, or None on the first stage, which embeds the ids.
         """
-        context = self.context(segments)
-        hidden = self.model.run(context, self.span, hidden).hidden
-        if self.keeps_trunk_outputs:
-            assert context.window is not None
-            self.trunk_outputs[context.window.write] = hidden
-        return hidden
+        return self._run(0, segments, None, hidden)[0]
+
+    def run_depth(
+        self, depth: int, segments: list[Segment], future_ids: list[list[int]], hidden: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        """Runs a pass through one MTP depth. Returns its input to the head [B·S, d], and the next depth's `hidden`.
+
+        The first depth is given None, and reads the trunk's cached output.
+        """
+        return self._run(depth, segments, future_ids, hidden)
+
+    def _run(
+        self, depth: int, segments: list[Segment], future_ids: list[list[int]] | None, hidden: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        width = padded_width(segments)
+        lines = table_of(segments, width, future_ids)
+        table = torch.tensor(lines, device=self.device)
+        if len(lines) == 1:
+            return self._compute(depth, table, self.addressing.from_line(table, width, lines[0]), hidden)
+        columns = self.addressing.all_positions[: max(segment.end for segment in segments)]
+        return self._compute(depth, table, self.addressing.from_table(table, width, columns), hidden)
+
+    def _compute(self, depth: int, table: Tensor, context: Context, hidden: Tensor | None) -> tuple[Tensor, ...]:
+        assert context.window is not None
+        if depth == 0:
+            out = self.model.run(context, self.span, hidden)
+            if self.keeps_trunk_outputs:
+                self.trunk_outputs[context.window.write] = out.hidden
+            return (out.head_inputs.get(0, out.hidden),)
+        out = StageOutput(self.trunk_outputs[context.window.write] if hidden is None else hidden)
+        self.model.run_depth(depth, table[:, -context.shape[1] :], context, out)
+        return out.head_inputs[depth], out.hidden
 
     def logits(self, hidden: Tensor, wanted: list[int], vocab: int) -> Tensor:
         """Returns the logits [len(wanted), vocab] of the wanted rows of `hidden`, whose numbers must ascend.
 
         `vocab` is the tokenizer's size. The head may have more rows, for ids that stand for no text.
         """
-        if len(wanted) < len(hidden):
+        if len(wanted) < hidden.shape[0]:
             # One row is a view, and needs no index on the device.
             hidden = hidden[wanted[0], None] if len(wanted) == 1 else hidden[torch.tensor(wanted, device=self.device)]
         return self.model.head(hidden)[:, :vocab]
-
-    def padded_ids(self, ids: list[list[int]]) -> Tensor:
-        """Returns each sequence's ids as a tensor [B, S] on the device, padded on the right."""
-        width = max(map(len, ids))
-        return torch.tensor([some + [0] * (width - len(some)) for some in ids], device=self.device)
-
-    def context(self, segments: list[Segment]) -> Context:
-        """Returns what the layers need for a pass: its ids, their rotary angles, and their window on the KV cache."""
-        keys = max(segment.end for segment in segments)  # L: the longest sequence, with its new tokens
-        at = self._address_one(segments[0]) if len(segments) == 1 else self._address_batch(segments, keys)
-        is_one_token = at.positions.numel() == 1  # which attends to all the keys that it reads
-        mask = None if is_one_token else self._causal_mask(at.positions, keys)
-        slots = [segment.slot for segment in segments]
-        counts = [len(segment.ids) for segment in segments]
-        window = Window(self.states, slots, counts, at.positions, at.write, at.read, mask)
-        table = self.rotations
-        rotate = Rotation(table.cos[at.flat_positions], table.sin[at.flat_positions], table.interleaved)
-        return Context(self.padded_ids([segment.ids for segment in segments]), rotate, window=window)
-
-    def _address_one(self, segment: Segment) -> _Addresses:
-        """A single sequence is addressed by slices, which give views where a batch needs copies."""
-        new = slice(segment.position, segment.end)
-        write = slice(segment.start + segment.position, segment.start + segment.end)
-        read = slice(segment.start, segment.start + segment.end)
-        return _Addresses(self.all_positions[None, new], new, write, read)
-
-    def _address_batch(self, segments: list[Segment], keys: int) -> _Addresses:
-        """Padding takes its sequence's last position, and reads that row again, but writes to the spare row."""
-        table = torch.tensor([(segment.start, segment.position, segment.end - 1) for segment in segments])
-        starts, firsts, lasts = table.to(self.device).split(1, 1)  # each [B, 1], in one copy to the device
-        unclamped = firsts + self.all_positions[: padded_width(segments)]
-        positions = unclamped.minimum(lasts)
-        write = (starts + positions).where(unclamped <= lasts, self.spare_row)
-        read = starts + self.all_positions[:keys].minimum(lasts)
-        return _Addresses(positions, positions.flatten(), write.flatten(), read.flatten())
-
-    def _causal_mask(self, positions: Tensor, keys: int) -> Tensor:
-        """Returns [B, 1, S·heads, L], with −inf for the keys after a query's position.
-
-        All heads attend to the same cached latents, so attention takes them as further queries of one head.
-        """
-        query_positions = positions.repeat_interleave(self.model.config.num_attention_heads, 1)[:, None, :, None]
-        is_later = self.all_positions[:keys] > query_positions
-        return torch.where(is_later, -torch.inf, 0.0).to(compute_dtype(self.trunk_outputs))

@@ -7,7 +7,6 @@ the next pass just starts earlier, and overwrites them.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -32,59 +31,71 @@ class Storage:
     format: str
     """Of the KV cache: `fp32`, `bf16` or `fp8`."""
     device: torch.device
-    nbytes: int = field(default=0, init=False)
+    longest: int = field(default=1, init=False)
+    """The most tokens that a sequence reaches. The stage sets it before any layer allocates."""
+    tensors: list[Tensor] = field(default_factory=list, init=False)
+    is_quantized: bool = field(default=False, init=False)
+    """Whether any part of it is held as codes and scales."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
 
     def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Allocates part of a state. Unset memory would not do: a masked row is still multiplied, and may hold NaN."""
-        tensor = torch.zeros(shape, dtype=dtype, device=self.device)
-        self.nbytes += tensor.nbytes
-        return tensor
+        self.tensors.append(torch.zeros(shape, dtype=dtype, device=self.device))
+        return self.tensors[-1]
 
 
 @dataclass(frozen=True)
 class Window:
     """Where one pass of generation writes and reads the cache. It has S new tokens for each of B sequences.
 
-    Sequences with fewer are padded on the right. Rows are given as a slice where that is possible, since a view is
-    cheaper than a copy.
+    Sequences with fewer are padded on the right. Places and lengths are tensors on the device, so that a pass can be
+    replayed with other values. Only an eager pass of one sequence gives its rows as slices, to spare a copy.
     """
 
     states: Mapping[nn.Module, Any]
     """What each layer's `new_state` made."""
-    slots: list[int]
-    counts: list[int]
-    """Each sequence's real tokens in this pass."""
+    slots: Tensor
+    starts: Tensor
+    counts: Tensor
+    """These three are [B, 1]: each sequence's slot, its first row, and its real tokens in this pass."""
     positions: Tensor
     """[B, S]. Padding repeats the last real one."""
+    length: int
+    """L: at least the length of the longest sequence, with its new tokens."""
     write: Tensor | slice
     """The [B·S] rows of the new tokens."""
     read: Tensor | slice
-    """[B·L] rows: each sequence from its start, padded to the longest."""
+    """[B·L] rows: each sequence from its start, and then its last row again."""
     mask: Tensor | None
-    """[B, 1, S·heads, L], to be added to the attention scores."""
+    """[B, 1, S, L], to be added to the attention scores. None for one token that sees all that it reads."""
 
-    @cached_property
+    @property
     def real(self) -> Tensor:
         """[B, S]: True for the tokens that are not padding."""
-        steps = torch.arange(self.positions.shape[1], device=self.positions.device)
-        return steps < steps.new_tensor(self.counts)[:, None]
+        return torch.arange(self.positions.shape[1], device=self.positions.device) < self.counts
 
-    @cached_property
-    def _slots(self) -> Tensor:
-        return self.positions.new_tensor(self.slots)[:, None]
+    def mask_for(self, heads: int) -> Tensor | None:
+        """The mask for attention that takes so many heads of each token as further queries: [B, 1, S·heads, L]."""
+        mask = self.mask
+        return mask if mask is None or mask.shape[2] == 1 else mask.repeat_interleave(heads, 2)
 
     def ring(self, positions: Tensor, size: int) -> Tensor:
         """The rows of positions [B, ·] in a buffer where each slot has a ring of its last `size` positions."""
-        return self._slots * size + positions % size
+        return self.slots * size + positions % size
 
 
 class TokenCache:
-    """One vector for each cached token: in FP32 or BF16, or as FP8 or packed FP4 with scales."""
+    """One vector for each cached token, or for each of `rows`: in FP32 or BF16, or as FP8 or packed FP4 with scales."""
 
-    def __init__(self, storage: Storage, width: int, format: str) -> None:
+    def __init__(self, storage: Storage, width: int, format: str, rows: int | None = None) -> None:
         self.width, self.format = width, format
         parts = self._encode(torch.zeros(1, width))
-        self.pools = [storage.zeros(storage.rows, part.shape[1], dtype=part.dtype) for part in parts]
+        rows = storage.rows if rows is None else rows
+        self.pools = [storage.zeros(rows, part.shape[1], dtype=part.dtype) for part in parts]
+        storage.is_quantized |= len(parts) > 1
 
     def _encode(self, x: Tensor) -> tuple[Tensor, ...]:
         if self.format == "fp8":
@@ -94,15 +105,22 @@ class TokenCache:
             return tuple(part.squeeze(1).view(torch.uint8) for part in pack_mxfp4(x.unsqueeze(1)))
         return (x.float() if self.format == "fp32" else x.bfloat16(),)
 
+    def write(self, rows: Tensor | slice, x: Tensor) -> None:
+        """Stores the vectors x [N, width] in N rows."""
+        for pool, part in zip(self.pools, self._encode(x), strict=True):
+            pool[rows] = part
+
+    def read(self, rows: Tensor | slice, dtype: torch.dtype) -> Tensor:
+        """The vectors [N, width] of N rows."""
+        found = [pool[rows] if isinstance(rows, slice) else pool.index_select(0, rows) for pool in self.pools]
+        if self.format == "fp8":
+            return values_of(QuantizedTensor(found[0].view(FP8), found[1], FP8_TILES)).to(dtype)
+        return (unpack_mxfp4(*found)[:, : self.width] if self.format == "fp4" else found[0]).to(dtype)
+
     def update(self, new: Tensor, window: Window) -> Tensor:
         """Stores the new tokens' vectors [B·S, width]. Returns those that the window reads, in the same dtype."""
-        read, found = window.read, []
-        for pool, part in zip(self.pools, self._encode(new), strict=True):
-            pool[window.write] = part
-            found.append(pool[read] if isinstance(read, slice) else pool.index_select(0, read))
-        if self.format == "fp8":
-            return values_of(QuantizedTensor(found[0].view(FP8), found[1], FP8_TILES)).type_as(new)
-        return (unpack_mxfp4(*found)[:, : self.width] if self.format == "fp4" else found[0]).type_as(new)
+        self.write(window.write, new)
+        return self.read(window.read, new.dtype)
 
 
 class RecentInputs:

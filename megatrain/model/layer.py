@@ -38,6 +38,11 @@ class Layer(nn.Module, ABC):
 
     shares_norm = False
     """Set by an MLP that calls `norm_for_readers`. The block then computes the norm as it adds attention's update."""
+    replayable = False
+    """Set by a layer whose pass of generation may be recorded once and replayed, as a CUDA graph or as compiled code.
+
+    Such a pass never reads a tensor's values on the host, and changes nothing but its state's tensors, in place.
+    """
 
     def __init__(self, spec: LayerSpec, build: Builder) -> None:
         super().__init__()

@@ -117,10 +117,10 @@ class LatentAttention(Layer):
         rotated = rotate(torch.cat([q_rope, k_rope.unsqueeze(1)], 1))
         q, key = torch.cat([unrotated, *rotated], 2).split_with_sizes([heads, 1], 1)
         # The heads of a sequence count as more queries of a single head.
-        by_sequence = (len(window.slots), 1, -1, width)
+        by_sequence = (1 if window.mask is None else window.mask.shape[0], 1, -1, width)
         rows = cache.update(key.squeeze(1), window).view(by_sequence)
         out = nn.functional.scaled_dot_product_attention(
-            q.reshape(by_sequence), rows, rows, window.mask, scale=self.scale
+            q.reshape(by_sequence), rows, rows, window.mask_for(heads), scale=self.scale
         )
         latent_sums = out.reshape(tokens, heads, width).transpose(0, 1).narrow(2, 0, self.kv_rank)
         return torch.bmm(latent_sums, cache.up_value).transpose(0, 1).reshape(tokens, -1)
