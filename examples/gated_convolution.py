@@ -77,6 +77,8 @@ class GatedConvolutionSpec(LayerSpec):
 
 
 class GatedConvolution(Layer):
+    replayable = True
+
     def __init__(self, spec: GatedConvolutionSpec, build: Builder) -> None:
         super().__init__(spec, build)
         self.filters = build.tensor("filters")

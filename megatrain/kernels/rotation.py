@@ -5,6 +5,7 @@ Channels turn in pairs. `model/rope.py` gives the angles.
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -23,6 +24,8 @@ class Rotation:
 
         That reorders interleaved channels. Queries and keys are reordered alike, so their dot products do not change.
         """
+        if x.dtype == torch.float32:  # decoding pays for each call, even for one that converts nothing
+            return self._turn(*_pairs(x, self.interleaved))
         first, second = self._turn(*_pairs(x.float(), self.interleaved))
         return first.to(x.dtype), second.to(x.dtype)
 

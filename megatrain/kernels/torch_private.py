@@ -25,6 +25,16 @@ def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(a, b.T, None, "none", [], "")
 
 
+def onednn_blocks(weight: Tensor) -> Tensor:
+    """An FP32 weight [N, K] in the blocked layout that oneDNN's GEMM reads. `to_dense` gives it back."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 2)
+
+
+def onednn_linear(x: Tensor, blocked: Tensor) -> Tensor:
+    """x @ weight.T in full precision, for a weight from `onednn_blocks`."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, blocked, None, "none", [], "")
+
+
 def allocate(module: nn.Module, device: torch.device, recurse: bool = True) -> None:
     """Gives a module's tensors unwritten memory on `device`.
 
@@ -63,6 +73,11 @@ def under_dispatch_modes(modes: Sequence[Any]) -> Iterator[None]:
 def profile_of_all_threads() -> Any:
     """The `experimental_config` with which torch's profiler also records threads that autograd did not start."""
     return torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
+
+
+def let_length_vary(x: Tensor) -> None:
+    """Asks `torch.compile` for code that takes any length of x's first dimension, unless it is 0 or 1."""
+    import_module("torch._dynamo").maybe_mark_dynamic(x, 0)
 
 
 def compile_each_shape(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:

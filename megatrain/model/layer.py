@@ -41,7 +41,8 @@ class Layer(nn.Module, ABC):
     replayable = False
     """Set by a layer whose pass of generation may be recorded once and replayed, as a CUDA graph or as compiled code.
 
-    Such a pass never reads a tensor's values on the host, and changes nothing but its state's tensors, in place.
+    Such a pass never reads a tensor's values on the host, and changes nothing but its state's tensors, in place. A
+    subclass does not inherit the promise, and must make it again.
     """
 
     def __init__(self, spec: LayerSpec, build: Builder) -> None:

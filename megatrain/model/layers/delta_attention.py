@@ -29,6 +29,8 @@ class DeltaState(NamedTuple):
 
 
 class DeltaAttention(Layer):
+    replayable = True
+
     def __init__(self, spec: DeltaAttentionSpec, build: Builder) -> None:
         super().__init__(spec, build)
         self.head_dim = spec.head_dim

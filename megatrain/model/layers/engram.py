@@ -28,6 +28,8 @@ class EngramState(NamedTuple):
 
 
 class Engram(Layer):
+    replayable = True
+
     def __init__(self, spec: EngramSpec, build: Builder) -> None:
         super().__init__(spec, build)
         self.primes, self.max_ngram = spec.primes, spec.keys.engram_max_ngram

@@ -46,6 +46,8 @@ class LatentCache:
 class LatentAttention(Layer):
     """Under tensor parallelism it has fewer heads than the config, so their number is read from the tensors."""
 
+    replayable = True
+
     def __init__(self, spec: LatentAttentionSpec, build: Builder) -> None:
         super().__init__(spec, build)
         config = spec.model
@@ -108,9 +110,8 @@ class LatentAttention(Layer):
         """Attention over the KV cache, [T, H·v_dim]. All heads read the same cached rows, as keys and as values."""
         cache: LatentCache = window.states[self]
         tokens, heads, width = q.shape[0], cache.up_key.shape[0], self.kv_rank + self.rope_dim
-        q_nope, q_rope = (
-            q.view(tokens, heads, -1).type_as(cache.up_key).split_with_sizes([self.nope_dim, self.rope_dim], 2)
-        )
+        q = q if q.dtype == cache.up_key.dtype else q.type_as(cache.up_key)
+        q_nope, q_rope = q.view(tokens, heads, -1).split_with_sizes([self.nope_dim, self.rope_dim], 2)
         absorbed = torch.bmm(q_nope.transpose(0, 1), cache.up_key).transpose(0, 1)
         # The key rides along as one more head, so that rotating and joining are one operation each: [T, heads + 1, ·].
         unrotated = torch.cat([absorbed, self.kv_a_layernorm(kv_latent).unsqueeze(1)], 1)

@@ -11,6 +11,8 @@ from megatrain.spec.layers.mlp import MLPSpec
 
 
 class MLP(Layer):
+    replayable = True
+
     def __init__(self, spec: MLPSpec, build: Builder) -> None:
         super().__init__(spec, build)
         self.gate_up_proj = build.linear("gate_up_proj")

@@ -29,6 +29,7 @@ class SharedExperts(nn.Module):
 
 class MoE(Layer):
     shares_norm = True
+    replayable = True
 
     def __init__(self, spec: MoESpec, build: Builder) -> None:
         super().__init__(spec, build)

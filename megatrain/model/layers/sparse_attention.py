@@ -65,6 +65,8 @@ class Indexer(nn.Module):
 
 
 class SparseAttention(LatentAttention):
+    replayable = True
+
     def __init__(self, spec: SparseAttentionSpec, build: Builder) -> None:
         super().__init__(spec, build)
         self.indexer = Indexer(spec, build.under("indexer"))
@@ -149,10 +151,9 @@ class SparseAttention(LatentAttention):
         columns = torch.arange(keys.shape[1], device=keys.device)
         scores = sparse_attention.index_scores(queries, keys, head_weights)
         best = sparse_attention.best_keys(scores, columns > window.positions[..., None], self.topk)
-        rows = columns + window.read.start if isinstance(window.read, slice) else window.read
-        read = rows.view(sequences, -1).gather(1, best.clamp(min=0).flatten(1)).flatten()
+        read = (window.starts + best.clamp(min=0).flatten(1)).flatten()
         mask = torch.where(best < 0, -torch.inf, 0.0).to(dtype).view(sequences * length, 1, 1, -1)
-        return replace(window, slots=[slot for slot in window.slots for _ in range(length)], read=read, mask=mask)
+        return replace(window, read=read, mask=mask)
 
 
 class _UpProjection(torch.autograd.Function):
