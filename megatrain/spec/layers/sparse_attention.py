@@ -6,7 +6,7 @@ tensor-parallel rank, and scores all tokens there, so that all ranks select the 
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from megatrain.errors import UserError
 from megatrain.recipes import Recipe
@@ -17,7 +17,7 @@ from megatrain.schema.model import ModelConfig
 from megatrain.schema.precision import PrecisionConfig
 from megatrain.schema.training import TrainConfig
 from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
-from megatrain.spec.layer import Addition, Collective
+from megatrain.spec.layer import LAYER_KINDS, Addition, Collective, LayerSpec
 from megatrain.spec.layers.latent_attention import LatentAttentionSpec
 from megatrain.spec.parameters import (
     SCALARS,
@@ -41,9 +41,9 @@ class IndexerKeys(LayerKeys):
     index_n_heads: Size = 4
     """Heads of the indexer."""
     index_head_dim: Size = 64
-    """Channels of an indexer head. The first `qk_rope_head_dim` are rotated."""
+    """Channels of an indexer head. Of these, `qk_rope_head_dim` are rotated."""
     indexer_rope_interleave: bool = False
-    """Whether the indexer rotates adjacent pairs of channels, as GLM-5's does. Otherwise it pairs the two halves."""
+    """Whether latent attention's indexer rotates adjacent pairs of channels, as GLM-5's does, or the two halves."""
 
 
 class IndexerTrainingKeys(LayerKeys):
@@ -76,12 +76,12 @@ def warms_up(config: Config) -> bool:
     return IndexerTrainingKeys.of(config.train).indexer_stage == "warmup"
 
 
-class SparseAttentionSpec(LatentAttentionSpec):
-    module = "megatrain.model.layers.sparse_attention:SparseAttention"
-    config_keys = (IndexerKeys, IndexerTrainingKeys, IndexerPrecisionKeys)
+class IndexedAttentionSpec(LayerSpec):
+    """All that follows from having an `indexer`. A spec lists this base first, and then the attention it extends."""
+
+    config_keys: ClassVar[tuple[type[LayerKeys], ...]] = (IndexerKeys, IndexerTrainingKeys, IndexerPrecisionKeys)
     auxiliary_loss = "indexer_loss"
     compiles = False
-    recomputed_projections = ()
     addition = Addition(
         "indexer",
         "{source} has dense attention; the indexers are newly initialised, for train.indexer_stage=warmup to train",
@@ -105,8 +105,12 @@ class SparseAttentionSpec(LatentAttentionSpec):
             raise ValueError("index_topk needs the query latent, which the indexer reads; try model.q_lora_rank=128")
         if keys.index_head_dim < model.qk_rope_head_dim:
             raise ValueError(f"index_head_dim is less than qk_rope_head_dim; try {model.qk_rope_head_dim} or more")
-        if not any(cls.is_in(model, block) for block in range(model.n_blocks)):
-            raise ValueError("index_topk has no effect, as no block has latent attention; try model.index_topk=null")
+        kinds = [kind for kind in LAYER_KINDS if issubclass(kind, IndexedAttentionSpec)]
+        if not any(kind.is_in(model, block) for kind in kinds for block in range(model.n_blocks)):
+            raise ValueError(
+                "index_topk has no effect, as no block has latent attention or another kind that takes an indexer; "
+                "try model.index_topk=null"
+            )
 
     @classmethod
     def check_run(cls, config: Config) -> None:
@@ -136,6 +140,19 @@ class SparseAttentionSpec(LatentAttentionSpec):
         element = indexer_element(precision, precision.formats)
         return {"indexer_dtype": "fp4" if element == "e2m1" else "fp8"} if element else {}
 
+    def trained_alone(self, config: Config) -> str | None:
+        return "indexer" if warms_up(config) else None
+
+    def plan_notes(self, config: Config) -> Sequence[str]:
+        if warms_up(config):
+            return ["The indexers' warm-up is counted as a forward pass alone, which understates it."]
+        return []
+
+
+class SparseAttentionSpec(IndexedAttentionSpec, LatentAttentionSpec):
+    module = "megatrain.model.layers.sparse_attention:SparseAttention"
+    recomputed_projections = ()
+
     def parameters(self) -> Sequence[ParameterSpec]:
         width, normal, heads, size = self.model.hidden_size, self.normal, self.index_heads, self.index_head_dim
         indexer = [
@@ -148,9 +165,6 @@ class SparseAttentionSpec(LatentAttentionSpec):
             linear_weight("weights_proj", width, heads, normal, compute=ComputeFormat.UNQUANTISED),
         ]
         return [*super().parameters(), *(parameter.under("indexer") for parameter in indexer)]
-
-    def trained_alone(self, config: Config) -> str | None:
-        return "indexer" if warms_up(config) else None
 
     def collectives(self) -> Sequence[tuple[str, Collective]]:
         gathered = [("indexer.wk", Collective.GATHER_OUTPUT), ("indexer.weights_proj", Collective.GATHER_OUTPUT)]
@@ -204,8 +218,3 @@ class SparseAttentionSpec(LatentAttentionSpec):
     def extra_tensor_bytes(self, work: Workload) -> float:
         """The indexer's target is the attention of all heads, so the ranks gather their FP32 sums for each key."""
         return (work.tp - 1) * FP32_BYTES * work.tokens * min(self.topk, work.seq_len)
-
-    def plan_notes(self, config: Config) -> Sequence[str]:
-        if warms_up(config):
-            return ["The indexers' warm-up is counted as a forward pass alone, which understates it."]
-        return []
