@@ -1,9 +1,10 @@
 """Which layouts can run a config, and how they cut the ranks, the batch and the model.
 
 A layout is the `parallel` section on a given number of ranks, with all that it leaves open settled. `train` and the
-planner share the rules here. What tensor parallelism must divide comes from the layers' specs.
+planner share the rules here. What tensor and context parallelism must divide comes from the layers' specs.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,7 +17,7 @@ from megatrain.schema.config import Config
 from megatrain.schema.fields import divisors, nearest_divisor, nearest_multiple
 from megatrain.schema.model import ModelConfig
 from megatrain.schema.parallel import ParallelConfig
-from megatrain.spec.layer import LAYER_KINDS
+from megatrain.spec.layer import LAYER_KINDS, LayerSpec
 from megatrain.spec.model import model_spec
 from megatrain.spec.parameters import ComputeFormat, Cut, ParameterSpec
 
@@ -32,15 +33,20 @@ class Layout:
 
     parallel: ParallelConfig
     dp: int
-    """The data-parallel ranks: those that `tp` and `pp` leave."""
+    """The data-parallel ranks, which read different samples: those that `tp`, `cp` and `pp` leave."""
     micro_batch_size: int
     stages: tuple[range, ...]
     """The units of each pipeline stage; see `megatrain.spec.model`."""
 
     @property
+    def copies(self) -> int:
+        """The ranks that compute with the same dense weights on different tokens: data- and context-parallel ones."""
+        return self.dp * self.parallel.cp
+
+    @property
     def shard_size(self) -> int:
-        """The data-parallel ranks over which a weight is sharded: all of them, unless sharding is hybrid."""
-        return self.parallel.shard_size or self.dp
+        """The `copies` over which a weight is sharded: all of them, unless sharding is hybrid."""
+        return self.parallel.shard_size or self.copies
 
     def pipeline_rank(self, stage: int) -> int:
         """The rank that holds a stage. A second round of stages goes down the ranks again, or back up them in a V."""
@@ -63,7 +69,7 @@ def reserved_multiprocessors(layout: Layout, micro_batches: int) -> int:
     """
     parallel = layout.parallel
     # Tensor-parallel ranks have copies of the experts, which FSDP shards too.
-    has_copies = layout.dp > 1 or parallel.tp > 1
+    has_copies = layout.copies > 1 or parallel.tp > 1
     shards_throughout = has_copies and (parallel.zero_stage > 1 or micro_batches < FEW_MICRO_BATCHES)
     return MULTIPROCESSORS_FOR_NCCL if parallel.ep > 1 or parallel.pp > 1 or shards_throughout else 0
 
@@ -72,7 +78,7 @@ def resolve_layout(config: Config, ranks: int) -> Layout:
     """The layout that the config asks for on so many ranks, once checked. `model.vocab_size` must be settled."""
     check_layout(config, ranks)
     parallel = config.parallel
-    dp = ranks // (parallel.tp * parallel.pp)
+    dp = ranks // (parallel.token_shares * parallel.pp)
     stage_sizes = parallel.split or balanced_split(_unit_flops(config.model, config.data.seq_len), parallel.stages)
     return Layout(parallel, dp, _micro_batch_size(config, dp), spans_of(stage_sizes))
 
@@ -88,19 +94,21 @@ def check_layout(config: Config, ranks: int) -> None:
         return
     asked = config.parallel
     working = [other.parallel for other in variations(config, ranks) if not layout_problem(other, ranks)]
-    working.sort(key=lambda other: abs(other.tp - asked.tp) + abs(other.pp - asked.pp) + abs(other.ep - asked.ep))
+    keys = ("tp", "ep", "pp", "cp") if asked.cp > 1 else ("tp", "ep", "pp")
+    working.sort(key=lambda other: sum(abs(getattr(other, key) - getattr(asked, key)) for key in keys))
     if working:
         problem += f"\nLayouts that would work on {_ranks(ranks)}:"
         for other in working[:4]:
-            problem += f"\n  parallel.tp={other.tp} parallel.ep={other.ep} parallel.pp={other.pp}"
+            problem += "\n  " + " ".join(f"parallel.{key}={getattr(other, key)}" for key in keys)
     raise UserError(problem)
 
 
 def variations(config: Config, ranks: int) -> Iterator[Config]:
-    """The config under each tp, pp and ep that divide the ranks."""
-    for tp, pp, ep in product(divisors(ranks), repeat=3):
-        if ranks % (tp * pp) == 0 and ranks // pp % ep == 0:
-            yield config.with_keys("parallel", tp=tp, pp=pp, ep=ep)
+    """The config under each tp, pp and ep that divide the ranks; and under each cp, if it asks for one."""
+    degrees = divisors(ranks)
+    for tp, pp, ep, cp in product(degrees, degrees, degrees, degrees if config.parallel.cp > 1 else [1]):
+        if ranks % (tp * pp * cp) == 0 and ranks // pp % ep == 0:
+            yield config.with_keys("parallel", tp=tp, pp=pp, ep=ep, cp=cp)
 
 
 def layout_problem(config: Config, ranks: int) -> str | None:
@@ -115,26 +123,29 @@ def _ranks(count: int) -> str:
 def _problems(config: Config, ranks: int) -> Iterator[str]:
     """Only the first is ever taken, so each rule may rely on those before it."""
     parallel = config.parallel
-    tp, pp, ep, shard_size = parallel.tp, parallel.pp, parallel.ep, parallel.shard_size
+    tp, cp, pp, ep, shard_size = parallel.tp, parallel.cp, parallel.pp, parallel.ep, parallel.shard_size
     yield from _engine_problems(parallel)
     if config.train.compile and parallel.zero_stage == 3:
         yield "train.compile keeps every block's weights until backward, unlike ZeRO 3; try parallel.zero_stage=2"
-    if ranks % (tp * pp):
+    times_cp, and_context = (f" × parallel.cp={cp}", " and context") if cp > 1 else ("", "")
+    if ranks % (tp * cp * pp):
         yield (
-            f"parallel.tp={tp} × parallel.pp={pp} does not divide the {_ranks(ranks)} of this job; "
-            f"launch a multiple of {tp * pp}"
+            f"parallel.tp={tp}{times_cp} × parallel.pp={pp} does not divide the {_ranks(ranks)} of this job; "
+            f"launch a multiple of {tp * cp * pp}"
         )
-    dp = ranks // (tp * pp)
-    if shard_size and dp % shard_size:
+    dp, copies = ranks // (tp * cp * pp), ranks // (tp * pp)
+    if shard_size and copies % shard_size:
         yield (
-            f"parallel.shard_size={shard_size} does not divide the {_ranks(dp)} of data parallelism; "
-            f"try parallel.shard_size={nearest_divisor(dp, shard_size)}"
+            f"parallel.shard_size={shard_size} does not divide the {_ranks(copies)} of data{and_context} parallelism; "
+            f"try parallel.shard_size={nearest_divisor(copies, shard_size)}"
         )
-    if (sharing := (shard_size or dp) * tp) % ep:
+    if (sharing := (shard_size or copies) * tp) % ep:
         yield f"parallel.ep={ep} does not divide the {_ranks(sharing)} that share one stage's weights"
     if config.model.n_routed_experts % ep:
         yield f"parallel.ep={ep} does not divide model.n_routed_experts={config.model.n_routed_experts}"
     if tp > 1 and (problem := _first_tensor_problem(config.model, tp, config.precision.recipe)):
+        yield problem
+    if cp > 1 and (problem := _first_context_problem(config.model, config.data.seq_len, cp, tp)):
         yield problem
     yield from _stage_problems(config)
     yield from _batch_problems(config, dp, _micro_batch_size(config, dp))
@@ -181,9 +192,7 @@ def _first_tensor_problem(model: ModelConfig, tp: int, recipe_name: str) -> str 
 @lru_cache(32)
 def _what_tp_cuts(model: ModelConfig) -> tuple[list[tuple[str, int]], list[tuple[str, int, bool]]]:
     """The distinct head counts, by key; and the distinct cut sides: name, width, and whether it may be quantised."""
-    if model.vocab_size is None:  # a layout is also checked before the tokenizer is known, and no cut here needs it
-        model = model.replace(vocab_size=1)
-    layers = sorted(model_spec(model).layers, key=lambda layer: LAYER_KINDS.index(type(layer)))
+    layers = _layers_by_kind(model)
     heads = [pair for layer in layers for pair in layer.tensor_parallel_heads().items()]
     sides = [
         (
@@ -196,6 +205,32 @@ def _what_tp_cuts(model: ModelConfig) -> tuple[list[tuple[str, int]], list[tuple
         for width in _cut_widths(weight)
     ]
     return list(dict.fromkeys(heads)), list(dict.fromkeys(sides))
+
+
+def _layers_by_kind(model: ModelConfig) -> list[LayerSpec]:
+    if model.vocab_size is None:  # a layout is also checked before the tokenizer is known, and no cut here needs it
+        model = model.replace(vocab_size=1)
+    return sorted(model_spec(model).layers, key=lambda layer: LAYER_KINDS.index(type(layer)))
+
+
+@lru_cache(256)
+def _first_context_problem(model: ModelConfig, seq_len: int, cp: int, tp: int) -> str | None:
+    """Every layer must support it, and a sequence must fall into two equal chunks for each rank."""
+    layers = _layers_by_kind(model)
+    for layer in layers:
+        if not layer.supports_context_parallelism():
+            return (
+                f"parallel.cp={cp} would give {type(layer).__name__}'s layer only a part of each sequence, and that "
+                "spec does not define `context_traffic` to say that it allows for this; try parallel.cp=1"
+            )
+    chunk_multiple = math.lcm(*(layer.chunk_multiple for layer in layers))
+    if seq_len % (2 * cp * chunk_multiple) == 0:
+        return None
+    step = cp * math.lcm(2 * chunk_multiple, tp)
+    below = seq_len // step * step
+    lengths = " or ".join(f"data.seq_len={length}" for length in (below, below + step) if length)
+    each = f", each a multiple of {chunk_multiple} tokens" if chunk_multiple > 1 else ""
+    return f"parallel.cp={cp} cannot cut data.seq_len={seq_len} into {2 * cp} equal chunks{each}; try {lengths}"
 
 
 def _cut_widths(weight: ParameterSpec) -> list[int]:
@@ -225,11 +260,12 @@ def _stage_problems(config: Config) -> Iterator[str]:
 
 def _batch_problems(config: Config, dp: int, micro_batch_size: int) -> Iterator[str]:
     parallel, seq_len = config.parallel, config.data.seq_len
-    tp, pp = parallel.tp, parallel.pp
-    if micro_batch_size * seq_len % tp:
+    tp, cp, pp = parallel.tp, parallel.cp, parallel.pp
+    if micro_batch_size * seq_len % (tp * cp):
+        times_cp, step = (f" × parallel.cp={cp}", cp * math.lcm(2, tp)) if cp > 1 else ("", tp)
         yield (
-            f"parallel.tp={tp} does not divide a micro-batch of {micro_batch_size} × data.seq_len={seq_len} tokens; "
-            f"try data.seq_len={nearest_multiple(tp, seq_len)}"
+            f"parallel.tp={tp}{times_cp} does not divide a micro-batch of {micro_batch_size} × data.seq_len={seq_len} "
+            f"tokens; try data.seq_len={nearest_multiple(step, seq_len)}"
         )
     at_once = dp * micro_batch_size  # the sequences in one micro-batch of every data-parallel rank
     each = f"{_ranks(dp)} of data parallelism × train.micro_batch_size={micro_batch_size}"
@@ -248,11 +284,11 @@ def _batch_problems(config: Config, dp: int, micro_batch_size: int) -> Iterator[
 
 
 def _micro_batch_size(config: Config, dp: int) -> int:
-    """The config's, or by default the largest that is valid, up to `DEFAULT_MICRO_BATCH_TOKENS`."""
+    """The config's, or by default the largest that is valid, up to `DEFAULT_MICRO_BATCH_TOKENS` on a rank."""
     if config.train.micro_batch_size:
         return config.train.micro_batch_size
     tp, pp = config.parallel.tp, config.parallel.pp
-    largest = max(1, DEFAULT_MICRO_BATCH_TOKENS // config.data.seq_len)
+    largest = max(1, DEFAULT_MICRO_BATCH_TOKENS * config.parallel.cp // config.data.seq_len)
     if pp > 1:  # at least four micro-batches for each pipeline rank keep the bubble short
         largest = min(largest, max(1, config.train.batch_sizes[0] // (dp * 4 * pp)))
     # If none of those is valid, it may take a larger one for tp to divide the tokens.

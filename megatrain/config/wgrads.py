@@ -18,15 +18,15 @@ ENOUGH_ROWS = 2048
 def merged_wgrads(config: Config, layout: Layout, recompute: str) -> int:
     """The number for this layout, on kernels that can merge. 1 means that each backward runs its own wgrad."""
     model, parallel = config.model, layout.parallel
-    experts_have_copies = layout.dp * parallel.tp > parallel.ep
+    experts_have_copies = layout.copies * parallel.tp > parallel.ep
     if parallel.engine != "torch" or (parallel.zero_stage > 1 and experts_have_copies):
         return 1  # the gradient is reduced after each backward
-    if layout.dp * parallel.tp * parallel.pp == 1:
+    if layout.copies * parallel.tp * parallel.pp == 1:
         return 1  # CUDA graphs replay each micro-batch by itself, and an eager step must give the same bits
     if recompute == "blocks":
         return 1  # the operands would take more memory than all that the blocks still save
     if config.train.compile and parallel.tp * parallel.ep == 1:
         return 1  # the experts are inside a compiled graph
-    own_tokens = layout.micro_batch_size * config.data.seq_len // parallel.tp
+    own_tokens = layout.micro_batch_size * config.data.seq_len // parallel.token_shares
     assignments, experts = own_tokens * model.num_experts_per_tok, model.n_routed_experts // parallel.ep
     return max(1, min(config.parallel.max_merged_wgrads, ENOUGH_ROWS * experts // assignments))

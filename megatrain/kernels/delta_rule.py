@@ -4,7 +4,8 @@
 
 q, k, v and the log-decay g are [B, S, H, D], β is [B, S, H], and the state is [B, H, D, D]. `recurrent` is the rule as
 written, and serves decoding. `chunked` gives the same in GEMMs. Training calls `delta_rule`, which takes fla-core's
-fused kernel where that passes a check, and otherwise `chunked`. All but fla's kernel work in FP32.
+fused kernel where that passes a check, and otherwise `chunked`. All but fla's kernel work in FP32. Each channel of the
+values is independent of the others, so v and the state may be wider than D.
 """
 
 import sys
@@ -46,8 +47,8 @@ def chunked(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Ten
     (qk, kk), (q_in, k_in), k_out, decay = _within_chunks(q, k, g.exp().where(g > FORGET, 0))
     # Each token's correction u solves (I + β·kk)·u = β·(v − k_in·S), where S is the state before the chunk.
     solved = torch.linalg.solve_triangular(beta * kk, beta * torch.cat([v, k_in], -1), upper=False, unitriangular=True)
-    outputs = []
-    for parts in zip(*(x.unbind(2) for x in (*solved.chunk(2, -1), q_in, qk, k_out, decay)), strict=True):
+    outputs, solved_parts = [], solved.split([v.shape[-1], k.shape[-1]], -1)
+    for parts in zip(*(x.unbind(2) for x in (*solved_parts, q_in, qk, k_out, decay)), strict=True):
         from_values, from_state, queries, scores, keys, kept = parts
         u = from_values - from_state @ state
         outputs.append(queries @ state + scores @ u)
@@ -77,17 +78,34 @@ def _within_chunks(q: Tensor, k: Tensor, decay: Tensor) -> tuple[Tensor, Tensor,
 
 def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
     """For training, from an empty state: through fla-core for BF16 on a GPU that has it, and otherwise `chunked`."""
-    if v.is_cuda and v.dtype == torch.bfloat16 and (kernel := _checked_fla(v.device, v.shape[-1])):
-        return kernel(q, k, v, g, beta)
+    return _train(q, k, v, g, beta, None)[0]
+
+
+def delta_rule_from_any_state(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
+    """`delta_rule` before the first state S is known. The output is then o + R·S, and the last state Z + M·S.
+
+    Gives o and R, each [B, S, H, D], and [Z, M] side by side, [B, H, D, 2·D] in FP32. R and M are what D more channels
+    give, whose values are zero and whose first state is the identity.
+    """
+    size, empty = v.shape[-1], _empty_state(q)
+    state = torch.cat([empty, empty + torch.eye(size, dtype=empty.dtype, device=v.device)], -1)
+    out, maps = _train(q, k, F.pad(v, (0, size)), g, beta, state)
+    return *out.chunk(2, -1), maps
+
+
+def _train(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> tuple[Tensor, Any]:
+    """The output; and if there is a first state, the last."""
+    if v.is_cuda and v.dtype == torch.bfloat16 and (kernel := _checked_fla(v.device, (k.shape[-1], v.shape[-1]))):
+        return kernel(q, k, v, g, beta, state)
     # Its steps hold many times the memory of its inputs, so backward recomputes them, a segment at a time.
     recomputed = partial(checkpoint, chunked, use_reentrant=False, preserve_rng_state=False)
     run: Any = recomputed if torch.is_grad_enabled() else chunked
     segment_length = CHUNK * (4 if q.is_cpu else 64)
-    state, outputs = _empty_state(q), []
+    state, outputs = _empty_state(q) if state is None else state, []
     for segment in zip(*(x.split(segment_length, 1) for x in (q, k, v, g, beta)), strict=True):
         out, state = run(*segment, state)
         outputs.append(out)
-    return torch.cat(outputs, 1)
+    return torch.cat(outputs, 1), state
 
 
 def _empty_state(q: Tensor) -> Tensor:
@@ -96,24 +114,25 @@ def _empty_state(q: Tensor) -> Tensor:
 
 
 @cache
-def _checked_fla(device: torch.device, size: int) -> Callable[..., Tensor] | None:
-    """fla's kernel, if it is installed and works at this head size. If it is there but fails, a warning says why."""
+def _checked_fla(device: torch.device, sizes: tuple[int, int]) -> Callable[..., Any] | None:
+    """fla's kernel, if it is installed and works at these widths of keys and values. A warning tells of a failure."""
     if find_spec("fla") is None:
         return None
     try:
-        return _fla_if_it_agrees(device, size)
+        return _fla_if_it_agrees(device, *sizes)
     except Exception as error:  # an import error, a compiler's error or a wrong result: all disqualify it
         cause = f"{type(error).__name__}: {error}"
         print(f"WARNING: delta attention runs in plain torch, because fla-core failed: {cause}", file=sys.stderr)
         return None
 
 
-def _fla_if_it_agrees(device: torch.device, size: int) -> Callable[..., Tensor]:
-    """Raises unless the kernel's output and gradients match ours to BF16's precision."""
+def _fla_if_it_agrees(device: torch.device, size: int, v_size: int) -> Callable[..., Any]:
+    """Raises unless the kernel's results and gradients match ours to BF16's precision. Wide values get a state."""
     from fla.ops.kda import chunk_kda
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-        return chunk_kda(q.to(v.dtype), k.to(v.dtype), v, g, beta, scale=1.0)[0]
+    def kernel(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> Any:
+        states = {} if state is None else {"initial_state": state, "output_final_state": True}
+        return chunk_kda(q.to(v.dtype), k.to(v.dtype), v, g, beta, scale=1.0, **states)
 
     # The identity hooks keep this graph apart from any recomputation that the caller is in.
     with (
@@ -121,12 +140,18 @@ def _fla_if_it_agrees(device: torch.device, size: int) -> Callable[..., Tensor]:
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x),
     ):
-        q, k, v, g, grad = torch.randn(5, 2, 200, 2, size, generator=torch.Generator().manual_seed(0)).to(device)
+        generator = torch.Generator().manual_seed(0)
+        q, k, g = torch.randn(3, 2, 200, 2, size, generator=generator).to(device)
+        v, grad = torch.randn(2, 2, 200, 2, v_size, generator=generator).to(device)
+        first, state_grad = torch.randn(2, 2, 2, size, v_size, generator=generator).to(device)
         g = (-0.1 * g.abs()).index_fill(1, torch.tensor([90], device=device), FORGET)
         given = (F.normalize(q, dim=-1), F.normalize(k, dim=-1), v.bfloat16(), g, q[..., 0].sigmoid())
         inputs = [x.requires_grad_() for x in given]
-        outputs = [kernel(*inputs), chunked(*inputs, state=_empty_state(q))[0]]  # type: ignore[misc]
-        got, want = ([out, *torch.autograd.grad(out, inputs, grad.bfloat16())] for out in outputs)
+        has_state = v_size > size
+        grads = [grad.bfloat16(), state_grad][: 1 + has_state]
+        runs = kernel(*inputs, state=first if has_state else None), chunked(*inputs, state=first * has_state)  # type: ignore[misc]
+        outputs = (run[: len(grads)] for run in runs)
+        got, want = ([*out, *torch.autograd.grad(out, inputs, grads)] for out in outputs)
     if not all((a.float() - b.float()).norm() <= 0.03 * b.float().norm() for a, b in zip(got, want, strict=True)):
         raise RuntimeError("its chunk_kda disagrees with the delta rule")
     return kernel

@@ -85,9 +85,9 @@ class Objective(nn.Module):
         depths, count = slice(min(head_inputs), max(head_inputs) + 1), len(head_inputs)
         states = [sequence_parallel.gather(state) for state in head_inputs.values()]
         hidden = torch.cat(states) if count > 1 else states[0]
-        target_weights = micro.depth_weights[depths].repeat_interleave(micro.batch.ids.numel())
+        target_weights = micro.depth_weights[depths].repeat_interleave(len(states[0]))
         from_all_shards = sequence_parallel.stack if len(head.weight) < head.size else None
-        targets = micro.batch.targets[depths].flatten()
+        targets = self.model.context_parallel.own(micro.batch.targets[depths], dim=2).flatten()
         total, losses, correct, z_losses = head_loss(
             hidden, head, targets, target_weights, head.first_id, from_all_shards, self.z_weight
         )
@@ -104,6 +104,6 @@ class Objective(nn.Module):
         chosen, unbiased = torch.stack([routing.counts for routing in layers]).sum(2, dtype=torch.int32).unbind(2)
         micro.tally.load[min(routings) : max(routings) + 1] += chosen.sum(1)
         top_k, ranks = self.model.config.num_experts_per_tok, self.model.sequence_parallel
-        loss = balance_loss(shares, unbiased, len(micro.batch), top_k, ranks)
+        loss = balance_loss(shares, self.model.context_parallel.sum(unbiased), len(micro.batch), top_k, ranks)
         micro.tally.balance += loss.detach()
         return loss

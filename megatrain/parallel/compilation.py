@@ -1,6 +1,7 @@
 """`train.compile`: runs each block through `torch.compile`.
 
 Collectives stay eager, as do the layers whose specs ask for it, and experts that have a device mesh of their own.
+Under context parallelism, so do all layers that mix tokens.
 """
 
 from typing import Any
@@ -18,7 +19,8 @@ def compile_blocks(model: Model, mesh: Mesh) -> None:
     if mesh.tp.size > 1:
         _keep_eager(model.sequence_parallel, "gather", "scatter")
     for _, block in model.blocks():
-        eager: list[nn.Module] = [layer for layer in block.layers if not layer.spec.compiles]
+        mixers = block.layers[:-1] if mesh.cp.size > 1 else []
+        eager: list[nn.Module] = [layer for layer in block.layers if not layer.spec.compiles or layer in mixers]
         has_experts = any(parameter.experts for parameter in block.spec.parameters)
         if has_experts and mesh.tp.size * mesh.ep.size > 1:
             eager.append(block.mlp)

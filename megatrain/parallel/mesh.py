@@ -9,6 +9,9 @@ Data parallelism is `replicate × shard`: FSDP shards weights along `shard`, and
 expert mesh cuts the same `shard × tp` ranks anew, so its `shard` axis has another size, as in Megatron's expert data
 parallelism. The two kinds that move activations in every layer thus fall on neighbouring ranks, inside a node, and the
 pipeline, which moves least, spans the most.
+
+Context parallelism has no axis in these grids. Its ranks are neighbours within `replicate × shard`, which read the same
+samples and take different tokens of them.
 """
 
 from dataclasses import dataclass
@@ -34,7 +37,7 @@ class Axis:
 class Mesh:
     """This rank's place on each axis. All ranks create one together, as that creates the process groups.
 
-    `pp`, `tp`, `ep`, `replicate` and `dp` are axes. `dp` has no group: it only says which samples a rank reads.
+    `pp`, `tp`, `cp`, `ep`, `replicate` and `dp` are axes. `dp` has no group: it only says which samples a rank reads.
 
     `dense_copies` and `expert_copies` are the meshes that FSDP works on: the ranks that compute with the same dense
     weights, or the same experts, on different tokens. Each is None if this rank is the only such one, and they are the
@@ -45,7 +48,7 @@ class Mesh:
 
     def __init__(self, layout: Layout, world: World) -> None:
         parallel, shard = layout.parallel, layout.shard_size
-        outer = {"pp": parallel.pp, "replicate": layout.dp // shard}
+        outer = {"pp": parallel.pp, "replicate": layout.copies // shard}
         dense_mesh = _device_mesh(world, outer | {"shard": shard, "tp": parallel.tp})
         expert_mesh = dense_mesh
         if parallel.tp > 1 or parallel.ep > 1:
@@ -55,7 +58,11 @@ class Mesh:
         self.replicate = _axis(dense_mesh, "replicate")
         self.tp = _axis(dense_mesh, "tp")
         self.ep = _axis(expert_mesh, "ep") if parallel.ep > 1 else Axis()
-        self.dp = Axis(rank=world.rank // parallel.tp % layout.dp, size=layout.dp)
+        self.cp = Axis()
+        if parallel.cp > 1:
+            sizes = {"others": parallel.pp * layout.dp, "cp": parallel.cp, "tp": parallel.tp}
+            self.cp = _axis(_device_mesh(world, sizes), "cp")
+        self.dp = Axis(rank=world.rank // parallel.token_shares % layout.dp, size=layout.dp)
         self.dense_copies = _data_parallel_mesh(dense_mesh)
         self.expert_copies = self.dense_copies if expert_mesh is dense_mesh else _data_parallel_mesh(expert_mesh)
         self.relays = 1

@@ -17,6 +17,7 @@ from megatrain.model.embedding import Vocabulary
 from megatrain.model.experts import Experts
 from megatrain.model.objective import Objective
 from megatrain.parallel.compilation import compile_blocks
+from megatrain.parallel.context import share_sequences
 from megatrain.parallel.expert import insert_dispatcher
 from megatrain.parallel.mesh import Axis, Mesh
 from megatrain.parallel.shards import Placement
@@ -79,6 +80,8 @@ def build_part(config: Config, layout: Layout, mesh: Mesh, precision: Precision)
             _cut(model, name, placement, mesh.ep)
     if mesh.tp.size > 1:
         insert_collectives(model, mesh.tp)
+    if mesh.cp.size > 1:
+        share_sequences(model, mesh.cp)
     if mesh.ep.size > 1:
         insert_dispatcher(model, mesh)
     if stage.size > 1:

@@ -26,15 +26,17 @@ _GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_ga
 _SCATTER = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
 
 
-def _all_gather(x: Tensor, tp: Axis) -> Tensor:
-    out = x.new_empty(len(x) * tp.size, *x.shape[1:])
-    getattr(dist, _GATHER)(out, x.contiguous(), tp.group)
+def all_gather(x: Tensor, axis: Axis) -> Tensor:
+    """The ranks' x, joined along the first dimension."""
+    out = x.new_empty(len(x) * axis.size, *x.shape[1:])
+    getattr(dist, _GATHER)(out, x.contiguous(), axis.group)
     return out
 
 
-def _reduce_scatter(x: Tensor, tp: Axis) -> Tensor:
-    out = x.new_empty(len(x) // tp.size, *x.shape[1:])
-    getattr(dist, _SCATTER)(out, x.contiguous(), group=tp.group)
+def reduce_scatter(x: Tensor, axis: Axis) -> Tensor:
+    """This rank's slice, along the first dimension, of the sum of the ranks' x."""
+    out = x.new_empty(len(x) // axis.size, *x.shape[1:])
+    getattr(dist, _SCATTER)(out, x.contiguous(), group=axis.group)
     return out
 
 
@@ -43,8 +45,8 @@ class _GatherOrScatter(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, tp: Axis, gather: bool) -> Tensor:
-        ctx.tp, ctx.reverse = tp, _reduce_scatter if gather else _all_gather
-        return (_all_gather if gather else _reduce_scatter)(x, tp)
+        ctx.tp, ctx.reverse = tp, reduce_scatter if gather else all_gather
+        return (all_gather if gather else reduce_scatter)(x, tp)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -67,7 +69,7 @@ class TensorParallelRanks(SequenceParallel):
         return _GatherOrScatter.apply(x, self.tp, False)
 
     def stack(self, x: Tensor) -> Tensor:
-        return _all_gather(x[None], self.tp)
+        return all_gather(x[None], self.tp)
 
 
 def insert_collectives(model: Model, tp: Axis) -> None:

@@ -1,7 +1,8 @@
 """The default engine: FSDP2 under tensor, expert and pipeline parallelism. On one rank it is just the model.
 
-FSDP sums the gradients over the data-parallel ranks. Two more sums are left to this module: over the tensor-parallel
-ranks, for weights that each of them has whole, and over the pipeline stages that have a copy of the embedding or head.
+FSDP sums the gradients over the data- and context-parallel ranks. Two more sums are left to this module: over the
+tensor-parallel ranks, for weights that each of them has whole, and over the pipeline stages that have a copy of the
+embedding or head.
 """
 
 import math
@@ -88,7 +89,8 @@ class TorchEngine:
     def _is_primary(self, name: str, placement: Placement, sharded: bool) -> bool:
         """Whether this rank is the first along every axis on which other ranks keep the same values."""
         mesh = self.part.mesh
-        first_in_data = mesh.replicate.rank == 0 if sharded else mesh.dp.rank == 0 or placement.cut_by == "ep"
+        first_copy = mesh.dp.rank == mesh.cp.rank == 0
+        first_in_data = mesh.replicate.rank == 0 if sharded else first_copy or placement.cut_by == "ep"
         first_in_tensor = mesh.tp.rank == 0 or placement.cut_by is not None
         first_in_pipeline = name not in self.vocabulary_groups or dist.get_rank(self.vocabulary_groups[name]) == 0
         return first_in_data and first_in_tensor and first_in_pipeline

@@ -129,14 +129,15 @@ class SlowRankCheck:
 class LocalWorkTimer:
     """Times work that is the same on every rank and needs no communication.
 
-    That is attention's forward pass, if all blocks have the same kind and it is neither tensor-parallel nor compiled.
+    That is attention's forward pass, if all blocks have the same kind and it has no collectives and is not compiled.
     Otherwise a square GEMM is run and timed for the purpose.
     """
 
     def __init__(self, config: Config, model: Model, world: World) -> None:
         self.device = world.device
         alike = len({type(block.attention) for block in model_spec(config.model).blocks}) == 1
-        self.times_attention = world.size > 1 and alike and config.parallel.tp == 1 and not config.train.compile
+        waits_for_others = config.parallel.token_shares > 1
+        self.times_attention = world.size > 1 and alike and not waits_for_others and not config.train.compile
         self.spans: deque[tuple[Any, Any]] = deque(maxlen=512)  # (start, end), as CUDA events or as seconds
         if self.times_attention:
             for _, block in model.blocks():

@@ -12,12 +12,14 @@ class ParallelConfig(Section):
     """What shards the weights and reduces the gradients."""
     tp: Size = 1
     """Tensor parallelism, with sequence parallelism and a vocabulary-parallel loss."""
+    cp: Size = 1
+    """Context parallelism: the ranks that share each sequence. `data.seq_len` must be a multiple of 2 × `cp`."""
     ep: Size = 1
     """Expert parallelism. It takes no ranks of its own: it splits the experts over the ranks of one stage."""
     node_size: OptionalSize = None
     """Ranks that fast links join; by default those of the launcher's nodes. A token crosses to a node only once."""
     pp: Size = 1
-    """Pipeline parallelism. Data parallelism takes the ranks that `tp` and `pp` leave."""
+    """Pipeline parallelism. Data parallelism takes the ranks that `tp`, `cp` and `pp` leave."""
     schedule: Annotated[Literal["1f1b", "interleaved", "zero_bubble", "dualpipev"], AnyCase] = "1f1b"
     """Pipeline schedule. All but `1f1b` give each rank two stages."""
     overlap: bool = True
@@ -27,9 +29,14 @@ class ParallelConfig(Section):
     zero_stage: Annotated[int, Field(ge=1, le=3)] = 1
     """What data parallelism shards during a step: 1 the optimizer's state, 2 also gradients, 3 also weights."""
     shard_size: OptionalSize = None
-    """Hybrid sharding: shard over this many data-parallel ranks, and replicate over the rest."""
+    """Hybrid sharding: shard over this many of the data- and context-parallel ranks, and replicate over the rest."""
     max_merged_wgrads: Annotated[int, Field(ge=1, le=4)] = 4
     """The most micro-batches that share a weight-gradient GEMM of experts with few tokens. Fewer take less memory."""
+
+    @property
+    def token_shares(self) -> int:
+        """The ranks among which a micro-batch's tokens are divided between layers."""
+        return self.tp * self.cp
 
     @property
     def overlap_obstacle(self) -> str | None:

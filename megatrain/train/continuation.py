@@ -23,7 +23,7 @@ Say = Callable[[str], None]
 # These belong to one start, and are not kept for the next.
 PER_START = ("run.dir", "run.allow_changes", "run.time_limit_minutes", "train.profile")
 # A run keeps its layout while that suits the ranks. If it does not, the CUTS go first, and then all of the LAYOUT.
-CUTS = tuple(f"parallel.{key}" for key in ("tp", "ep", "pp", "schedule", "split", "shard_size"))
+CUTS = tuple(f"parallel.{key}" for key in ("tp", "cp", "ep", "pp", "schedule", "split", "shard_size"))
 LAYOUT = ("parallel.", "train.micro_batch_size")
 # transformers' other names for some of our keys.
 SPELLINGS = {

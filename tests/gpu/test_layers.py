@@ -74,7 +74,8 @@ def test_no_back_end_is_passed_over(recipe):
 
 def test_flas_kernel_matches_the_definition():
     pytest.importorskip("fla")
-    assert delta_rule._checked_fla(torch.device("cuda", 0), 128), "it failed its self-check"
+    for values in (128, 256):  # context parallelism doubles them
+        assert delta_rule._checked_fla(torch.device("cuda", 0), (128, values)), "it failed its self-check"
     q, k, v, g = torch.randn(4, 2, 300, 3, 128, generator=torch.Generator().manual_seed(0)).cuda()
     inputs = q, F.normalize(k, dim=-1), v.bfloat16(), -0.1 * g.abs(), q[..., 0].sigmoid()
     want = delta_rule.recurrent(*inputs, q.new_zeros(2, 3, 128, 128))[0]

@@ -1,13 +1,15 @@
 """Compares any layout with one process."""
 
 from functools import cache
+from unittest import mock
 
 import torch
 
 from megatrain.config import with_overrides
-from tests.parallel.fp64 import record_in_fp64
+from tests import small
+from tests.parallel.fp64 import in_fp64, record_in_fp64
 from tests.ranks import run_ranks
-from tests.small import assemble, record_training, relative_error, small_config, worst_error
+from tests.small import EOS, assemble, record_training, relative_error, small_config, worst_error
 
 
 @cache
@@ -48,3 +50,34 @@ def assert_matches_one_process(ranks, layout, shared="", record=record_training,
 def assert_matches_one_process_in_fp64(ranks, layout, shared=""):
     """For models that magnify FP32's rounding past 1e-5. What is left of it in FP64 is below 1e-13."""
     assert_matches_one_process(ranks, layout, shared, record_in_fp64, bound=1e-11)
+
+
+def _samples_with_awkward_documents(config, step=1, samples_of=small.samples_of):
+    """Against the chunks of cp=2 and cp=4 alike, the first four sequences have these documents."""
+    samples, quarter = samples_of(config, step), config.data.seq_len // 4
+    separators = (
+        [quarter - 1, 2 * quarter - 1],  # the next ones start on a chunk's first token
+        [quarter - 2, 3 * quarter - 2],  # on a chunk's last token
+        [0, 3 * quarter + 1],  # one spans three chunks and more
+        [],
+    )
+    for sample, places in zip(samples, separators, strict=False):
+        sample.masked_fill_(sample == EOS, EOS + 1)[places] = EOS
+    return samples
+
+
+def record_awkward_documents(config):
+    with mock.patch.object(small, "samples_of", _samples_with_awkward_documents):
+        return record_training(config)
+
+
+def record_awkward_documents_in_fp64(config):
+    with in_fp64():
+        return record_awkward_documents(config)
+
+
+def assert_matches_under_cp(shared="", cp=2, layout="", ranks=None, fp64=False):
+    """One step, on sequences whose documents start at the chunks' edges. `layout` has further parallel keys."""
+    shared = f"data.seq_len=24 train.steps=1 train.global_batch_size=4 {shared}"
+    record, bound = (record_awkward_documents_in_fp64, 1e-11) if fp64 else (record_awkward_documents, 1e-5)
+    assert_matches_one_process(ranks or cp, f"cp={cp} {layout}", shared, record, bound)

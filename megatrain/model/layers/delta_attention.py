@@ -3,6 +3,10 @@
 Each head keeps a matrix S as its memory. For each token, S decays by e^g along each key channel, is corrected at the
 rate β so that it maps the token's key to its value (the delta rule), and is then read with the query. Queries, keys and
 values first pass a short causal convolution, and the output passes a norm and a sigmoid gate.
+
+Under context parallelism, each chunk of a sequence is first run by itself. It turns the memory that reaches it into
+M·S + Z, for two matrices that the ranks gather. Each rank then knows what reaches its chunks, and adds what its queries
+read of that.
 """
 
 from typing import NamedTuple
@@ -10,9 +14,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from megatrain.kernels.delta_rule import FORGET, chunked, delta_rule, recurrent
+from megatrain.kernels.delta_rule import FORGET, chunked, delta_rule, delta_rule_from_any_state, recurrent
 from megatrain.model.builder import Builder
 from megatrain.model.context import Context
+from megatrain.model.context_parallel import ContextParallel
 from megatrain.model.convolution import earlier, short_convolution
 from megatrain.model.kv_cache import RecentInputs, Storage, Window
 from megatrain.model.layer import Layer, LayerOutput
@@ -52,23 +57,31 @@ class DeltaAttention(Layer):
         beta = own_heads(beta.float().sigmoid(), dim=1).view(sequences, length, -1)  # [B, S, H]
         qkv = self.qkv_proj(x, norm).view(sequences, length, -1)
         if context.window is None:
-            out = self.mix(qkv, log_decay, beta, context.documents)
+            out = self.mix(qkv, log_decay, beta, context)
         else:
             out = self.mix_cached(qkv, log_decay, beta, context.window)
         gated = self.o_norm(out).view(sequences * length, -1) * self.g_b_proj(gate_latent).sigmoid()
         return LayerOutput(self.o_proj(gated))
 
-    def mix(self, qkv: Tensor, log_decay: Tensor, beta: Tensor, documents: Tensor | None) -> Tensor:
+    def mix(self, qkv: Tensor, log_decay: Tensor, beta: Tensor, context: Context) -> Tensor:
         """The delta rule over whole sequences, [B, S, H, D]. At the start of a document the memory is wiped."""
+        assert context.whole is not None
+        ranks, documents = context.context_parallel, context.whole.documents
         if documents is not None:
-            starts = earlier(documents, 1, None) != documents
+            starts = ranks.own(earlier(documents, 1, None) != documents)
             log_decay = log_decay.masked_fill(starts[..., None, None], FORGET)
-        return delta_rule(*self.convolve(qkv, documents), log_decay, beta)
+        convolved = context.look_back(self.convolve, qkv, self.conv_weight.shape[1] - 1)
+        inputs = *self.split_heads(convolved), log_decay, beta
+        return delta_rule(*inputs) if ranks.size == 1 else _delta_rule_across_ranks(inputs, ranks)
 
-    def convolve(self, qkv: Tensor, documents: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """From the projection [B, S, 3·H·D] to scaled unit queries, unit keys, and values, each [B, S, H, D]."""
+    def convolve(self, qkv: Tensor, documents: Tensor | None) -> Tensor:
+        """The short convolution of the projection [B, S, 3·H·D]."""
         filters = self.sequence_parallel.own(self.conv_weight.unflatten(0, (3, -1)), dim=1).flatten(0, 1)
-        q, k, v = short_convolution(qkv, filters, documents).unflatten(-1, (3, -1, self.head_dim)).unbind(2)
+        return short_convolution(qkv, filters, documents)
+
+    def split_heads(self, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Scaled unit queries, unit keys, and values, each [B, S, H, D]."""
+        q, k, v = convolved.unflatten(-1, (3, -1, self.head_dim)).unbind(2)
         q, k = (x * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
         return q * self.head_dim**-0.5, k, v
 
@@ -81,7 +94,7 @@ class DeltaAttention(Layer):
         """`mix` for the tokens of one pass of generation, going on from each sequence's stored memory."""
         recent, memories = window.states[self]
         kept, memories, first = memories.shape[1], memories.flatten(0, 1), window.positions[:, :1]
-        q, k, v = (x[:, recent.lag :] for x in self.convolve(recent.extend(qkv, window), None))
+        q, k, v = (x[:, recent.lag :] for x in self.split_heads(self.convolve(recent.extend(qkv, window), None)))
         memory = memories[window.ring(first - 1, kept)[:, 0]].masked_fill_(first[..., None, None] == 0, 0)
         # With no decay and β = 0, padding leaves the memory as it is.
         inputs = q, k, v, log_decay * window.real[..., None, None], beta * window.real[..., None], memory
@@ -92,3 +105,16 @@ class DeltaAttention(Layer):
             out, after_each_token = recurrent(*inputs)
             memories[places] = torch.stack(after_each_token, 1)
         return out.contiguous()
+
+
+def _delta_rule_across_ranks(inputs: tuple[Tensor, ...], ranks: ContextParallel) -> Tensor:
+    """`delta_rule` for this rank's two chunks of each sequence."""
+    chunks = (x.unflatten(1, (2, -1)).flatten(0, 1) for x in inputs)
+    from_zero, reads, maps = delta_rule_from_any_state(*chunks)
+    memories = [maps.new_zeros(len(inputs[0]), *maps.shape[1:-1], reads.shape[-1])]
+    for each in ranks.gather(maps.unflatten(0, (-1, 2))).unbind(1)[:-1]:  # in the sequence's order
+        added, carried = each.chunk(2, -1)
+        memories.append(added + carried @ memories[-1])
+    incoming = torch.stack([memories[chunk.start] for chunk in ranks.chunks(2)], 1).flatten(0, 1)
+    out = from_zero + (reads.transpose(1, 2).float() @ incoming).transpose(1, 2)
+    return out.to(from_zero.dtype).reshape(inputs[2].shape)

@@ -17,7 +17,7 @@ from megatrain.model.context import Context
 from megatrain.model.convolution import earlier, short_convolution
 from megatrain.model.kv_cache import RecentInputs, Storage, Window
 from megatrain.model.layer import Layer, LayerOutput
-from megatrain.spec.layers.engram import CONVOLUTION_TAPS, EngramSpec
+from megatrain.spec.layers.engram import EngramSpec
 
 
 class EngramState(NamedTuple):
@@ -32,7 +32,7 @@ class Engram(Layer):
 
     def __init__(self, spec: EngramSpec, build: Builder) -> None:
         super().__init__(spec, build)
-        self.primes, self.max_ngram = spec.primes, spec.keys.engram_max_ngram
+        self.primes, self.max_ngram, self.reach = spec.primes, spec.keys.engram_max_ngram, spec.reach
         self.no_token = spec.model.vocab  # the id that stands for a place before the sequence or the document
         self.multipliers = [_multiplier(spec.block, lag, spec.model.vocab) for lag in range(self.max_ngram)]
         self.merged_ids = build.tensor("merged_ids")
@@ -44,11 +44,16 @@ class Engram(Layer):
     def forward(self, x: Tensor, context: Context) -> LayerOutput:
         if context.window is not None:
             return LayerOutput(self.forward_cached(x, context.ids, context.window))
+        assert context.whole is not None
         own_tokens = self.sequence_parallel.own
-        recalled = self.recall(x, own_tokens(self.rows(context.ids, context.documents).flatten(0, 1)))
+        rows = context.context_parallel.own(self.rows(context.whole.ids, context.whole.documents))
+        recalled = self.recall(x, own_tokens(rows.flatten(0, 1)))
         normed = self.conv_norm(recalled).unflatten(0, context.shape)  # of all tokens; see the spec's collectives
-        mixed = short_convolution(normed, self.conv_weight, context.documents, dilation=self.max_ngram)
+        mixed = context.look_back(self.convolve, normed, self.reach)
         return LayerOutput(recalled + own_tokens(mixed.flatten(0, 1)))
+
+    def convolve(self, normed: Tensor, documents: Tensor | None) -> Tensor:
+        return short_convolution(normed, self.conv_weight, documents, dilation=self.max_ngram)
 
     def rows(self, ids: Tensor, documents: Tensor | None) -> Tensor:
         """[B, S, hashes]: the table's rows for the n-grams that end at each of ids [B, S]."""
@@ -69,9 +74,8 @@ class Engram(Layer):
         return value * gate(agreement).to(x.dtype)
 
     def new_state(self, storage: Storage) -> EngramState:
-        reach = (CONVOLUTION_TAPS - 1) * self.max_ngram
         ids = RecentInputs(storage, self.max_ngram - 1, 1, torch.int64, self.no_token)
-        return EngramState(ids, RecentInputs(storage, reach, len(self.conv_weight), self.precision.dtype))
+        return EngramState(ids, RecentInputs(storage, self.reach, len(self.conv_weight), self.precision.dtype))
 
     def forward_cached(self, x: Tensor, ids: Tensor, window: Window) -> Tensor:
         """One pass of generation. The hashes and the convolution look back on the stored inputs."""
@@ -79,7 +83,7 @@ class Engram(Layer):
         merged = recent_ids.extend(self.merged_ids[ids].long()[..., None], window)[..., 0]
         recalled = self.recall(x, self.hash(merged, None)[:, recent_ids.lag :].flatten(0, 1))
         normed = recent_inputs.extend(self.conv_norm(recalled).unflatten(0, ids.shape), window)
-        mixed = short_convolution(normed, self.conv_weight, None, dilation=self.max_ngram)
+        mixed = self.convolve(normed, None)
         return recalled + mixed[:, recent_inputs.lag :].flatten(0, 1)
 
 

@@ -4,6 +4,9 @@ Each token is compressed to a key-value latent, and to one rotary key that all h
 into every head's key and value, and runs ordinary causal attention. Generation keeps only the latent and the rotary key
 in the KV cache, and never expands them: it absorbs the key's up-projection into the query, and the value's into the
 output, which gives the same result.
+
+Under context parallelism a rank gathers the latents of all tokens, and attends with its own queries. All heads' keys
+and values would take as much memory as on one rank. So it expands a few heads at a time, and again in backward.
 """
 
 from functools import partial
@@ -22,7 +25,8 @@ from megatrain.model.recompute import attend_recomputing_inputs
 from megatrain.model.rope import softmax_scale
 from megatrain.precision import RMSNorm
 from megatrain.precision.heads import assemble_heads
-from megatrain.spec.layers.latent_attention import LATENT_NORM_EPS, LatentAttentionSpec
+from megatrain.precision.linear_parts import gradient_sum, linear_part, summed_in
+from megatrain.spec.layers.latent_attention import LATENT_NORM_EPS, LatentAttentionSpec, heads_at_once
 
 
 class LatentCache:
@@ -68,8 +72,17 @@ class LatentAttention(Layer):
         def project(q_input: Tensor, kv_latent: Tensor, k_rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             return self.expand_heads(self.q_proj(q_input, q_norm), kv_latent, k_rope, context)
 
+        def project_queries(q_input: Tensor) -> tuple[Tensor]:
+            return (self.rotate_queries(self.q_proj(q_input, q_norm), context),)
+
         if context.window is not None:
             out = self.attend_cached(self.q_proj(q_input, q_norm), kv_latent, k_rope, context.rotate, context.window)
+        elif context.context_parallel.size > 1:
+            attend = partial(self.attend_gathered, keys=self.shared_keys(kv_latent, k_rope, context), context=context)
+            if context.recompute == "projections":
+                out = attend_recomputing_inputs(attend, project_queries, q_input)
+            else:
+                out = attend(*project_queries(q_input))
         elif context.recompute == "projections":
             out = attend_recomputing_inputs(partial(self.attend, context=context), project, q_input, kv_latent, k_rope)
         else:
@@ -95,10 +108,56 @@ class LatentAttention(Layer):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         """Causal attention over whole sequences, with the heads side by side in the result: [T, H·v_dim]."""
         if self.records_logits:
-            largest = self.precision.kernels.largest_logits(q.detach(), k.detach(), context.documents)
-            self.record_logits(self.scale * largest)
+            self.record_logits(self._largest_logits(q, k, context))
+        return self._attention(q, k, v, context)
+
+    def _attention(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
         out = attention(q, k, v, self.scale, context.mask, self.precision.attention)[..., : self.v_dim]
         return out.transpose(1, 2).reshape(-1, q.shape[1] * self.v_dim)
+
+    def _largest_logits(self, q: Tensor, k: Tensor, context: Context) -> Tensor:
+        assert context.whole is not None
+        places = context.whole.documents, context.query_positions
+        return self.scale * self.precision.kernels.largest_logits(q.detach(), k.detach(), *places)
+
+    def rotate_queries(self, q: Tensor, context: Context) -> Tensor:
+        """From the projection [T, H·qk_dim] to [B, H, S, qk_dim]."""
+        q_nope, q_rope = q.view(*context.shape, -1, self.nope_dim + self.rope_dim).tensor_split([self.nope_dim], 3)
+        rotated = (x.unflatten(0, context.shape) for x in context.rotate(q_rope.flatten(0, 1)))
+        return torch.cat([q_nope, *rotated], 3).transpose(1, 2)
+
+    def shared_keys(self, kv_latent: Tensor, k_rope: Tensor, context: Context) -> Tensor:
+        """[B, S, kv_rank + rope_dim]: the normed latent and the rotated key of every context-parallel rank's tokens."""
+        own = torch.cat([self.kv_a_layernorm(kv_latent), *(x[:, 0] for x in context.rotate(k_rope[:, None]))], 1)
+        return context.context_parallel.gather(own.unflatten(0, context.shape))
+
+    def attend_gathered(self, q: Tensor, keys: Tensor, context: Context) -> Tensor:
+        """`attend`, for the results of `rotate_queries` and `shared_keys`. Backward keeps no head's keys or values."""
+        (sequences, heads, length, _), width = q.shape, self.nope_dim + self.v_dim
+        ranks, recipe = context.context_parallel.size, self.precision.recipe
+        group = heads_at_once(heads, width, sequences * length, ranks, recipe, not q.is_cpu)
+
+        def expand(first: int, total: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            latent, k_rope = summed_in(total, values).split([self.kv_rank, self.rope_dim], 2)
+            kv = linear_part(self.kv_b_proj, latent.flatten(0, 1), slice(first * width, (first + group) * width))
+            k_nope, v = kv.view(sequences, -1, group, width).split([self.nope_dim, self.v_dim], 3)
+            k = torch.cat([k_nope, k_rope[:, :, None].expand(-1, -1, group, -1)], 3)
+            return k.transpose(1, 2), v.transpose(1, 2)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            if self.records_logits:
+                largest.append(self._largest_logits(q, k, context))
+            return self._attention(q, k, v, context)
+
+        largest: list[Tensor] = []
+        inputs, groups = (gradient_sum(keys), keys.detach()), q.transpose(1, 2).split(group, 2)
+        outputs = [
+            attend_recomputing_inputs(partial(attend, queries.transpose(1, 2)), partial(expand, i * group), *inputs)
+            for i, queries in enumerate(groups)
+        ]
+        if largest:
+            self.record_logits(torch.cat(largest))
+        return torch.cat(outputs, 1)
 
     def new_state(self, storage: Storage) -> LatentCache:
         up = self.kv_b_proj.dequantized().to(self.precision.dtype)

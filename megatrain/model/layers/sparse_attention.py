@@ -88,18 +88,26 @@ class SparseAttention(LatentAttention):
             window = self.select_cached(index, context.window)
             return LayerOutput(self.o_proj(self.attend_cached(q, kv_latent, k_rope, context.rotate, window)))
 
-        kernels, chunks = self.precision.kernels, [range(context.shape[1])]
-        visible = sparse_attention.causal_ranges(chunks, context.shape, context.documents, x.device)
+        assert context.whole is not None
+        kernels, ranks, whole = self.precision.kernels, context.context_parallel, context.whole
+        visible = sparse_attention.causal_ranges(
+            ranks.chunks(context.shape[1]), (len(whole), whole.ids.shape[1]), whole.documents, x.device
+        )
+        keys = self.shared_keys(kv_latent, k_rope, context)
+        index = index._replace(keys=ranks.gather(index.keys.unflatten(0, context.shape)).flatten(0, 1))
         indexer_trains = torch.is_grad_enabled() and index.queries.requires_grad
         if self.warms_up:
-            out = self.attend(*self.expand_heads(q.clone(), kv_latent, k_rope, context), context)
+            if ranks.size > 1:
+                out = self.attend_gathered(self.rotate_queries(q, context), keys, context)
+            else:
+                out = self.attend(*self.expand_heads(q.clone(), kv_latent, k_rope, context), context)
             if not indexer_trains:
                 return LayerOutput(self.o_proj(out))
-            q, keys = self.absorb_keys(q, kv_latent, k_rope, context)
+            q, keys = self.absorb_keys(q, context), keys.flatten(0, 1)
             most_heads = max(self.all_heads, self.indexer.heads)
             targets = sparse_attention.dense_targets(q, keys, self.scale, visible, most_heads)
         else:
-            q, keys = self.absorb_keys(q, kv_latent, k_rope, context)
+            q, keys = self.absorb_keys(q, context), keys.flatten(0, 1)
             selection = sparse_attention.select(kernels, *index, self.topk, visible, bool(self.indexer.element))
             sums, probabilities, logits = sparse_attention.attend(kernels, q, keys, selection, self.kv_rank, self.scale)
             if self.records_logits:
@@ -109,14 +117,11 @@ class SparseAttention(LatentAttention):
         loss = self.indexer_kl(index, targets, q.shape[1], context) if indexer_trains else None
         return LayerOutput(self.o_proj(out), loss)
 
-    def absorb_keys(self, q: Tensor, kv_latent: Tensor, k_rope: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        """Queries [T, H, kv_rank + rope_dim] in the latent space, and the keys [T, ·] that all heads share there."""
+    def absorb_keys(self, q: Tensor, context: Context) -> Tensor:
+        """Queries [T, H, kv_rank + rope_dim] in the latent space, where all heads read `shared_keys`."""
         q_nope, q_rope = q.view(len(q), -1, self.nope_dim + self.rope_dim).split([self.nope_dim, self.rope_dim], -1)
-        rotated = torch.cat(context.rotate(torch.cat([q_rope, k_rope[:, None]], 1)), -1)
         absorbed = _UpProjection.apply(q_nope, self.kv_b_proj.weight, self.kv_b_proj, self.nope_dim, False)
-        return torch.cat([absorbed, rotated[:, :-1]], -1), torch.cat(
-            [self.kv_a_layernorm(kv_latent), rotated[:, -1]], -1
-        )
+        return torch.cat([absorbed, *context.rotate(q_rope)], -1)
 
     def indexer_kl(
         self, index: Index, targets: Iterator[sparse_attention.Target], own_heads: int, context: Context
@@ -126,12 +131,12 @@ class SparseAttention(LatentAttention):
         Every tensor-parallel rank has all tokens here. They add up their heads' probabilities, and so all compute the
         same loss, of which each counts only its share.
         """
-        assert context.padding is not None
+        assert context.padding is not None and context.whole is not None
         over_all_heads = (
             (queries, keys, unseen, self.sequence_parallel.stack(probabilities).sum(0))
             for queries, keys, unseen, probabilities in targets
         )
-        weight = own_heads / self.all_heads / (context.shape[1] - self.depth)
+        weight = own_heads / self.all_heads / (context.whole.ids.shape[1] - self.depth)
         counted = ~context.padding[self.depth].flatten() * weight
         return sparse_attention.indexer_kl(self.precision.kernels, *index, over_all_heads, counted)
 

@@ -13,7 +13,7 @@ from pydantic import Field
 from megatrain.schema.fields import Size
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
-from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
+from megatrain.spec.costs import FP32_BYTES, ContextTraffic, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec
 from megatrain.spec.parameters import (
     FILTERS,
@@ -103,6 +103,14 @@ class DeltaAttentionSpec(LayerSpec):
 
     def tensor_parallel_heads(self) -> Mapping[str, int]:
         return {"model.linear_num_heads": self.heads}
+
+    def context_traffic(self, work: Workload) -> ContextTraffic:
+        """The convolutions' last rows, and two matrices for each head and chunk, whatever its length."""
+        maps = work.context_gather(self._map_values(work), FP32_BYTES)
+        return maps.plus(work.context_look_back(self.taps - 1, 3 * self.channels // work.tp))
+
+    def _map_values(self, work: Workload) -> int:
+        return 2 * work.sequences * 2 * self.channels // work.tp * self.head_dim
 
     def mixing_flops(self, seq_len: int) -> float:
         """Each head's state is read by the key, written, and read by the query."""

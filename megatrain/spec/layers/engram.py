@@ -17,7 +17,7 @@ from megatrain.schema.fields import Amount, Count, Size
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
 from megatrain.schema.training import OptimizerConfig
-from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
+from megatrain.spec.costs import FP32_BYTES, ContextTraffic, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec, Slot
 from megatrain.spec.parameters import (
     FILTERS,
@@ -76,6 +76,8 @@ class EngramSpec(LayerSpec):
         self.hashes = (keys.engram_max_ngram - 1) * keys.engram_heads
         self.recalled_width = self.hashes * keys.engram_head_dim
         """The values that a token reads from the table."""
+        self.reach = (CONVOLUTION_TAPS - 1) * keys.engram_max_ngram
+        """How many tokens back the convolution looks."""
 
     @classmethod
     def is_in(cls, model: ModelConfig, block: int) -> bool:
@@ -109,6 +111,10 @@ class EngramSpec(LayerSpec):
 
     def collectives(self) -> Sequence[tuple[str, Collective]]:
         return [("conv_norm", Collective.GATHER_OUTPUT)]
+
+    def context_traffic(self, work: Workload) -> ContextTraffic:
+        """The convolution's last rows. Every rank has all the ids, so the hashes need nothing."""
+        return work.context_look_back(self.reach, self.model.hidden_size)
 
     def mixing_flops(self, seq_len: int) -> float:
         return 0

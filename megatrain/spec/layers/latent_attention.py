@@ -2,6 +2,7 @@
 
 Keys and values are expanded from one narrow latent for each token, and queries usually from a second. Under tensor
 parallelism a rank computes the latents of its own tokens, gathers them, and runs its share of the heads on all tokens.
+Under context parallelism it gathers the key-value latents and rotary keys of the rest of the sequence too.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,14 +10,28 @@ from dataclasses import replace
 from typing import ClassVar
 
 from megatrain.errors import UserError
+from megatrain.recipes import Recipe
 from megatrain.schema.config import Config
+from megatrain.schema.fields import divisors
 from megatrain.schema.model import FULL_ATTENTION
-from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
+from megatrain.spec.costs import FP32_BYTES, ContextTraffic, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec
 from megatrain.spec.parameters import Cut, HeadPart, ParameterSpec, RotaryRows, linear_weight, norm_weight
 
 LATENT_NORM_EPS = 1e-6
 """As in transformers, the two latent norms ignore `rms_norm_eps`."""
+QUERIES_TO_FILL_A_GPU = 1 << 16
+"""Tokens times heads in one call of attention: about four blocks of queries for each multiprocessor."""
+
+
+def heads_at_once(heads: int, rows: int, tokens: int, cp: int, recipe: Recipe, gpu: bool) -> int:
+    """How many of a rank's heads, each with so many `rows` of `kv_b_proj`, it expands together under `cp`.
+
+    Their keys for the whole sequence should take half of what all heads' would for the rank's own `tokens`.
+    """
+    wanted = max(heads // (2 * cp), QUERIES_TO_FILL_A_GPU // tokens if gpu else 0)
+    possible = [count for count in divisors(heads) if count == heads or count * rows % recipe.block_size == 0]
+    return max((count for count in possible if count <= wanted), default=min(possible))
 
 
 class LatentAttentionSpec(LayerSpec):
@@ -68,6 +83,10 @@ class LatentAttentionSpec(LayerSpec):
 
     def tensor_parallel_heads(self) -> Mapping[str, int]:
         return {"model.num_attention_heads": self.model.num_attention_heads}
+
+    def context_traffic(self, work: Workload) -> ContextTraffic:
+        """A rank sends what the KV cache would hold of its tokens."""
+        return work.context_gather(work.tokens * self.cache_width)
 
     def mixing_flops(self, seq_len: int) -> float:
         """A query sees (seq_len + 1) / 2 keys on average, and spends 2 FLOPs on each channel of each key and value."""

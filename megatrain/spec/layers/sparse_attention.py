@@ -16,7 +16,7 @@ from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
 from megatrain.schema.precision import PrecisionConfig
 from megatrain.schema.training import TrainConfig
-from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
+from megatrain.spec.costs import FP32_BYTES, ContextTraffic, Footprint, Workload
 from megatrain.spec.layer import LAYER_KINDS, Addition, Collective, LayerSpec
 from megatrain.spec.layers.latent_attention import LatentAttentionSpec
 from megatrain.spec.parameters import (
@@ -169,6 +169,10 @@ class SparseAttentionSpec(IndexedAttentionSpec, LatentAttentionSpec):
     def collectives(self) -> Sequence[tuple[str, Collective]]:
         gathered = [("indexer.wk", Collective.GATHER_OUTPUT), ("indexer.weights_proj", Collective.GATHER_OUTPUT)]
         return [*super().collectives(), *gathered]
+
+    def context_traffic(self, work: Workload) -> ContextTraffic:
+        """As in dense attention, what the KV cache would hold, which here includes the indexer's keys."""
+        return super().context_traffic(work)
 
     def mixing_flops(self, seq_len: int) -> float:
         """The indexer scores every earlier key. The heads then read the selected ones in the latent space."""
