@@ -26,6 +26,8 @@ SPARSE = "model.index_topk=5 model.index_n_heads=3 model.index_head_dim=8"
 LINEAR = "model.layer_types=[linear_attention,full_attention] model.linear_num_heads=4 model.linear_head_dim=6"
 ENGRAM = "model.engram_layers=[0,2] model.engram_heads=2 model.engram_head_dim=3 model.engram_table_size=20"
 FRONTIER = f"{SPARSE} {LINEAR} {ENGRAM}"
+HYPER = "model.hc_mult=3 model.hc_sinkhorn_iters=3"
+K3 = "model.attn_res_block_size=2"
 
 
 def small_config(*overrides):

@@ -84,7 +84,7 @@ def evaluate(
         batch = Batch.from_samples(samples.to(world.device), depths, separator, lengths.to(world.device))
         hidden = None
         if stage > 0:
-            wait = transport.receive(batch.ids.numel(), world.rank - 1)
+            wait = transport.receive(batch.ids.numel(), world.rank - 1, span.start)
             hidden = wait()
         hidden, _ = objective(MicroBatch(batch, no_weights, 0.0, tally), span, hidden)
         if stage < stages - 1:

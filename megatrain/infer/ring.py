@@ -72,7 +72,7 @@ class Ring:
 
     def _receive(self, segments: list[Segment]) -> Callable[[], Tensor]:
         padded_tokens = len(segments) * padded_width(segments)
-        return self.transport.receive(padded_tokens, (self.world.rank - 1) % self.world.size)
+        return self.transport.receive(padded_tokens, (self.world.rank - 1) % self.world.size, self.stage.span.start)
 
 
 def _pack(segments: list[Segment], size: int) -> Tensor:

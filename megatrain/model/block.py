@@ -3,6 +3,9 @@
 A block runs in four phases: attention, dispatch, experts and combine. Each takes a `BlockState` and returns the next,
 so a schedule can run them apart, and do other work while the tokens travel between expert-parallel ranks. A dense MLP
 runs whole in the dispatch phase, and leaves the last two nothing to wait for.
+
+With the plain residual, each layer reads the stream and adds to it, in the fused kernels of `residual.py`. Otherwise a
+`Connection` stands around each layer, and the state may be wider than the model.
 """
 
 from pkgutil import resolve_name
@@ -13,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from megatrain.model.builder import Builder
+from megatrain.model.connection import Reading, add_connection
 from megatrain.model.context import Context
 from megatrain.model.experts import ExpertExchange
 from megatrain.model.layer import Layer, LayerOutput
@@ -20,6 +24,7 @@ from megatrain.model.residual import add_and_norm, add_updates, run_branch
 from megatrain.model.router import Routing
 from megatrain.precision.layers import Normed
 from megatrain.spec.block import BlockSpec
+from megatrain.spec.connection import Site
 from megatrain.spec.layer import LayerSpec
 
 
@@ -27,7 +32,7 @@ class BlockState(NamedTuple):
     """A micro-batch on its way through a block, or at its end."""
 
     hidden: Tensor
-    """The residual stream, [T, d]."""
+    """The residual stream [T, d], or several side by side."""
     losses: tuple[tuple[str, Tensor], ...] = ()
     """The layers' auxiliary losses, each with its name."""
     routing: Routing | None = None
@@ -39,6 +44,12 @@ class BlockState(NamedTuple):
     """At the end: a few numbers that add up to the sum of `hidden`, if the kernel that wrote it gave them."""
     normed: Normed | None = None
     """Between attention and dispatch: the MLP's norm of `hidden`, if the kernel that wrote `hidden` gave it."""
+    kept: Tensor | None = None
+    """The vectors of the residual state that layers only read, if a connection keeps any."""
+    reading: Reading | None = None
+    """Between dispatch and combine: what the MLP's connection made of the state."""
+    head_input: Tensor | None = None
+    """At the end of an MTP module: its normed output [T, d]."""
 
 
 class Block(nn.Module):
@@ -51,6 +62,7 @@ class Block(nn.Module):
         self.self_attn: Any = self._add_layer(spec.attention, build)
         self.post_attention_layernorm = build.norm("post_attention_layernorm")
         self.mlp: Any = self._add_layer(spec.mlp, build)
+        self.connections = {site.name: add_connection(self, each, build) for site, each in spec.connections.items()}
 
     def _add_layer(self, spec: LayerSpec, build: Builder) -> Layer:
         layer = resolve_name(spec.module)(spec, build.under(spec.path))
@@ -62,22 +74,30 @@ class Block(nn.Module):
         """In the order in which they run."""
         return [*self.before_attention, self.self_attn, self.mlp]
 
-    def forward(self, x: Tensor, context: Context, future: Tensor | None = None) -> BlockState:
-        """Runs the block on the residual stream x [T, d]. Only an MTP module reads `future`."""
+    def forward(
+        self, x: Tensor, context: Context, future: Tensor | None = None, kept: Tensor | None = None
+    ) -> BlockState:
+        """Runs the block on the residual state: x, and any `kept` vectors. Only an MTP module reads `future`."""
         if context.recompute == "blocks":
-            return checkpoint(self.compute, x, context, future, use_reentrant=False, preserve_rng_state=False)
-        return self.compute(x, context, future)
+            return checkpoint(self.compute, x, context, future, kept, use_reentrant=False, preserve_rng_state=False)
+        return self.compute(x, context, future, kept)
 
-    def compute(self, x: Tensor, context: Context, future: Tensor | None) -> BlockState:
+    def compute(self, x: Tensor, context: Context, future: Tensor | None, kept: Tensor | None) -> BlockState:
         """All four phases. This is what `train.recompute=blocks` repeats, and what `train.compile` compiles."""
-        state = self.attention(x, context, future)
+        state = self.attention(x, context, future, kept)
         state = self.dispatch(state, context)
         state = self.experts(state)
         return self.combine(state)
 
-    def attention(self, x: Tensor, context: Context, future: Tensor | None) -> BlockState:
+    def attention(self, x: Tensor, context: Context, future: Tensor | None, kept: Tensor | None) -> BlockState:
         """Everything before the MLP."""
         state = BlockState(x)
+        if self.connections:
+            connection = self.connections[Site.ATTENTION.name]
+            reading = connection(x, kept)
+            out = self.self_attn(reading.input, self.input_layernorm, context)
+            hidden, _ = connection.write(reading, [out.update])
+            return BlockState(hidden, _losses_with(state, self.self_attn, out), kept=reading.kept)
         for layer in self.before_attention:
             state = _add_output(state, layer, layer(state.hidden, context))
         hidden, out = run_branch(self.self_attn, state.hidden, self.input_layernorm, context)
@@ -89,8 +109,14 @@ class Block(nn.Module):
 
     def dispatch(self, state: BlockState, context: Context) -> BlockState:
         """Starts the tokens on their way to the routed experts, and runs the part of the MLP that stays here."""
-        hidden, out = run_branch(self.mlp, state.hidden, self.post_attention_layernorm, context, state.normed)
-        return BlockState(hidden, _losses_with(state, self.mlp, out), out.routing, out.update, out.exchange)
+        hidden, norm, reading = state.hidden, self.post_attention_layernorm, None
+        if self.connections:
+            reading = self.connections[Site.MLP.name](hidden, state.kept)
+            out = self.mlp(reading.input, norm, context)
+        else:
+            hidden, out = run_branch(self.mlp, hidden, norm, context, state.normed)
+        losses = _losses_with(state, self.mlp, out)
+        return BlockState(hidden, losses, out.routing, out.update, out.exchange, reading=reading)
 
     def experts(self, state: BlockState) -> BlockState:
         """Runs this rank's routed experts, and starts their results on the way back."""
@@ -100,6 +126,9 @@ class Block(nn.Module):
 
     def combine(self, state: BlockState) -> BlockState:
         """Waits for the routed experts' results, and adds the whole MLP's output to the residual stream."""
+        if state.reading is not None:
+            hidden, sums = self.connections[Site.MLP.name].write(state.reading, self.mlp_output(state))
+            return BlockState(hidden, state.losses, state.routing, partial_sums=sums, kept=state.reading.kept)
         hidden, sums = add_updates(self.mlp.precision.plain_kernels, state.hidden, self.mlp_output(state))
         return BlockState(hidden, state.losses, state.routing, partial_sums=sums)
 
@@ -127,20 +156,33 @@ class MtpModule(Block):
 
     In DeepSeek's chain it reads the output of depth k − 1 at position i, and as `future` the embedding of token i + k.
     As a parallel head it reads the trunk's output at position i instead, and no later token.
+
+    Where the trunk has several streams, as in DeepSeek-V4, what it reads and hands on are those streams, before they
+    are collapsed and normed for the head.
     """
 
     def __init__(self, spec: BlockSpec, build: Builder) -> None:
         super().__init__(spec, build)
         if spec.is_chained:
             self.enorm, self.hnorm = build.norm("enorm"), build.norm("hnorm")
-            self.eh_proj = build.linear("eh_proj")
+            if self.connections:
+                self.e_proj, self.h_proj = build.linear("e_proj"), build.linear("h_proj")
+            else:
+                self.eh_proj = build.linear("eh_proj")
         self.norm = build.norm("norm")
 
-    def attention(self, x: Tensor, context: Context, future: Tensor | None) -> BlockState:
-        if self.spec.is_chained:
+    def attention(self, x: Tensor, context: Context, future: Tensor | None, kept: Tensor | None) -> BlockState:
+        if self.spec.is_chained and self.connections:
+            streams = x.unflatten(1, (self.spec.state.streams, -1))
+            x = (self.h_proj(streams, self.hnorm) + self.e_proj(future, self.enorm)[:, None]).flatten(1)
+        elif self.spec.is_chained:
             x = self.eh_proj(torch.cat([self.enorm(future), self.hnorm(x)], -1))
-        return super().attention(x, context, future)
+        return super().attention(x, context, future, kept)
 
     def combine(self, state: BlockState) -> BlockState:
         state = super().combine(state)
-        return BlockState(self.norm(state.hidden), state.losses, state.routing)
+        if self.connections:
+            normed = self.norm(self.connections[Site.OUTPUT.name](state.hidden, state.kept).input)
+            return BlockState(state.hidden, state.losses, state.routing, head_input=normed)
+        normed = self.norm(state.hidden)
+        return BlockState(normed, state.losses, state.routing, head_input=normed)

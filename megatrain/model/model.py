@@ -17,6 +17,7 @@ from megatrain.kernels import document_mask
 from megatrain.model.batch import Batch
 from megatrain.model.block import Block, BlockState, MtpModule
 from megatrain.model.builder import Builder, check_tensors
+from megatrain.model.connection import add_connection
 from megatrain.model.context import Context
 from megatrain.model.context_parallel import ContextParallel
 from megatrain.model.embedding import Vocabulary
@@ -43,13 +44,15 @@ class StageOutput:
     """What running a span of units gives."""
 
     hidden: Tensor
-    """The residual stream [T, d], for the next unit."""
+    """The residual state [T, `Unit.input_width`], for the next unit. After the head's, it is what MTP reads."""
     head_inputs: dict[int, Tensor] = field(default_factory=dict)
     """The normed outputs that the head turns into logits, by depth. The trunk is depth 0."""
     routings: dict[int, Routing] = field(default_factory=dict)
     """By block."""
     losses: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     """The layers' auxiliary losses, by name."""
+    kept: Tensor | None = None
+    """Within a span: the state's kept vectors. They join `hidden` only at its end, so that no block copies them."""
 
 
 class Model(nn.Module):
@@ -69,6 +72,8 @@ class Model(nn.Module):
             kind = MtpModule if block.depth else Block
             self.layers[str(block.index)] = kind(block, build.under(f"layers.{block.index}"))
         if "norm.weight" in tensors:
+            head = self.spec.units[config.num_hidden_layers + 1]
+            self.output_connections = [add_connection(self, connection, build) for connection in head.connections]
             self.norm = build.norm("norm")
         if HEAD in tensors:
             self.lm_head = Vocabulary(config.vocab, config.hidden_size, precision)
@@ -93,9 +98,9 @@ class Model(nn.Module):
         """Its routers, each with its block's index."""
         return ((i, each) for i, block in self.blocks() for each in block.mlp.modules() if isinstance(each, Router))
 
-    def empty_residual(self, tokens: int, device: torch.device) -> Tensor:
-        """An unset tensor that can hold what passes between two blocks for this many tokens, or its gradient."""
-        return torch.empty(tokens, self.config.hidden_size, dtype=self.precision.dtype, device=device)
+    def empty_residual(self, tokens: int, device: torch.device, unit: int) -> Tensor:
+        """An unset tensor that can hold what enters the unit with this number for so many tokens, or its gradient."""
+        return torch.empty(tokens, self.spec.units[unit].input_width, dtype=self.precision.dtype, device=device)
 
     def context(self, batch: Batch, recompute: str = "none") -> Context:
         """What the layers need of a batch of whole sequences."""
@@ -123,31 +128,49 @@ class Model(nn.Module):
     def run(self, context: Context, span: range | None = None, hidden: Tensor | None = None) -> StageOutput:
         """Runs a span of units, or all. `hidden` is what the unit before them gave, unless they start the model."""
         out = StageOutput(self.embed(context.ids) if hidden is None else hidden)
-        for unit in self.spec.units if span is None else self.spec.units[span.start : span.stop]:
+        units = self.spec.units if span is None else self.spec.units[span.start : span.stop]
+        if units and units[0].state.kept:
+            widths = [vectors * self.config.hidden_size for vectors in units[0].state]
+            out.hidden, out.kept = (part.contiguous() for part in out.hidden.split(widths, 1))
+        for unit in units:
             if unit.block is None and unit.predicts:
-                out.hidden = out.head_inputs[0] = self.norm(out.hidden)
+                self._end_trunk(out)
             elif unit.block and unit.block.depth:
                 assert context.future_ids is not None
                 self.run_depth(unit.block.depth, context.future_ids[unit.block.depth - 1], context, out)
             elif unit.block:
-                out.hidden = self._run_block(unit.block.index, context, out)
+                state = self._run_block(unit.block.index, context, out)
+                out.hidden, out.kept = state.hidden, state.kept
+        if out.kept is not None:
+            out.hidden, out.kept = torch.cat([out.hidden, out.kept], 1), None
         return out
+
+    def _end_trunk(self, out: StageOutput) -> None:
+        """Collapses the state to one vector and norms it for the head, and leaves in `out` what MTP reads."""
+        x = out.hidden
+        for connection in self.output_connections:  # there is one at most
+            x = connection(x, out.kept).input
+        out.head_inputs[0], out.kept = self.norm(x), None
+        if not any(connection.spec.feeds_mtp for connection in self.output_connections):
+            out.hidden = out.head_inputs[0]
 
     def run_depth(self, depth: int, future_ids: Tensor, context: Context, out: StageOutput) -> None:
         """Runs one MTP depth on `out.hidden`, and adds its results to `out`. `future_ids` are `depth` places on."""
         block = self.spec.blocks[self.config.num_hidden_layers + depth - 1]
         future = self.embed(future_ids) if block.is_chained else None
-        out.head_inputs[depth] = self._run_block(block.index, context, out, future)
+        state = self._run_block(block.index, context, out, future)
+        assert state.head_input is not None
+        out.head_inputs[depth] = state.head_input
         if block.is_chained:  # parallel heads all read the trunk's output
-            out.hidden = out.head_inputs[depth]
+            out.hidden = state.hidden
 
-    def _run_block(self, index: int, context: Context, out: StageOutput, future: Tensor | None = None) -> Tensor:
-        state: BlockState = self.layers[str(index)](out.hidden, context, future)
+    def _run_block(self, index: int, context: Context, out: StageOutput, future: Tensor | None = None) -> BlockState:
+        state: BlockState = self.layers[str(index)](out.hidden, context, future, out.kept)
         if state.routing is not None:
             out.routings[index] = state.routing
         for name, loss in state.losses:
             out.losses[name].append(loss)
-        return state.hidden
+        return state
 
     def forward(self, input_ids: Tensor) -> Output:
         """The logits of the trunk and of each MTP depth, for token ids [B, S]."""

@@ -91,7 +91,9 @@ class StageRunner:
             case Receive(message, source):
                 # Between blocks, each tensor-parallel rank holds a slice of the tokens.
                 tokens = self.batches[message.micro_batch].batch.ids.numel() // self.layout.parallel.tp
-                self.arriving[message] = self.transport.receive(tokens, source)
+                span = self.layout.stages[message.stage]
+                entered = span.start if message.content == "residual" else span.stop
+                self.arriving[message] = self.transport.receive(tokens, source, entered)
             case StageWork(ComputeKind.FORWARD):
                 self._forward(action)
             case StageWork(ComputeKind.BACKWARD):

@@ -1,8 +1,8 @@
 """Moves the residual stream, or its gradient, from one pipeline stage to another.
 
 Training, evaluation and generation all send it this way. A message is the bare tensor, with no header and no tag: the
-receiver knows how many tokens to expect, the model says what shape they have, and the n-th send from one rank to
-another fills the n-th receive.
+receiver knows how many tokens to expect, the model says how wide they are at that place, and the n-th send from
+one rank to another fills the n-th receive.
 """
 
 from collections import deque
@@ -52,12 +52,12 @@ class StageTransport(SendQueue):
         self.model = model
         self.device = device
 
-    def receive(self, tokens: int, source: int) -> Callable[[], Tensor]:
-        """Starts to receive the residual stream of `tokens` tokens, or its gradient, from a rank of the group.
+    def receive(self, tokens: int, source: int, unit: int) -> Callable[[], Tensor]:
+        """Starts to receive what enters `unit` for `tokens` tokens, or its gradient, from a rank of the group.
 
         Returns a function that waits for the tensor and returns it. The buffer is allocated now.
         """
-        buffer = self.model.empty_residual(tokens, self.device)
+        buffer = self.model.empty_residual(tokens, self.device, unit)
         work: Any = dist.irecv(buffer, group=self.group, group_src=source)
 
         def wait() -> Tensor:

@@ -1,12 +1,13 @@
 """The bytes of activations that one micro-batch makes a unit hold.
 
-Each layer's spec gives its own footprint. This file joins them into a block's, and adds what belongs to no layer: the
+Each layer and residual connection gives its own footprint. This file joins them into a block's, and adds the rest: the
 residual stream, the MTP projection, the embedding and the head.
 """
 
 from functools import lru_cache
 
 from megatrain.plan.units import PlannedModel, PlannedUnit
+from megatrain.spec.connection import Site
 from megatrain.spec.costs import FP32_BYTES, NO_FOOTPRINT, Footprint, Workload
 from megatrain.spec.sizes import HEAD_CHUNK_ON_CPU, HEAD_CHUNK_ON_GPU
 
@@ -16,30 +17,36 @@ def unit_footprint(unit: PlannedUnit, work: Workload) -> Footprint:
     """That of the embedding, a block or the final norm. The head's GEMM is in `head_footprint`."""
     block, width = unit.block, unit.hidden_size
     hidden = work.own_tokens * width * work.value_bytes
+    connections = {connection.site: connection.footprint(work) for connection in unit.connections}
+    to_attention, to_mlp, to_output = (connections.get(site, NO_FOOTPRINT) for site in Site)
     if block is None:  # the final norm saves its input, and the embedding widens its gradient to FP32
         saved_input = hidden if unit.predicts else 0
-        return Footprint(saved_input, hidden + work.tokens * width * FP32_BYTES, 0)
+        return to_output.then(Footprint(saved_input, hidden + work.tokens * width * FP32_BYTES, 0))
 
-    before = _mtp_projection(work, width) if block.is_chained else NO_FOOTPRINT
+    before = _mtp_projection(work, width, unit.state.streams) if block.is_chained else NO_FOOTPRINT
     for layer in block.before_attention:
         before = before.then(layer.footprint(work))
-    attention, mlp = block.attention.footprint(work), block.mlp.footprint(work)
+    attention = to_attention.then(block.attention.footprint(work))
+    mlp = to_mlp.then(block.mlp.footprint(work)).then(to_output)
     rest = attention.then(mlp)
 
-    # The residual stream, or its gradient, is there throughout.
-    peak = max(before.peak + hidden, before.saved + hidden + rest.peak)
+    # The residual state, or its gradient, is there throughout.
+    entering, leaving = unit.state, unit.connections[-1].state if unit.connections else unit.state
+    state = leaving.vectors * hidden
+    peak = max(before.peak + state, before.saved + state + rest.peak)
     if work.recompute == "blocks":  # only the block's inputs; a chained MTP depth has the embeddings too
-        saved: float = 2 * hidden if block.is_chained else hidden
+        kept = leaving.kept if leaving.kept > entering.kept else 0  # once, for all the blocks that share them
+        saved: float = (entering.streams + block.is_chained + kept) * hidden
     else:
         saved = before.saved + attention.saved + mlp.saved
     return Footprint(saved, peak, rest.delayed + before.delayed)
 
 
-def _mtp_projection(work: Workload, width: int) -> Footprint:
-    """What a chained MTP depth adds to a block: the inputs of three norms, and the projection's, twice as wide."""
+def _mtp_projection(work: Workload, width: int, streams: int) -> Footprint:
+    """What a chained MTP depth adds to a block: the inputs of its three norms and of its projections."""
     values = work.own_tokens * width
-    saved = 3 * values * work.value_bytes + 2 * values * work.saved_bytes
-    return Footprint(saved, saved, 3 * values * work.operand_bytes)
+    saved = (streams + 2) * values * work.value_bytes + (streams + 1) * values * work.saved_bytes
+    return Footprint(saved, saved, (2 * streams + 1) * values * work.operand_bytes)
 
 
 def head_footprint(planned: PlannedModel, depths: int, work: Workload) -> Footprint:

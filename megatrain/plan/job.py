@@ -84,10 +84,16 @@ class Job:
         return _stages_by_rank(self.planned, self.layout.stages, parallel.pp, parallel.splits_backward)
 
     @property
+    def boundary_bytes(self) -> list[int]:
+        """One micro-batch's residual state, as a rank passes it to each stage after the first."""
+        work, units = self.work, self.planned.units
+        vector = work.own_tokens * self.planned.model.hidden_size * work.value_bytes
+        return [units[span.start].state.vectors * vector for span in self.layout.stages[1:]]
+
+    @property
     def hidden_bytes(self) -> int:
-        """One micro-batch's hidden state, as a rank passes it to the next stage."""
-        work = self.work
-        return work.own_tokens * self.planned.model.hidden_size * work.value_bytes
+        """The largest of `boundary_bytes`."""
+        return max(self.boundary_bytes, default=0)
 
     def vocabulary_matrices(self, stages: RankStages) -> int:
         """How many of the two, the embedding and the head, these stages hold. If they are tied, they count as one."""

@@ -39,6 +39,8 @@ class ServedLayer:
     routed_share: float = 1
     flops: float = 0
     """For one token."""
+    input_vectors: int = 1
+    """How many vectors of the hidden size reach it for each token."""
 
     def bytes_for(self, requests: int) -> float:
         """The memory that it needs to hold so many requests."""
@@ -68,6 +70,7 @@ def _block(name: str, unit: Unit, weight_bytes: float, kv_bits: float, context: 
         routed_bytes=routed_bytes,
         routed_share=routed_share,
         flops=unit.decoding_flops(context),
+        input_vectors=unit.state.vectors,
     )
 
 
@@ -84,6 +87,7 @@ def _head(spec: ModelSpec, weight_bytes: float, kv_bits: float, context: int) ->
         request_bytes=sum(unit.cache_bytes(context, kv_bits) for unit in drafters),
         always_read_bytes=matrix_bytes,
         flops=head.decoding_flops(context),
+        input_vectors=head.state.vectors,
     )
 
 

@@ -64,7 +64,8 @@ def assess(
     contents = [_contents([layers[index] for index in held], device.memory) for held in packing]
     capacity = min(held.requests for held in contents if held.requests is not None)
     device_of = {index: number for number, held in enumerate(packing) for index in held}
-    hops = sum(device_of[a] != device_of[b] for a, b in pairwise([*range(len(layers)), 0]))
+    moved = [layers[b].input_vectors for a, b in pairwise([*range(len(layers)), 0]) if device_of[a] != device_of[b]]
+    hops, mean_width = len(moved), hidden_size * sum(moved) / max(1, len(moved))
     if not device.memory_gb_per_s:
         return Deployment(devices, capacity, devices, hops, None, [], contents)
 
@@ -76,7 +77,7 @@ def assess(
         stages = [sum(_layer_seconds(layers[index], batch, bandwidth, tflops) for index in held) for held in packing]
         hop = device.hop_us / 1e6
         if wire_gb_per_s:
-            hop += HIDDEN_VALUE_BYTES * batch * hidden_size / wire_gb_per_s / GB
+            hop += HIDDEN_VALUE_BYTES * batch * mean_width / wire_gb_per_s / GB
         round_trip, queue_at_slowest = sum(stages) + hops * hop, batches_in_flight * max(stages)
         latency = max(round_trip, queue_at_slowest)
         tokens_per_s = batch * batches_in_flight / latency

@@ -76,6 +76,9 @@ def _computing_seconds(
     attention = tokens * unit.mixing_flops / rates.attention
     footprint = unit_footprint(unit, workload(planned, work.tokens, work.tp, work.ep, "none"))
     pointwise = 2 * (footprint.saved + footprint.delayed) / rates.memory  # each tensor is written once and read once
+    for connection in unit.connections:  # it counts its own passes, of which a third stand for forward's
+        moved = connection.vectors_moved() * tokens * unit.hidden_size * work.value_bytes
+        pointwise += (moved / 3 - 2 * connection.footprint(work).saved) / rates.memory
 
     launch = LAUNCH_SECONDS if unit.block else 0
     forward = max(gemms + attention + pointwise, launch)

@@ -71,7 +71,7 @@ def unit_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> U
         combine += exchange.outputs
         if work.recompute == "blocks":
             dispatch_backward += exchange.tokens
-            if unit.predicts or layer is not unit.layers[-1]:  # as in `_tensor_traffic`, a trunk block stops short
+            if unit.recomputes_output or layer is not unit.layers[-1]:
                 combine_backward += exchange.outputs
         dispatch_backward += exchange.output_gradients
         combine_backward = combine_backward + exchange.outputs + exchange.routing_gradients
@@ -97,8 +97,7 @@ def _tensor_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -
         if work.recompute == "projections":
             recomputed = hidden * (mixers.at_recomputed_projections + feed_forward.at_recomputed_projections)
         elif work.recompute == "blocks":
-            # Recomputation stops at the last saved tensor. In the trunk, that is before the MLP's output is exchanged.
-            recomputed = mixing + extra + (mlp if unit.predicts else mlp - hidden * feed_forward.scattered)
+            recomputed = mixing + extra + (mlp if unit.recomputes_output else mlp - hidden * feed_forward.scattered)
 
     forward = vocabulary + mixing + mlp + extra + loss_statistics
     backward = recomputed + vocabulary + mixing + mlp
@@ -203,8 +202,9 @@ def _whole_weights_traffic(unit: PlannedUnit, sharding: WeightSharding) -> float
 def _pipeline_traffic(job: Job) -> float:
     """For each token of a micro-batch, from one rank of each stage."""
     planned, layout, tokens = job.planned, job.layout, job.work.tokens
-    hops = sum(a != b for a, b in pairwise(map(layout.pipeline_rank, range(len(layout.stages)))))
-    hidden_states = 2 * hops * job.hidden_bytes / tokens  # forward, and their gradients back
+    ranks = pairwise(map(layout.pipeline_rank, range(len(layout.stages))))
+    sent = sum(size for (a, b), size in zip(ranks, job.boundary_bytes, strict=True) if a != b)
+    hidden_states = 2 * sent / tokens  # forward, and their gradients back
     if not planned.trains_everything:
         return hidden_states
     # Where several pipeline ranks hold the embedding or the head, they all-reduce its gradient.

@@ -24,6 +24,9 @@ class PlannedUnit:
         self.block, self.layers = unit.block, unit.layers
         self.embeds, self.predicts = unit.embeds, unit.predicts
         self.hidden_size = unit.model.hidden_size
+        self.connections, self.state = unit.connections, unit.state
+        self.recomputes_output = unit.predicts or any(each.saves_update for each in unit.connections)
+        """Whether recomputing it runs the MLP to its end. Recomputation stops at the last tensor that was saved."""
 
         optimized = [parameter for parameter in unit.parameters if parameter.is_optimized]
         self.weights = tuple(weight for weight in optimized if weight.cut is not Cut.LOOKUP_TABLE)
@@ -70,6 +73,7 @@ class PlannedModel:
             # A block in which only a submodule trains counts as frozen, since such submodules are small.
             trains = trained is None or (unit.block is not None and f"layers.{unit.block.index}" in trained)
             kind = trains, unit.embeds, unit.predicts, *((type(layer), layer.cost_key()) for layer in unit.layers)
+            kind += tuple(connection.state for connection in unit.connections)
             if kind not in first_of_kind:
                 first_of_kind[kind] = PlannedUnit(unit, position, trains, seq_len)
             units.append(first_of_kind[kind])

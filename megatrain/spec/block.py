@@ -1,10 +1,11 @@
-"""Which layers a block has, and the norms and MTP projection that the block puts around them."""
+"""Which layers a block has, and the norms, residual connections and MTP projections that the block puts around them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
 from megatrain.schema.model import ModelConfig
+from megatrain.spec.connection import Site, StateShape, connection_at
 from megatrain.spec.layer import LAYER_KINDS, LayerSpec, Slot
 from megatrain.spec.parameters import Exported, LogicalMatrix, Normal, ParameterSpec, linear_weight, norm_weight
 
@@ -23,6 +24,11 @@ class BlockSpec:
         self.before_attention = tuple(kind(model, index) for kind in kinds[Slot.BEFORE_ATTENTION])
         self.attention = kinds[Slot.ATTENTION][-1](model, index)
         self.mlp = kinds[Slot.MLP][-1](model, index)
+        sites = list(Site) if self.depth else [Site.ATTENTION, Site.MLP]
+        self.connections = {site: found for site in sites if (found := connection_at(model, index, site))}
+        """By site. The plain residual has none."""
+        self.state = self.connections[Site.ATTENTION].state if self.connections else StateShape()
+        """The residual state that enters the block."""
 
     @property
     def layers(self) -> tuple[LayerSpec, ...]:
@@ -47,10 +53,16 @@ class BlockSpec:
                 yield None, norm_weight(norms[layer.slot], width)
             for parameter in layer.parameters():
                 yield layer, parameter.under(layer.path)
+        for connection in self.connections.values():
+            for parameter in connection.parameters():
+                yield None, parameter.under(connection.path)
         if self.is_chained:
             yield None, norm_weight("enorm", width)
             yield None, norm_weight("hnorm", width)
-            projection = linear_weight("eh_proj", 2 * width, width, Normal(self.model.initializer_range))
-            yield None, replace(projection, exported=Exported.UNQUANTISED)
+            normal = Normal(self.model.initializer_range)
+            if self.connections:  # the halves of eh_proj, since one embedding joins several streams
+                yield from ((None, linear_weight(name, width, width, normal)) for name in ("e_proj", "h_proj"))
+            else:
+                yield None, replace(linear_weight("eh_proj", 2 * width, width, normal), exported=Exported.UNQUANTISED)
         if self.depth:
             yield None, replace(norm_weight("norm", width), stacks=(LogicalMatrix("shared_head.norm.weight", width),))

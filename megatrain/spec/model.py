@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-import megatrain.spec.layers  # noqa: F401  (it registers the kinds of layer)
+import megatrain.spec.connections
+import megatrain.spec.layers  # noqa: F401  (these two register the kinds of connection and of layer)
 from megatrain.schema.config import Config
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.block import BlockSpec
+from megatrain.spec.connection import ConnectionSpec, Site, StateShape, connection_at
 from megatrain.spec.layer import LayerSpec
 from megatrain.spec.parameters import EMBEDDINGS, ComputeFormat, Cut, Normal, ParameterSpec, norm_weight
 
@@ -32,6 +34,18 @@ class Unit:
     """Whether it looks tokens up in the embedding."""
     predicts: bool = False
     """Whether its output goes through the head."""
+    connections: tuple[ConnectionSpec, ...] = ()
+    """Its residual connections, in the order in which they run. The plain residual has none."""
+
+    @property
+    def state(self) -> StateShape:
+        """The residual state that enters it."""
+        return self.connections[0].state if self.connections else StateShape()
+
+    @property
+    def input_width(self) -> int:
+        """The values of each token that a pipeline stage which begins with it receives."""
+        return self.state.vectors * self.model.hidden_size
 
     @property
     def layers(self) -> tuple[LayerSpec, ...]:
@@ -98,13 +112,26 @@ class ModelSpec:
     def units(self) -> tuple[Unit, ...]:
         model, trunk = self.model, self.model.num_hidden_layers
         blocks = [self._unit_of(block) for block in self.blocks]
-        head = Unit(model, "head", (norm_weight("norm", model.hidden_size),), predicts=True)
-        return Unit(model, "embedding", embeds=True), *blocks[:trunk], head, *blocks[trunk:]
+        return Unit(model, "embedding", embeds=True), *blocks[:trunk], self._head_unit(), *blocks[trunk:]
+
+    @property
+    def mtp_width(self) -> int:
+        """The values of each token that the first MTP depth reads of the trunk, or 0 without MTP."""
+        return self.units[-1].input_width if self.model.num_nextn_predict_layers else 0
+
+    def _head_unit(self) -> Unit:
+        model = self.model
+        connection = connection_at(model, model.num_hidden_layers - 1, Site.OUTPUT)
+        connections = (connection,) if connection else ()
+        parameters = [parameter.under(each.path) for each in connections for parameter in each.parameters()]
+        parameters.append(norm_weight("norm", model.hidden_size))
+        return Unit(model, "head", tuple(parameters), predicts=True, connections=connections)
 
     def _unit_of(self, block: BlockSpec) -> Unit:
         name = f"mtp {block.depth}" if block.depth else f"block {block.index}"
         parameters = tuple(parameter.under(f"layers.{block.index}") for parameter in block.parameters)
-        return Unit(self.model, name, parameters, block, embeds=block.is_chained, predicts=block.depth > 0)
+        connections = tuple(block.connections.values())
+        return Unit(self.model, name, parameters, block, block.is_chained, block.depth > 0, connections)
 
     @cached_property
     def embedding(self) -> ParameterSpec:

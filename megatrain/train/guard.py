@@ -46,7 +46,8 @@ class Guard:
     def _after_block(self, layer: int, _: Any, inputs: tuple[Tensor, ...], output: BlockState) -> None:
         if layer == 1:  # the first block's input is the embedding's output
             self._add_output(0, inputs[0])
-        self._add_output(layer, output.hidden if output.partial_sums is None else output.partial_sums)
+        summed = next(x for x in (output.head_input, output.partial_sums, output.hidden) if x is not None)
+        self._add_output(layer, summed)
 
     def _after_norm(self, layer: int, _: Any, __: Any, output: Tensor) -> None:
         self._add_output(layer, output)
@@ -59,7 +60,8 @@ class Guard:
         by_layer = defaultdict(list)
         for shard in shards:
             parts = shard.name.split(".")
-            by_layer[".".join(parts[: 2 if parts[0] == "layers" else 1])].append(shard)
+            layer = ".".join(parts[: 2 if parts[0] == "layers" else 1])
+            by_layer[layer if layer in self.layers else "norm"].append(shard)  # with the connection before the norm
         for name, group in by_layer.items():
             self.sums[1, self.layers.index(name)].add_(sum_of_squares(group))
         return self.sums[1].sum()

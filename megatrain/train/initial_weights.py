@@ -37,7 +37,7 @@ def _missing_mtp_modules(
     blocks = {int(name.split(".")[1]) for name in names if name.startswith("layers.")}
     if max(blocks) >= model.n_blocks:
         say(f"leaving out the MTP modules of {path} beyond depth {model.num_nextn_predict_layers}")
-    has_chain = any(".eh_proj." in name for name in names)
+    has_chain = any(".enorm." in name for name in names)
     if has_chain != (model.mtp_style == "chain"):
         blocks = set()  # modules of the other style are of no use
     missing = [block for block in range(model.num_hidden_layers, model.n_blocks) if block not in blocks]

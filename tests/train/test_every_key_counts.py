@@ -29,7 +29,7 @@ CHANGES = """
     train.freeze_trunk=true optimizer.lr=2e-3 optimizer.min_lr_ratio=0.5 optimizer.warmup_steps=2
     optimizer.decay_steps=1 optimizer.decay_end=5 optimizer.lr_from_step.2=5e-3 optimizer.betas=[0.5,0.95]
     optimizer.eps=1e-3 optimizer.weight_decay=0 optimizer.clip_norm=0 optimizer.moments=bf16 model.mtp_style=parallel
-    train.z_loss_weight=0.1
+    train.z_loss_weight=0.1 model.hc_mult=2 model.attn_res_block_size=1
 """.split()  # noqa: SIM905
 FRONTIER_CHANGES = """
     model.mla_use_nope=true model.index_topk=4 model.index_n_heads=2 model.index_head_dim=16 train.indexer_stage=warmup
@@ -41,6 +41,7 @@ MUON_CHANGES = """
     optimizer.name=adamw optimizer.muon_momentum=0.5 optimizer.muon_update_rms=0.18 optimizer.muon_iteration=deepseek_v4
     optimizer.muon_split_heads=true optimizer.decay_norm_weights=false optimizer.qk_clip=0.1
 """.split()  # noqa: SIM905
+HYPER_CHANGES = ["model.hc_sinkhorn_iters=1", "model.hc_eps=1e-3"]
 # These refuse input, or make the keys above legal; tests/config has their effects.
 ELSEWHERE = {"model.max_position_embeddings", "model.rope_parameters.rope_type", "optimizer.schedule"}
 
@@ -75,6 +76,11 @@ def test_the_key_of_muon_changes_the_result(change):
     assert not torch.equal(trained(change, base=base), trained(base=base))
 
 
+@pytest.mark.parametrize("change", HYPER_CHANGES)
+def test_the_key_of_hyper_connections_changes_the_result(change):
+    assert not torch.equal(trained("model.hc_mult=2", change), trained("model.hc_mult=2"))
+
+
 def test_the_same_keys_give_the_same_result():
     assert torch.equal(trained("run.seed=0"), trained())
 
@@ -84,8 +90,6 @@ def test_no_key_is_left_out():
         for name, value in section:
             yield from keys(value, f"{prefix}{name}.") if isinstance(value, BaseModel) else [prefix + name]
 
-    config = Config()
+    config, changes = Config(), CHANGES + FRONTIER_CHANGES + MUON_CHANGES + HYPER_CHANGES
     for key in {*keys(config.model, "model."), *keys(config.optimizer, "optimizer.")} - ELSEWHERE:
-        assert any(change.startswith((f"{key}=", f"{key}.")) for change in CHANGES + FRONTIER_CHANGES + MUON_CHANGES), (
-            key
-        )
+        assert any(change.startswith((f"{key}=", f"{key}.")) for change in changes), key

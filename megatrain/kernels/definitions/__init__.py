@@ -13,6 +13,7 @@ from megatrain.kernels.definitions.linear import LinearDefinitions
 from megatrain.kernels.definitions.logits import LogitDefinitions
 from megatrain.kernels.definitions.loss import LossDefinitions
 from megatrain.kernels.definitions.routing import RoutingDefinitions
+from megatrain.kernels.definitions.streams import StreamDefinitions
 from megatrain.kernels.definitions.weights import WeightDefinitions
 
 
@@ -24,6 +25,7 @@ class TorchKernels(
     EmbeddingDefinitions,
     LossDefinitions,
     ExchangeDefinitions,
+    StreamDefinitions,
     WeightDefinitions,
     LinearDefinitions,
 ):

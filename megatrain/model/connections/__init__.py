@@ -1,0 +1,1 @@
+"""The torch modules of the kinds of residual connection, which `megatrain.spec.connections` describes."""
