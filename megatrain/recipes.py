@@ -9,14 +9,14 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-_BITS = {"fp32": 32, "bf16": 16, "e4m3": 8, "e5m2": 8, "e8m0": 8, "e2m1": 4}
+_BITS = {"int64": 64, "fp32": 32, "bf16": 16, "e4m3": 8, "e5m2": 8, "e8m0": 8, "e2m1": 4}
 
 
 @dataclass(frozen=True)
 class Format:
     """How a matrix's values are stored. In a quantised format, value = element * the scale of its block."""
 
-    element: Literal["fp32", "bf16", "e4m3", "e5m2", "e2m1"]
+    element: Literal["fp32", "bf16", "e4m3", "e5m2", "e2m1", "int64"]
     block: tuple[int, int] | None = None
     """The (rows, columns) that share one scale, when the GEMM sums along a row. None if there are no scales."""
     scale: Literal["fp32", "e8m0"] | None = None
@@ -62,6 +62,8 @@ class Format:
 
 FP32 = Format("fp32")
 BF16 = Format("bf16")
+INT64 = Format("int64")
+"""Only for tables of ids, in a Hugging Face folder."""
 FP8_TILES = Format("e4m3", (1, 128), "fp32")
 """DeepSeek-V3's format for activations and gradients."""
 FP8_BLOCKS = Format("e4m3", (128, 128), "fp32")

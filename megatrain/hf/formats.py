@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from megatrain.export_formats import SCALE_SUFFIX, ExportFormat
 from megatrain.hf.storage import FileEntry, file_entries
-from megatrain.recipes import FP8_BLOCKS, FP32, MXFP4, Format, Recipe
+from megatrain.recipes import FP8_BLOCKS, FP32, INT64, MXFP4, Format, Recipe
 from megatrain.spec.family import Family, PublishedTensor
-from megatrain.spec.parameters import ComputeFormat, Exported, ParameterSpec
+from megatrain.spec.parameters import ComputeFormat, DistinctIds, Exported, ParameterSpec
 from megatrain.spec.sizes import TILE
 
 
@@ -73,6 +73,8 @@ class FormatChoice:
 
     def _wanted_format(self, parameter: ParameterSpec) -> Format:
         """What `--format` and the tensor's spec ask for, before the loaders' limits."""
+        if isinstance(parameter.init, DistinctIds):
+            return INT64
         if parameter.exported is Exported.FP32 or not parameter.is_optimized:
             return FP32
         if parameter.exported is Exported.UNQUANTISED or parameter.compute is not ComputeFormat.QUANTISED:

@@ -19,13 +19,15 @@ from megatrain.hf.storage import DTYPE_OF, E8M0, file_entries
 from megatrain.model.pieces import Piece, PieceReader
 from megatrain.quant import unpack_mxfp4
 from megatrain.quant.formats import decode
-from megatrain.recipes import FP8_BLOCKS, FP32, MXFP4, RECIPES, Format
+from megatrain.recipes import FP8_BLOCKS, FP32, INT64, MXFP4, RECIPES, Format
 from megatrain.schema.precision import PrecisionConfig
 from megatrain.spec.family import Family, PublishedTensor, Settings
 from megatrain.spec.layer import LAYER_KINDS
+from megatrain.spec.parameters import DistinctIds
 from megatrain.spec.sizes import TILE
 
 PLAIN_DTYPES = ("F32", "BF16", "F16")
+ID_DTYPES = ("I64", "I32")
 MAPPED_BYTES = 1 << 26
 """After reading so much, the files are closed. Opening one parses its header, but an open one keeps what was read."""
 
@@ -78,7 +80,7 @@ class HfReader(PieceReader):
         if not tensor.is_stored_as_matrix:
             return file.get_tensor(header.key).reshape(tensor.shape[0], -1)[rows, columns]
         stored = file.get_slice(header.key)
-        if header.dtype in PLAIN_DTYPES:
+        if header.dtype in PLAIN_DTYPES + ID_DTYPES:
             return stored[rows, columns]
         scales_header = self._headers[tensor.name + SCALE_SUFFIX]
         scales = self._open(scales_header.file).get_tensor(scales_header.key)
@@ -110,9 +112,14 @@ class HfReader(PieceReader):
         """Raises UserError unless each tensor of the model is in the folder, and each array there has a place."""
         family, unclaimed = self._family, dict(self._headers)
         for name, stack in family.published_tensors.items():
-            quantised = (FP8_BLOCKS, MXFP4) if family.spec.parameters[name].experts else (FP8_BLOCKS,)
+            parameter = family.spec.parameters[name]
+            quantised = (FP8_BLOCKS, MXFP4) if parameter.experts else (FP8_BLOCKS,)
             for tensor in stack:
-                self._claim(tensor, unclaimed, quantised if tensor.is_stored_as_matrix else ())
+                if isinstance(parameter.init, DistinctIds):
+                    self._claim(tensor, unclaimed, plain=INT64)
+                    self._check_ids(tensor, parameter.init.below)
+                else:
+                    self._claim(tensor, unclaimed, quantised if tensor.is_stored_as_matrix else ())
         # A folder may leave out the empty tensors and the copies.
         for tensor in family.empty_tensors():
             if tensor.name in unclaimed:
@@ -128,16 +135,20 @@ class HfReader(PieceReader):
             )
 
     def _claim(
-        self, tensor: PublishedTensor, unclaimed: dict[str, ArrayHeader], quantised: tuple[Format, ...] = ()
+        self,
+        tensor: PublishedTensor,
+        unclaimed: dict[str, ArrayHeader],
+        quantised: tuple[Format, ...] = (),
+        plain: Format = FP32,
     ) -> None:
-        """Checks the tensor's arrays, and takes them out of `unclaimed`. It is plain, or in a `quantised` format."""
+        """Checks the tensor's arrays, and takes them out of `unclaimed`. Its format is `plain` or `quantised`."""
         found = unclaimed[tensor.name].dtype if tensor.name in unclaimed else None
-        format = next((format for format in quantised if DTYPE_OF[format] == found), FP32)
+        format = next((format for format in quantised if DTYPE_OF[format] == found), plain)
         for entry in file_entries(tensor, format):
             header = unclaimed.pop(entry.name, None)
             if header is None:
                 raise UserError(f"{self.folder} lacks the tensor {entry.name}, which its config.json calls for")
-            dtypes: tuple[str, ...] = (entry.dtype,)
+            dtypes: tuple[str, ...] = ID_DTYPES if format == INT64 else (entry.dtype,)
             if entry.dtype == DTYPE_OF[FP32]:  # narrower floats serve too, and for scales, bare powers of two
                 dtypes = (*PLAIN_DTYPES, E8M0) if format.quantized else PLAIN_DTYPES
             if header.shape != entry.shape or header.dtype not in dtypes:
@@ -145,6 +156,14 @@ class HfReader(PieceReader):
                     f"{entry.name} in {header.file} is {header.dtype} {list(header.shape)}, "
                     f"but config.json calls for {list(entry.shape)} in {' or '.join(dtypes)}"
                 )
+
+    def _check_ids(self, table: PublishedTensor, below: int) -> None:
+        """Refuses a table with an id that is out of range. A row may repeat an id, as transformers allows."""
+        least, most = map(int, self._read_values(table, slice(None), slice(None)).aminmax())
+        if least < 0 or most >= below:
+            raise UserError(
+                f"{table.name} in {self.folder} has ids from {least} to {most}, but config.json allows 0 to {below - 1}"
+            )
 
     def _check_copy(self, copy: PublishedTensor, name: str) -> None:
         """Refuses a copy of our tensor `name` that was trained apart from it. Its first rows are enough to tell."""

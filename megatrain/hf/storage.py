@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 
 from megatrain.export_formats import SCALE_SUFFIX
-from megatrain.recipes import BF16, FP8_BLOCKS, FP32, MXFP4, Format
+from megatrain.recipes import BF16, FP8_BLOCKS, FP32, INT64, MXFP4, Format
 from megatrain.spec.family import PublishedTensor
 
-DTYPE_OF = {MXFP4: "I8", FP8_BLOCKS: "F8_E4M3", BF16: "BF16", FP32: "F32"}
+DTYPE_OF = {MXFP4: "I8", FP8_BLOCKS: "F8_E4M3", BF16: "BF16", FP32: "F32", INT64: "I64"}
 """The safetensors dtype that holds the values of each format, from the narrowest format to the widest."""
 E8M0 = "F8_E8M0"
 TORCH_DTYPES = {
@@ -22,6 +22,7 @@ TORCH_DTYPES = {
     E8M0: torch.float8_e8m0fnu,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
+    "I64": torch.int64,
 }
 _SCALE_DTYPES = {"fp32": "F32", "e8m0": E8M0}
 

@@ -13,14 +13,16 @@ from megatrain.kernels.operands import QuantizedTensor
 from megatrain.model.builder import Builder
 from megatrain.precision import routed_experts
 from megatrain.precision.transfer import Handover
+from megatrain.spec.activation import SWIGLU, Activation
 
 
 class Experts(nn.Module):
     """SwiGLU MLPs whose weights are stacked along rows, and which run as grouped GEMMs."""
 
-    def __init__(self, build: Builder) -> None:
+    def __init__(self, build: Builder, activation: Activation = SWIGLU) -> None:
         super().__init__()
         self.gate_up_proj = build.linear("gate_up_proj")
+        self.gate_up_proj.activation = activation
         self.down_proj = build.linear("down_proj")
 
     def forward(

@@ -15,7 +15,7 @@ from torch import Tensor
 from megatrain.config import ModelConfig
 from megatrain.model.pieces import Piece
 from megatrain.spec.model import model_spec
-from megatrain.spec.parameters import Constant, Initialiser, MergedVocabulary, Normal, Quantiles
+from megatrain.spec.parameters import Constant, DistinctIds, Initialiser, MergedVocabulary, Normal, Quantiles
 
 MergedIds = Callable[[], Sequence[int]]
 """Gives the merged id of each of the tokenizer's tokens. It is called only if the model has a use for them."""
@@ -35,6 +35,8 @@ def fill(piece: Piece, init: Initialiser, seed: int, merged_ids: MergedIds = tup
             _draw(piece, _normal_quantiles() * std, seed)
         case Quantiles(inverse_cdf):
             _draw(piece, inverse_cdf(_probabilities()), seed)
+        case DistinctIds(below):
+            _draw_distinct(piece, below, seed)
         case MergedVocabulary():
             known = merged_ids()
             ids = [*known, *range(len(known), piece.shape[0])]  # an id that the tokenizer lacks stands for itself
@@ -43,13 +45,28 @@ def fill(piece: Piece, init: Initialiser, seed: int, merged_ids: MergedIds = tup
 
 def _draw(piece: Piece, quantiles: Tensor, seed: int) -> None:
     data, whole_width = piece.data, piece.whole_columns
-    key = int.from_bytes(hashlib.sha256(f"{seed}/{piece.name}".encode()).digest()[:8], "little", signed=True)
+    key = _key(seed, piece.name)
     quantiles = quantiles.float().to(data.device)
     columns = piece.column + torch.arange(data.shape[1], device=data.device)
     step = max(1, (HASHED_AT_ONCE_ON_GPU if data.is_cuda else HASHED_AT_ONCE_ON_CPU) // data.shape[1])
     for start in range(0, len(data), step):
         rows = piece.row + torch.arange(start, min(start + step, len(data)), device=data.device)
         data[start : start + step] = quantiles[_hash16(rows[:, None] * whole_width + columns, key)]
+
+
+def _draw_distinct(piece: Piece, below: int, seed: int) -> None:
+    """Floyd's sampling, for all rows at once: each draw reaches one id further, and takes that id if it is a repeat."""
+    data, count = piece.data, piece.whole_columns
+    rows = piece.row + torch.arange(len(data), device=data.device)
+    ids = rows.new_empty(len(data), count)
+    for column, newest in enumerate(range(below - count, below)):
+        draw = _hash16(rows * count + column, _key(seed, piece.name)) * (newest + 1) >> 16
+        ids[:, column] = draw.masked_fill((ids[:, :column] == draw[:, None]).any(1), newest)
+    data.copy_(ids[:, piece.column : piece.column + data.shape[1]])
+
+
+def _key(seed: int, name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:8], "little", signed=True)
 
 
 def _probabilities() -> Tensor:

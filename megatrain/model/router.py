@@ -3,11 +3,15 @@
 Most of the balancing is done without a loss: each expert has a bias that counts only for the choice, and that moves
 after every step towards an even load. A small sequence-wise balance loss keeps any one sequence from being extreme.
 Both work from sums that the router takes as it chooses. `kernels/definitions/routing.py` has the arithmetic.
+
+A hash router does not choose: a fixed table names each token's experts, so there is nothing to balance.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from megatrain.config import ModelConfig
@@ -23,6 +27,9 @@ class Routing(NamedTuple):
     expert_ids: Tensor
     shares: Tensor | None
     counts: Tensor | None
+    scores: Tensor | None = None
+    padding: Tensor | None = None
+    """These two are set in training, if the router `gives_scores`."""
 
 
 class Router(nn.Module):
@@ -33,16 +40,36 @@ class Router(nn.Module):
         self.rule, self.precision = RoutingRule.of(config), build.precision
         self.weight = build.tensor("weight")
         self.e_score_correction_bias = build.tensor("e_score_correction_bias")
+        self.gives_scores = False
+        """Set by a rule for the bias that needs more than each expert's load."""
 
     def forward(self, x: Tensor, padding: Tensor | None = None) -> tuple[Tensor, Routing]:
         """For tokens x [T, d]: the routing weights [T, K], and the choice. `padding` is from `own_segments`."""
         kernels, bias = self.precision.plain_kernels, self.e_score_correction_bias
-        routing_weights, expert_ids, shares, counts = route(kernels, x, self.weight, bias, self.rule, padding)
-        return routing_weights, Routing(expert_ids, shares, counts)
+        weights, ids, shares, counts, scores = route(
+            kernels, x, self.weight, bias, self.rule, padding, None, self.gives_scores
+        )
+        return weights, Routing(ids, shares, counts, scores, None if scores is None else padding)
 
     def rebalance(self, load: Tensor, speed: Tensor | float) -> None:
         """Moves each bias towards an even load, given how many tokens chose each expert in the global batch."""
         self.e_score_correction_bias.add_(speed * (load.sum() - load * len(load)).sign().float())
+
+
+class HashRouter(nn.Module):
+    """Routing by a token's id, as in DeepSeek-V4's first layers. The scores still weigh the experts, and are learnt."""
+
+    def __init__(self, config: ModelConfig, build: Builder) -> None:
+        super().__init__()
+        self.rule, self.precision = replace(RoutingRule.of(config), groups=1, open_groups=1), build.precision
+        self.weight = build.tensor("weight")
+        self.tid2eid = build.tensor("tid2eid")
+
+    def forward(self, x: Tensor, padding: Tensor | None, token_ids: Tensor) -> tuple[Tensor, Routing]:
+        """As `Router`, for tokens with the ids [T]. The shares are 0, which leaves it out of the balance loss."""
+        kernels, given_ids = self.precision.plain_kernels, self.tid2eid.index_select(0, token_ids)
+        weights, ids, shares, counts, _ = route(kernels, x, self.weight, None, self.rule, padding, given_ids)
+        return weights, Routing(ids, None if shares is None else torch.zeros_like(shares), counts)
 
 
 def own_segments(padding: Tensor, ranks: SequenceParallel) -> Tensor:

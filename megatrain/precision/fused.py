@@ -14,7 +14,7 @@ its GEMMs. y and dx come out in BF16, and dW in FP32. An unquantised recipe take
 
 An MLP is two such layers with SwiGLU between them. Routed experts are the same MLP on rows that are sorted by expert:
 `permute` copies each token to its experts' rows, each GEMM is grouped, SwiGLU also applies the routing weight, and
-`combine` sums each token's rows.
+`combine` sums each token's rows. Clamped SwiGLU and SiTU take SwiGLU's place in the same kernels.
 
 Backward keeps as little as gives x's column tiles: those tiles themselves; or, after a fused RMSNorm, the norm's input,
 which its own gradient needs anyway; or, for experts, each token's row tiles, once. An MLP also keeps [gate, up],
@@ -250,9 +250,9 @@ def _mlp_forward(
     precision, kernels = down.precision, down.kernels
     rows, saved = _quantize_input(gate_up, x, gain, eps, groups, backward, tiles)
     h = _forward_gemm(gate_up, rows, groups, backward)
-    rows, kept = kernels.swiglu(h, routing_weights, groups, backward)
+    rows, kept = kernels.swiglu(h, routing_weights, groups, backward, gate_up.activation)
     if precision.watches(down, backward=False):
-        exact = precision.plain_kernels.swiglu(h, routing_weights, groups, False)[0]
+        exact = precision.plain_kernels.swiglu(h, routing_weights, groups, False, gate_up.activation)[0]
         precision.count_underflow(down, exact.data, rows, _live_rows(groups))
     del h
     y = _forward_gemm(down, rows, groups, backward)
@@ -362,7 +362,7 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor, residual_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
         gate_up, down, handover = ctx.gate_up, ctx.down, ctx.handover
-        precision, kernels = down.precision, down.kernels
+        precision, kernels, activation = down.precision, down.kernels, gate_up.activation
         gain, routing_weights, h_data, h_scale, x_data, x_scale, *layout = ctx.saved_tensors
         h, saved = QuantizedTensor(h_data, h_scale, kernels.recipe.activations), (x_data, x_scale)
         groups = Groups(*layout) if layout else None
@@ -378,9 +378,9 @@ class _Mlp(torch.autograd.Function):
         if groups is not None:
             grad = kernels.permute(grad.rows, groups, True, down_trains)
         hidden_grad = _dgrad(down, grad, groups)
-        h_grad, hidden, routing_grad = kernels.swiglu_backward(hidden_grad, h, routing_weights, groups)
+        h_grad, hidden, routing_grad = kernels.swiglu_backward(hidden_grad, h, routing_weights, groups, activation)
         if precision.watches(gate_up, backward=True):
-            exact = precision.plain_kernels.swiglu_backward(hidden_grad, h, routing_weights, groups)[0]
+            exact = precision.plain_kernels.swiglu_backward(hidden_grad, h, routing_weights, groups, activation)[0]
             precision.count_underflow(gate_up, exact.rows.data, h_grad.rows, _live_rows(groups))
         if down_trains:
             down_grad = _wgrad(down, ctx.down_weight, grad, hidden, groups)

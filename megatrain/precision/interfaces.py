@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.operands import Operand, QuantizedTensor
 from megatrain.precision.wgrad_queue import WgradQueue
+from megatrain.spec.activation import Activation
 
 WeightGradient = Callable[[Tensor, bool], None]
 """`wgrad(out, accumulate)` writes a weight's gradient to FP32 `out`, or adds it there."""
@@ -42,6 +43,7 @@ class LinearLayer(Protocol):
     experts: int
     routed: bool
     protected: bool
+    activation: Activation
     name: str
     pinned: Operand | None
     gathered: GatheredWeight | None

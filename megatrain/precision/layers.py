@@ -18,6 +18,7 @@ from megatrain.precision.state import Precision
 from megatrain.precision.transfer import Handover
 from megatrain.precision.wgrad_queue import WgradQueue
 from megatrain.recipes import RECIPES
+from megatrain.spec.activation import SWIGLU
 
 _PLAIN_TORCH = TorchKernels(RECIPES["fp32"])  # its norm keeps the input's dtype, whatever that is
 
@@ -79,6 +80,8 @@ class Linear(nn.Module):
         self.routed = bool(experts)
         self.protected = protected
         self.weight = nn.Parameter(torch.empty(self.experts * out_features, in_features, dtype=torch.float32))
+        self.activation = SWIGLU
+        """If it is the first layer of an MLP: what joins the gate and up halves of its output."""
         self.name = "linear"
         """The model sets it to the layer's path, under which underflow is reported."""
         self.pinned: Operand | None = None
@@ -124,7 +127,7 @@ class Linear(nn.Module):
 def swiglu_mlp(
     x: Tensor, gate_up: Linear, down: Linear, norm: RMSNorm | None = None, tiles: Operand | None = None
 ) -> Tensor:
-    """down(silu(gate) * up), where [gate, up] = gate_up(norm(x)), for x [T, d].
+    """down(silu(gate) * up), where [gate, up] = gate_up(norm(x)), for x [T, d]; or with another `gate_up.activation`.
 
     `tiles` is x from `FusedLayers.quantize_once`, if other layers read x too.
     """

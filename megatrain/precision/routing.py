@@ -14,13 +14,24 @@ from megatrain.precision.fused import _output
 
 
 def route(
-    kernels: TorchKernels, x: Tensor, weight: Tensor, bias: Tensor, rule: RoutingRule, padding: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """What `TorchKernels.route` gives, but for the scores. The routing weights and the shares have gradients."""
+    kernels: TorchKernels,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rule: RoutingRule,
+    padding: Tensor | None,
+    given_ids: Tensor | None = None,
+    gives_scores: bool = False,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """What `TorchKernels.route` gives, with the scores last, and only in training if `gives_scores` asks for them.
+
+    The routing weights and the shares have gradients.
+    """
     if torch.is_grad_enabled():
-        return _Route.apply(x, weight, bias, padding, rule, kernels)
-    out = kernels.route(x, weight, bias, rule, padding)
-    return out.routing_weights, out.expert_ids, out.shares, out.counts
+        *results, scores = _Route.apply(x, weight, bias, padding, given_ids, rule, kernels, gives_scores)
+        return *results, None if scores is None else scores.detach()
+    out = kernels.route(x, weight, bias, rule, padding, given_ids)
+    return out.routing_weights, out.expert_ids, out.shares, out.counts, None
 
 
 class _Route(torch.autograd.Function):
@@ -29,25 +40,28 @@ class _Route(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weight: Tensor,
-        bias: Tensor,
+        bias: Tensor | None,
         padding: Tensor | None,
+        given_ids: Tensor | None,
         rule: RoutingRule,
         kernels: TorchKernels,
+        gives_scores: bool,
     ) -> tuple[Tensor | None, ...]:
-        out = kernels.route(x, weight, bias, rule, padding)
+        out = kernels.route(x, weight, bias, rule, padding, given_ids)
         ctx.save_for_backward(x, weight, out.expert_ids, out.scores, padding)
         ctx.rule, ctx.kernels = rule, kernels
         if not torch.compiler.is_compiling():  # or autograd would fill tensors with zeros for the integer results
             ctx.set_materialize_grads(False)
         shares = None if out.shares is None else _output(out.shares)
-        return _output(out.routing_weights), out.expert_ids, shares, out.counts
+        scores = _output(out.scores) if gives_scores else None
+        return _output(out.routing_weights), out.expert_ids, shares, out.counts, scores
 
     @staticmethod
     def backward(
-        ctx: Any, routing_grad: Tensor | None, _ids: Any, shares_grad: Tensor | None, _counts: Any
+        ctx: Any, routing_grad: Tensor | None, _ids: Any, shares_grad: Tensor | None, _counts: Any, _scores: Any
     ) -> tuple[Tensor | None, ...]:
         x, weight, expert_ids, scores, padding = ctx.saved_tensors
         if routing_grad is None:
             routing_grad = scores.new_zeros(expert_ids.shape)
         grads = ctx.kernels.route_backward(routing_grad, shares_grad, x, weight, expert_ids, scores, ctx.rule, padding)
-        return *grads, None, None, None, None
+        return *grads, None, None, None, None, None, None

@@ -27,6 +27,7 @@ from megatrain.precision.transfer import Handover
 from megatrain.precision.tuning.table import OURS, Decision, layer_name
 from megatrain.recipes import FP8_BLOCKS, MXFP8, Recipe
 from megatrain.schema.precision import PrecisionConfig
+from megatrain.spec.activation import Activation
 from megatrain.spec.sizes import TILE
 
 
@@ -215,23 +216,29 @@ class _DeliverGradient(torch.autograd.Function):
 
 
 class _SwiGlu(torch.autograd.Function):
-    """SwiGLU with the routing weights, on our unquantised kernels."""
+    """An MLP's activation with the routing weights, on our unquantised kernels."""
 
     @staticmethod
     def forward(
-        ctx: Any, h: Tensor, routing_weights: Tensor | None, groups: Groups | None, kernels: TorchKernels
+        ctx: Any,
+        h: Tensor,
+        routing_weights: Tensor | None,
+        groups: Groups | None,
+        kernels: TorchKernels,
+        activation: Activation,
     ) -> Tensor:
         ctx.save_for_backward(h, routing_weights)
-        ctx.groups, ctx.kernels = groups, kernels
-        return kernels.swiglu(h, routing_weights, groups, False)[0].data
+        ctx.groups, ctx.kernels, ctx.activation = groups, kernels, activation
+        return kernels.swiglu(h, routing_weights, groups, False, activation)[0].data
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         h, routing_weights = ctx.saved_tensors
+        h = QuantizedTensor(h, None, ctx.kernels.recipe.activations)
         h_grad, _, routing_grad = ctx.kernels.swiglu_backward(
-            grad.contiguous(), QuantizedTensor(h, None, ctx.kernels.recipe.activations), routing_weights, ctx.groups
+            grad.contiguous(), h, routing_weights, ctx.groups, ctx.activation
         )
-        return h_grad.rows.data, routing_grad, None, None
+        return h_grad.rows.data, routing_grad, None, None, None
 
 
 class _Permute(torch.autograd.Function):
@@ -283,7 +290,8 @@ class _Layers(FusedLayers):
     ) -> Tensor:
         if not _takes(gate_up, down):
             return super().mlp(x, gate_up, down, norm, tiles)
-        return _gemm(_SwiGlu.apply(self.linear(x, gate_up, norm), None, None, down.precision.plain_kernels), down)
+        h = self.linear(x, gate_up, norm)
+        return _gemm(_SwiGlu.apply(h, None, None, down.precision.plain_kernels, gate_up.activation), down)
 
     def experts(
         self,
@@ -306,5 +314,5 @@ class _Layers(FusedLayers):
             slot_of_row=groups.slot_of_row[:rows], expert_of_tile=groups.expert_of_tile[: rows // TILE]
         )
         h = _gemm(_Permute.apply(x, groups, kernels, True), gate_up, splits)
-        y = _gemm(_SwiGlu.apply(h, routing_weights, groups, kernels), down, splits)
+        y = _gemm(_SwiGlu.apply(h, routing_weights, groups, kernels, gate_up.activation), down, splits)
         return _Permute.apply(y, groups, kernels, False)

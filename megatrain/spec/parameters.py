@@ -41,7 +41,14 @@ class MergedVocabulary:
     """For each token, an id that it shares with the tokens that differ from it only in case, accents or spacing."""
 
 
-Initialiser = Normal | Constant | Quantiles | MergedVocabulary
+@dataclass(frozen=True)
+class DistinctIds:
+    """In each row, different random integers from 0 up to `below`. A Hugging Face folder stores them as integers."""
+
+    below: int
+
+
+Initialiser = Normal | Constant | Quantiles | MergedVocabulary | DistinctIds
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def _sample_choices(model: ModelConfig) -> list[list[int]]:
     """The experts that each sampled token chooses."""
     draw, experts = random.Random(0).random, model.n_routed_experts
     group_size = experts // model.n_group
-    best = 2 if model.scoring_func == "sigmoid" else 1  # a group ranks by the sum of this many of its scores
+    best = 1 if model.scoring_func == "softmax" else 2  # a group ranks by the sum of this many of its scores
     choices = []
     for _ in range(min(MOST_TOKENS, MOST_SCORES // experts)):
         scores = [draw() for _ in range(experts)]

@@ -19,6 +19,7 @@ from megatrain.model.objective import MicroBatch, Tally
 from megatrain.model.pieces import Piece
 from megatrain.optim.optimizer import Optimizer
 from megatrain.optim.qk_clip import QKClip
+from megatrain.optim.quantile_balance import QuantileBalance
 from megatrain.parallel.engine import Engine, WithTables
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.model_part import ModelPart, build_part
@@ -29,6 +30,7 @@ from megatrain.parallel.world import World
 from megatrain.precision.choice import checked_precision
 from megatrain.precision.tuning.tuner import TuningOptions
 from megatrain.schema.fields import value_at
+from megatrain.spec.layers.moe import balances_by_quantiles
 from megatrain.train.cuda_graphs import CudaGraphs
 from megatrain.train.guard import Guard
 
@@ -73,6 +75,9 @@ class Trainer:
         parameters, shards = self.model.spec.parameters, self.engine.shards()
         self.optimizer = Optimizer(config.optimizer, parameters, shards, world, self.mesh, precision.dtype)
         self.qk_clip = QKClip(config.optimizer.qk_clip, self.model, world) if config.optimizer.qk_clip else None
+        self.quantiles = None
+        if balances_by_quantiles(config):
+            self.quantiles = QuantileBalance(self.model, self.mesh.whole_stage(), world.device)
         # On the device, so that a captured CUDA graph follows the schedules.
         self.lr, self.mtp_weight, self.bias_speed = (torch.zeros((), device=world.device) for _ in range(3))
         self.graphs = CudaGraphs(config, world, self.model, self.engine)
@@ -115,6 +120,8 @@ class Trainer:
         micro_batches = [MicroBatch(part, depth_weights, sequence_weight, tally) for part in parts]
         self.graphs.prepare(micro_batches)
         self.guard.sums.zero_()
+        if self.quantiles is not None:
+            self.quantiles.histograms.zero_()
         self.graphs.run(micro_batches)
         if torch.is_grad_enabled():
             tally.grad_squares += self.guard.gradient_squares(self.engine.shards())
@@ -132,9 +139,12 @@ class Trainer:
         self.optimizer.step(shards, self.lr, outcome.grad_norm, skip)
         if self.qk_clip is not None:
             self.qk_clip.step(shards, skip)
-        for block, router in self.model.routers():
-            if router.weight.requires_grad:
-                router.rebalance(outcome.tally.load[block], self.bias_speed * ~skip)
+        if self.quantiles is not None:
+            self.quantiles.step(moves=(self.bias_speed > 0) & ~skip)
+        else:
+            for block, router in self.model.routers():
+                if router.weight.requires_grad:
+                    router.rebalance(outcome.tally.load[block], self.bias_speed * ~skip)
         self.engine.weights_changed()
 
     def initialise(self) -> None:

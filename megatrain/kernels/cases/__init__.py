@@ -5,6 +5,7 @@ that has a case here is covered by each of them. There is one module for each su
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -19,8 +20,22 @@ from megatrain.kernels.cases.routing import SMALL_RULE, routing_cases
 from megatrain.kernels.cases.weights import weight_cases
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.definitions.routing import RoutingRule
+from megatrain.spec.activation import SWIGLU, Activation
 
-__all__ = ["Case", "cases"]
+__all__ = ["Case", "MlpOptions", "cases"]
+
+
+class MlpOptions(NamedTuple):
+    """How a model's MLPs and experts differ from DeepSeek-V3's."""
+
+    activation: Activation = SWIGLU
+    latent: int | None = None
+    """The width of the routed experts' tokens, if it is not the model's."""
+    given_ids: bool = False
+    """Whether some router is given its choice."""
+
+
+USUAL_MLPS = MlpOptions()
 
 
 def cases(
@@ -36,18 +51,21 @@ def cases(
     router: RoutingRule = SMALL_RULE,
     exchange: bool = True,
     vocabulary: int | None = None,
+    mlps: MlpOptions = USUAL_MLPS,
 ) -> Iterator[Case]:
     """The cases of every subject, for a block with these experts. No global random state is used.
 
     `ragged` routing is skewed, leaves the first expert empty and some slots unused; otherwise it is uniform.
     Only expert parallelism needs the kernels of the `exchange`.
     """
-    yield from linear_cases(kernels, device, tokens, hidden, width, experts, top_k, ragged)
+    yield from linear_cases(
+        kernels, device, tokens, hidden, width, experts, top_k, ragged, mlps.activation, mlps.latent
+    )
     yield from head_cases(kernels, device, tokens, heads)
     yield from logit_cases(kernels, device, tokens)
-    yield from routing_cases(kernels, device, tokens, hidden, router, ragged)
+    yield from routing_cases(kernels, device, tokens, hidden, router, ragged, mlps.given_ids)
     yield from embedding_cases(kernels, device, tokens, hidden)
     yield from loss_cases(kernels, device, tokens, vocabulary or hidden)
     if exchange:
-        yield from exchange_cases(kernels, device, tokens, hidden, experts, top_k)
-    yield from weight_cases(kernels, device, tokens, hidden, width, experts)
+        yield from exchange_cases(kernels, device, tokens, mlps.latent or hidden, experts, top_k)
+    yield from weight_cases(kernels, device, tokens, mlps.latent or hidden, width, experts)

@@ -14,6 +14,7 @@ from megatrain.kernels.groups import Groups, sort_by_expert
 from megatrain.kernels.operands import QuantizedTensor
 from megatrain.quant import pack_mxfp4
 from megatrain.recipes import FP8_BLOCKS, MXFP4
+from megatrain.spec.activation import SWIGLU, Activation
 from megatrain.spec.sizes import TILE
 
 
@@ -26,8 +27,10 @@ def linear_cases(
     experts: int,
     top_k: int,
     ragged: bool,
+    activation: Activation = SWIGLU,
+    latent: int | None = None,
 ) -> Iterator[Case]:
-    """The cases of an MLP hidden → 2 * width → hidden, dense and routed.
+    """The cases of an MLP hidden → 2 * width → hidden, dense and routed. Routed tokens may have a `latent` width.
 
     `ragged` routing is skewed, leaves the first expert empty and some slots unused; otherwise it is uniform.
     """
@@ -41,8 +44,8 @@ def linear_cases(
     groups = sort_by_expert(expert_ids, experts, expert_ids.numel(), TILE)
 
     yield from _norm_cases(kernels, random, tokens, hidden)
-    yield from _mlp_cases(kernels, random, None, tokens, hidden, width, 1)
-    yield from _mlp_cases(kernels, random, groups, tokens, hidden, width, experts)
+    yield from _mlp_cases(kernels, random, None, tokens, hidden, width, 1, activation)
+    yield from _mlp_cases(kernels, random, groups, tokens, latent or hidden, width, experts, activation)
     if kernels.quantized:  # an unquantised dense wgrad goes to cuBLAS, whole
         yield _sum_parts_case(kernels, random, hidden, width)
 
@@ -98,6 +101,7 @@ def _mlp_cases(
     hidden: int,
     width: int,
     experts: int,
+    activation: Activation,
 ) -> Iterator[Case]:
     """In the order of a forward and a backward pass. Each case's inputs are the back end's own earlier results."""
     recipe, quantized = kernels.recipe, kernels.quantized
@@ -142,16 +146,19 @@ def _mlp_cases(
         yield case("packed_gemm", lambda k: k.packed_gemm(x.rows, packed, groups), close)
 
     h = kernels.gemm(x.rows, weight.rows, groups)
+    if bound := activation.limit or activation.gate_cap:  # so that values lie on both sides of it
+        h = h * (bound / 2)
     routing_weights = None if groups is None else random(*groups.row_of_slot.shape, dtype=torch.float32)
     moved = width * (2 * wide + narrow * (3 if quantized else 1))
-    yield case("swiglu", lambda k: k.swiglu(h, routing_weights, groups, True), rounded, moved)
+    yield case("swiglu", lambda k: k.swiglu(h, routing_weights, groups, True, activation), rounded, moved)
 
-    kept: Any = kernels.swiglu(h, routing_weights, groups, True)[1]
+    kept: Any = kernels.swiglu(h, routing_weights, groups, True, activation)[1]
     grad = random(len(h), width)
     moved = width * (wide + narrow * (7 if quantized else 5))
-    yield case("swiglu_backward", lambda k: k.swiglu_backward(grad, kept, routing_weights, groups), rounded, moved)
+    inputs = grad, kept, routing_weights, groups, activation
+    yield case("swiglu_backward", lambda k: k.swiglu_backward(*inputs), rounded, moved)
 
-    h_grad: Any = kernels.swiglu_backward(grad, kept, routing_weights, groups)[0]
+    h_grad: Any = kernels.swiglu_backward(*inputs)[0]
     yield case("gemm, transposed", lambda k: k.gemm(h_grad.rows, weight.columns, groups, True), close)
 
     def weight_gradient(k: TorchKernels, out: Tensor, accumulate: bool) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,9 +19,18 @@ CLOSE = 2e-4
 
 
 def routing_cases(
-    kernels: TorchKernels, device: torch.device, tokens: int, hidden: int, rule: RoutingRule, ragged: bool
+    kernels: TorchKernels,
+    device: torch.device,
+    tokens: int,
+    hidden: int,
+    rule: RoutingRule,
+    ragged: bool,
+    given_ids: bool = False,
 ) -> Iterator[Case]:
-    """The router with the balancing's sums, its backward, and the sort of its choices. No case has FLOPs to count."""
+    """The router with the balancing's sums, its backward, and the sort of its choices. No case has FLOPs to count.
+
+    With `given_ids`, it also weighs a choice that is not its own.
+    """
     random, generator = random_inputs(kernels, device)
     weight = torch.randn(rule.experts, hidden, device=device, generator=generator) / (2 * math.sqrt(hidden))
     bias = random(rule.experts, dtype=torch.float32) / rule.experts
@@ -44,6 +54,16 @@ def routing_cases(
         return k.route_backward(*grads, x, weight, routed.expert_ids, routed.scores, rule, padding)
 
     yield Case("route_backward", kernels, backward, tolerance_of(kernels), 0, moved + x.nbytes + weight.nbytes)
+
+    if given_ids:
+        ids = (torch.rand(tokens, rule.top_k, device=device, generator=generator) * rule.experts).floor_()
+        ids.clamp_max_(rule.experts - 1)
+
+        def weigh(k: TorchKernels) -> tuple[Tensor, ...]:
+            out: Any = k.route(x, weight, None, replace(rule, groups=1, open_groups=1), padding, ids)
+            return *out[:3], out.counts.sum(1)
+
+        yield Case("route, with given ids", kernels, weigh, CLOSE, 0, moved)
 
     # The first expert is then empty, and its slots are unused.
     expert_ids = routed.expert_ids.where(routed.expert_ids > 0, -1) if ragged else routed.expert_ids

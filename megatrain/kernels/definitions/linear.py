@@ -18,6 +18,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatrain.errors import UserError
+from megatrain.kernels.activations import (
+    clamp_edge,
+    gate_backward,
+    gate_factor,
+    marked_for_saving,
+    up_backward,
+    up_factor,
+)
 from megatrain.kernels.emulation import encode_rows, round_to_fp4, round_to_fp8, to_codes, values_of
 from megatrain.kernels.groups import Groups, HostGroups, rows_by_expert, sort_by_expert, sort_on_host, spans
 from megatrain.kernels.matmul import compute_dtype, matmul_into, spare_rows
@@ -25,6 +33,7 @@ from megatrain.kernels.operands import Operand, QuantizedTensor, tiles_in, torch
 from megatrain.kernels.support import torch_lacks
 from megatrain.kernels.torch_private import is_traced
 from megatrain.recipes import MXFP4, Format, Recipe
+from megatrain.spec.activation import SWIGLU, Activation
 from megatrain.spec.sizes import ELEMENTS_AT_ONCE, TILE
 
 MOST_TOKENS_SORTED_ON_HOST = 512
@@ -169,21 +178,27 @@ class LinearDefinitions:
         total = x + update
         return total, *self.norm(total, gain, eps)
 
-    # SwiGLU
+    # SwiGLU, or another `Activation` in its place
 
     def swiglu(
-        self, h: Tensor, routing_weights: Tensor | None, groups: Groups | HostGroups | None, backward: bool
+        self,
+        h: Tensor,
+        routing_weights: Tensor | None,
+        groups: Groups | HostGroups | None,
+        backward: bool,
+        activation: Activation = SWIGLU,
     ) -> tuple[QuantizedTensor, QuantizedTensor | None]:
-        """Row tiles of silu(gate) * up * routing weight, for h = [gate, up]; with `backward`, also h as it is saved."""
+        """Row tiles of activation(h) * routing weight, for h = [gate, up]; with `backward`, also h as it is saved."""
         format, keeps_codes = self.recipe.activations, backward and self.quantized
 
         def compute(h: Tensor, weight_of_row: Tensor | None) -> tuple[QuantizedTensor, QuantizedTensor | None]:
             wide = h if h.dtype == torch.float32 else h.float()
             gate, up = wide.chunk(2, 1)
-            hidden = F.silu(gate).mul_(up)
+            hidden = gate_factor(gate, activation).mul_(up_factor(up, activation))
             if weight_of_row is not None:
                 hidden.mul_(weight_of_row)
-            return self._round(hidden, format), encode_rows(wide, format, self.power_of_two) if keeps_codes else None
+            codes = encode_rows(marked_for_saving(wide, activation), format, self.power_of_two) if keeps_codes else None
+            return self._round(hidden, format), codes
 
         hidden, kept = _in_chunks(compute, h, _weight_of_row(routing_weights, groups))
         if backward and not self.quantized:
@@ -191,22 +206,28 @@ class LinearDefinitions:
         return hidden, kept
 
     def swiglu_backward(
-        self, grad: Tensor, h: QuantizedTensor, routing_weights: Tensor | None, groups: Groups | None
+        self,
+        grad: Tensor,
+        h: QuantizedTensor,
+        routing_weights: Tensor | None,
+        groups: Groups | None,
+        activation: Activation = SWIGLU,
     ) -> tuple[Operand, QuantizedTensor, Tensor | None]:
         """The gradient of h; column tiles of the recomputed output, for wgrad; the routing weights' gradient [T, K]."""
+        edge = clamp_edge(activation, h.format.quantized)
 
         def compute(data: Tensor, scale: Tensor | None, grad: Tensor, weight_of_row: Tensor | None) -> tuple[Any, ...]:
             gate, up = values_of(QuantizedTensor(data, scale, h.format, decoded=h.decoded)).float().chunk(2, dim=1)
             grad = grad.to(torch.float32, copy=True)
-            silu = F.silu(gate)
-            hidden = silu * up
+            of_gate, of_up = gate_factor(gate, activation), up_factor(up, activation)
+            hidden = of_gate * of_up
             weight_grad = None
             if weight_of_row is not None:
                 weight_grad = (grad * hidden).sum(1, keepdim=True)
                 grad.mul_(weight_of_row)
                 hidden.mul_(weight_of_row)
-            up_grad = silu.mul_(grad)
-            h_grad = torch.cat([torch.ops.aten.silu_backward(grad.mul_(up), gate), up_grad], dim=1)
+            up_grad = up_backward(of_gate.mul_(grad), up, activation, edge)
+            h_grad = torch.cat([gate_backward(grad.mul_(of_up), gate, activation, edge), up_grad], dim=1)
             rows, columns = self._round_both(h_grad, self.recipe.gradients, True, self.quantized)
             return rows, columns, self._round(hidden, self.recipe.activations, by_columns=True), weight_grad
 

@@ -1,7 +1,8 @@
 """The router, forward and backward: from tokens to experts and routing weights, and to the sums for balancing.
 
 All of it is in FP32. Whenever experts or groups are ranked, a tie goes to the lower number, and NaN ranks above every
-other value. A token therefore always has K different, valid experts, and a NaN shows in its routing weights.
+other value. A token therefore always has K different, valid experts, and a NaN shows in its routing weights. Only a
+choice that is given, such as a hash layer's, may name an expert twice.
 
 The balancing needs sums over each sequence's real tokens, but a tensor-parallel rank may hold only parts of sequences.
 So the tokens are cut into *segments* of equal length, none of which crosses the end of a sequence. A back end may give
@@ -57,7 +58,7 @@ class RoutingRule:
     @property
     def ranked_by(self) -> int:
         """A group ranks by the sum of this many of its best scores: two in DeepSeek-V3, and one in V2."""
-        return min(2 if self.scoring == "sigmoid" else 1, self.experts // self.groups)
+        return min(1 if self.scoring == "softmax" else 2, self.experts // self.groups)
 
 
 class Routed(NamedTuple):
@@ -66,7 +67,7 @@ class Routed(NamedTuple):
     routing_weights: Tensor
     """[T, K]"""
     expert_ids: Tensor
-    """[T, K], best first."""
+    """[T, K], best first unless they were given."""
     scores: Tensor
     """[T, E], without the bias."""
     shares: Tensor | None
@@ -80,14 +81,25 @@ class RoutingDefinitions(LinearDefinitions):
     """The router's operations, and the sort of its choices."""
 
     def route(
-        self, x: Tensor, weight: Tensor, bias: Tensor, rule: RoutingRule, padding: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        rule: RoutingRule,
+        padding: Tensor | None = None,
+        given_ids: Tensor | None = None,
     ) -> Routed:
         """Routes x [T, d] by the FP32 `weight` [E, d]. `bias` is [E] or [T, E], and counts only for the choice.
 
         `padding` [segments, T / segments] is True where there is no real token, and asks for the balancing's sums.
+        In place of a bias, `given_ids` [T, K] may state the choice itself, in any dtype. The scores then only weigh it.
         """
         scores = scores_of(_logits(x, weight), rule)
-        expert_ids = best(within_open_groups(scores + bias, rule), rule.top_k)
+        if given_ids is None:
+            assert bias is not None
+            expert_ids = best(within_open_groups(scores + bias, rule), rule.top_k)
+        else:
+            expert_ids = given_ids.to(torch.int64, copy=True)
         routing_weights = scores.gather(1, expert_ids)
         if rule.normalises:
             routing_weights = routing_weights / routing_weights.sum(1, keepdim=True).add_(TINY)
@@ -127,6 +139,9 @@ class RoutingDefinitions(LinearDefinitions):
         grad.scatter_add_(1, expert_ids, chosen_grad)
         if rule.scoring == "sigmoid":
             logits_grad = torch.ops.aten.sigmoid_backward(grad, scores)
+        elif rule.scoring == "sqrtsoftplus":
+            # The slope is σ(logit) / 2s, and σ(logit) = 1 − exp(−s²). It tends to 0 with s, where autograd gives NaN.
+            logits_grad = grad.mul_(scores.square().neg_().expm1_()).div_(scores.clamp_min(TINY).mul_(-2))
         else:
             logits_grad = (grad - (grad * scores).sum(1, keepdim=True)).mul_(scores)
         return _logits_backward(logits_grad, x, weight)
@@ -138,6 +153,8 @@ class RoutingDefinitions(LinearDefinitions):
 
 def scores_of(logits: Tensor, rule: RoutingRule) -> Tensor:
     """The rule's scoring function, on logits [T, E]."""
+    if rule.scoring == "sqrtsoftplus":
+        return F.softplus(logits).sqrt()
     return logits.sigmoid() if rule.scoring == "sigmoid" else logits.softmax(1)
 
 

@@ -17,6 +17,9 @@ import triton.language as tl
 from megatrain.kernels.definitions import routing
 
 _TINY = tl.constexpr(routing.TINY)
+SCORINGS = ("sigmoid", "softmax", "sqrtsoftplus")
+"""A kernel's SCORING is a place in this list."""
+_SIGMOID, _SOFTMAX = tl.constexpr(0), tl.constexpr(1)
 _NAN_KEY, _LOWEST_KEY = tl.constexpr(0x7FFFFFFF), tl.constexpr(-0x7FFFFFFF)  # the lowest is below that of -inf
 
 
@@ -86,10 +89,41 @@ def _tokens(segment_length, HEIGHT: tl.constexpr):
     return (program // parts).to(tl.int64) * segment_length + places, places < segment_length
 
 
+@triton.jit
+def _sqrt_softplus(x):
+    """log(1 + small) is corrected by as much as that sum was rounded, so the smallest scores keep their precision."""
+    small = tl.exp(-tl.abs(x))
+    rounded = (1 + small) - 1
+    log = tl.where(rounded == 0, small, tl.log(1 + small) * small / tl.where(rounded == 0, 1.0, rounded))
+    return tl.sqrt_rn(tl.where(x > 0, x, 0.0) + log)
+
+
+@triton.jit
+def _sqrt_softplus_slope(score):
+    """(1 − exp(−s²)) / 2s for the score s. Near 0, where the difference would cancel, it is the Taylor series."""
+    y = score * score
+    series = score * (1 + y * (-1 / 2 + y * (1 / 6 + y * (-1 / 24 + y * (1 / 120 + y * (-1 / 720))))))
+    return 0.5 * tl.where(y < 0.25, series, (1 - tl.exp(-y)) / tl.maximum(score, 0.5))
+
+
+@triton.jit
+def _by_expert(IDS, VALUES, tokens, present, experts, TOP_K: tl.constexpr):
+    """[tokens, experts]: how often IDS [T, K] has each expert; and the sum of its VALUES [T, K], if those are given."""
+    times, total = tl.zeros((tokens.shape[0], experts.shape[1]), tl.float32), 0.0
+    if VALUES is not None:
+        total = times
+    for choice in range(TOP_K):
+        is_this = experts == tl.load(IDS + tokens * TOP_K + choice, present, -1).to(tl.int32)
+        times += is_this.to(tl.float32)
+        if VALUES is not None:
+            total += tl.where(is_this, tl.load(VALUES + tokens * TOP_K + choice, present, 0.0), 0.0)
+    return times, total
+
+
 @triton.jit(do_not_specialize=["segment_length"])
 def route(
-    LOGITS, BIAS, PADDING, ROUTING_WEIGHTS, EXPERT_IDS, SCORES, SHARES, COUNTS, segment_length, factor,
-    E: tl.constexpr, TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, NORMALISES: tl.constexpr, IN_TERMS: tl.constexpr,
+    LOGITS, BIAS, GIVEN_IDS, PADDING, ROUTING_WEIGHTS, EXPERT_IDS, SCORES, SHARES, COUNTS, segment_length, factor,
+    E: tl.constexpr, TOP_K: tl.constexpr, SCORING: tl.constexpr, NORMALISES: tl.constexpr, IN_TERMS: tl.constexpr,
     GROUPS: tl.constexpr, OPEN: tl.constexpr, RANKED_BY: tl.constexpr, BIAS_STRIDE: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
@@ -110,24 +144,40 @@ def route(
     else:
         logits = tl.load(LOGITS + tokens * E + experts, inside, 0.0)
     logits = tl.where(is_expert, logits, float("-inf"))  # whose score is 0
-    if SOFTMAX:
+    if SCORING == _SOFTMAX:
         powers = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
         scores = tl.div_rn(powers, tl.sum(powers, 1, keep_dims=True))
-    else:
+    elif SCORING == _SIGMOID:
         scores = tl.div_rn(1.0, 1 + tl.exp(-logits))
+    else:
+        scores = _sqrt_softplus(logits)
     tl.store(SCORES + tokens * E + experts, scores, inside)
 
-    biased = scores + tl.load(BIAS + tokens * BIAS_STRIDE + experts, inside, 0.0)
-    keys = tl.where(is_expert, _key(biased), _LOWEST_KEY)
-    if GROUPS > 1:
-        keys = _within_open_groups(keys, GROUPS, SPAN, OPEN, RANKED_BY)
-    ranks = _ranks(keys, TOP_K)
-    chosen = present & (ranks >= 0)
+    if GIVEN_IDS is None:
+        biased = scores + tl.load(BIAS + tokens * BIAS_STRIDE + experts, inside, 0.0)
+        keys = tl.where(is_expert, _key(biased), _LOWEST_KEY)
+        if GROUPS > 1:
+            keys = _within_open_groups(keys, GROUPS, SPAN, OPEN, RANKED_BY)
+        ranks = _ranks(keys, TOP_K)
+        chosen = present & (ranks >= 0)
+        times, chosen_scores = chosen.to(tl.int32), tl.where(chosen, scores, 0.0)
+    else:
+        times = _by_expert(GIVEN_IDS, None, tokens, present, experts, TOP_K)[0].to(tl.int32)
+        chosen_scores = times * scores
     weights = scores
     if NORMALISES:
-        weights = tl.div_rn(scores, tl.sum(tl.where(chosen, scores, 0.0), 1, keep_dims=True) + _TINY)
-    tl.store(EXPERT_IDS + tokens * TOP_K + ranks, experts.to(tl.int64), chosen)
-    tl.store(ROUTING_WEIGHTS + tokens * TOP_K + ranks, weights * tl.cast(factor, tl.float32), chosen)
+        weights = tl.div_rn(scores, tl.sum(chosen_scores, 1, keep_dims=True) + _TINY)
+    weights *= tl.cast(factor, tl.float32)
+    if GIVEN_IDS is None:
+        tl.store(EXPERT_IDS + tokens * TOP_K + ranks, experts.to(tl.int64), chosen)
+        tl.store(ROUTING_WEIGHTS + tokens * TOP_K + ranks, weights, chosen)
+    else:
+        for choice in range(TOP_K):
+            slots = tokens * TOP_K + choice
+            expert = tl.load(GIVEN_IDS + slots, present, -1).to(tl.int32)
+            tl.store(EXPERT_IDS + slots, expert.to(tl.int64), present)
+            weight = tl.sum(tl.where(is_expert & (experts == expert), weights, 0.0), 1, keep_dims=True)
+            tl.store(ROUTING_WEIGHTS + slots, weight, present)
 
     if PADDING is not None:
         real, part = tl.load(PADDING + tokens, present, 1) == 0, tl.program_id(0).to(tl.int64)
@@ -135,21 +185,21 @@ def route(
         tl.store(SHARES + part * E + experts, tl.sum(shares, 0, keep_dims=True), is_expert)
         unbiased = _ranks(tl.where(is_expert, _key(scores), _LOWEST_KEY), TOP_K) >= 0
         counts = COUNTS + part * (2 * E) + experts
-        tl.store(counts, tl.sum((real & chosen).to(tl.int32), 0, keep_dims=True), is_expert)
+        tl.store(counts, tl.sum(tl.where(real, times, 0), 0, keep_dims=True), is_expert)
         tl.store(counts + E, tl.sum((real & unbiased).to(tl.int32), 0, keep_dims=True), is_expert)
 
 
 @triton.jit
-def _through_shares(grad, scores):
-    """The gradient of `scores`, from that of scores / the sum of their row."""
-    total = tl.sum(scores, 1, keep_dims=True) + _TINY
-    return (grad - tl.sum(grad * scores, 1, keep_dims=True) / total) / total
+def _through_shares(grad, scores, times):
+    """The gradient of `scores`, from that of scores / the sum of their row, in which each counts so many `times`."""
+    total = tl.sum(times * scores, 1, keep_dims=True) + _TINY
+    return (grad - times * (tl.sum(grad * scores, 1, keep_dims=True) / total)) / total
 
 
 @triton.jit(do_not_specialize=["segment_length"])
 def route_backward(
     ROUTING_GRAD, SHARES_GRAD, PADDING, EXPERT_IDS, SCORES, LOGITS_GRAD, segment_length, factor,
-    E: tl.constexpr, TOP_K: tl.constexpr, SOFTMAX: tl.constexpr, NORMALISES: tl.constexpr, IN_TERMS: tl.constexpr,
+    E: tl.constexpr, TOP_K: tl.constexpr, SCORING: tl.constexpr, NORMALISES: tl.constexpr, IN_TERMS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """One part of the logits' gradient: [T, E], or if IN_TERMS [T, 3, E], its high term twice and then its low term."""
@@ -157,19 +207,19 @@ def route_backward(
     experts = tl.arange(0, WIDTH)[None, :]
     inside = present & (experts < E)
     scores = tl.load(SCORES + tokens * E + experts, inside, 0.0)
-    grad, chosen = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, WIDTH), tl.int1)
-    for choice in range(TOP_K):
-        slots = tokens * TOP_K + choice
-        is_this = experts == tl.load(EXPERT_IDS + slots, present, -1).to(tl.int32)
-        grad = tl.where(is_this, tl.load(ROUTING_GRAD + slots, present, 0.0), grad)
-        chosen |= is_this
+    times, grad = _by_expert(EXPERT_IDS, ROUTING_GRAD, tokens, present, experts, TOP_K)
     grad *= tl.cast(factor, tl.float32)
     if NORMALISES:
-        grad = tl.where(chosen, _through_shares(grad, tl.where(chosen, scores, 0.0)), 0.0)
+        grad = tl.where(times > 0, _through_shares(grad, tl.where(times > 0, scores, 0.0), times), 0.0)
     if SHARES_GRAD is not None:
         shares_grad = tl.load(SHARES_GRAD + tl.program_id(0).to(tl.int64) * E + experts, experts < E, 0.0)
-        grad += tl.where(tl.load(PADDING + tokens, present, 1) == 0, _through_shares(shares_grad, scores), 0.0)
-    grad = scores * (grad - tl.sum(grad * scores, 1, keep_dims=True) if SOFTMAX else grad * (1 - scores))
+        grad += tl.where(tl.load(PADDING + tokens, present, 1) == 0, _through_shares(shares_grad, scores, 1.0), 0.0)
+    if SCORING == _SOFTMAX:
+        grad = scores * (grad - tl.sum(grad * scores, 1, keep_dims=True))
+    elif SCORING == _SIGMOID:
+        grad = scores * (grad * (1 - scores))
+    else:
+        grad *= _sqrt_softplus_slope(scores)
 
     if IN_TERMS:
         high, low = _terms(grad)

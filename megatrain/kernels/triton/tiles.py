@@ -19,6 +19,7 @@ Counts of rows vary from pass to pass, so no kernel is specialised on them: each
 import triton
 import triton.language as tl
 
+from megatrain.kernels.triton.activations import marked_for_saving, of_gate, of_up
 from megatrain.quant import formats, mxfp4, mxfp8
 
 POWER_OF_TWO, THROUGH_FP16 = tl.constexpr(1), tl.constexpr(2)
@@ -336,13 +337,6 @@ def norm(
 
 
 @triton.jit
-def _sigmoid(x):
-    """Half the instructions of tl.sigmoid, and within a few FP32 ulps of it."""
-    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
-    return root * root
-
-
-@triton.jit
 def _load_halves(H, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexpr):
     """A block of gate and the same block of up, from H [M, 2N]. With SCALES, 128 divides N."""
     gate = _load(H, SCALES, row, column, M, 2 * N, HEIGHT)
@@ -357,17 +351,19 @@ def _load_halves(H, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexp
 def swiglu(
     H, ROUTING_WEIGHTS, SLOTS, END, ROWS, ROW_SCALES, KEPT, KEPT_SCALES, M,
     N: tl.constexpr, HEIGHT: tl.constexpr, ROUNDING: tl.constexpr,
+    LIMIT: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
 ):  # fmt: skip
-    """Row tiles of silu(gate) * up * routing weight, and of H itself for backward (only if 128 divides N)."""
+    """Row tiles of activation(H) * routing weight, and of H itself for backward (only if 128 divides N)."""
     row, column = _corner(tl.program_id(0), N, HEIGHT)
     if _is_spare(row, END):
         return
     gate, up = _load_halves(H, None, row, column, M, N, HEIGHT)
-    hidden = gate * _sigmoid(gate) * up
+    hidden = of_gate(gate, LIMIT, None, GATE_CAP)[0] * of_up(up, LIMIT, None, UP_CAP)[0]
     if ROUTING_WEIGHTS is not None:
         slots = tl.load(SLOTS + row + tl.arange(0, HEIGHT)[:, None])
         hidden *= tl.load(ROUTING_WEIGHTS + slots, slots >= 0, 0.0)
     _store_rows(hidden, ROWS, ROW_SCALES, row, column, M, N, ROUNDING)
+    gate, up = marked_for_saving(gate, up, LIMIT)
     _store_rows(gate, KEPT, KEPT_SCALES, row, column, M, 2 * N, ROUNDING)
     _store_rows(up, KEPT, KEPT_SCALES, row, column + N, M, 2 * N, ROUNDING)
 
@@ -377,6 +373,7 @@ def swiglu_backward(
     GRAD, H, H_SCALES, ROUTING_WEIGHTS, SLOTS, END,
     ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, HIDDEN, HIDDEN_SCALES, ROUTING_GRAD, M, slot_count,
     N: tl.constexpr, HEIGHT: tl.constexpr, PARTS: tl.constexpr, ROUNDING: tl.constexpr,
+    LIMIT: tl.constexpr, EDGE: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
 ):  # fmt: skip
     """Both tilings of H's gradient, column tiles of the recomputed output, and ROUTING_GRAD [N/128, slots] to sum.
 
@@ -393,20 +390,20 @@ def swiglu_backward(
             # Each part loads these for itself, which saves the registers that would hold them.
             slots = 0 if SLOTS is None else tl.load(SLOTS + row + tl.arange(0, HEIGHT)[:, None])
             weight = 1.0 if ROUTING_WEIGHTS is None else tl.load(ROUTING_WEIGHTS + slots, slots >= 0, 0.0)
-            sigmoid = _sigmoid(gate)
-            silu = gate * sigmoid
+            gate, gate_slope = of_gate(gate, LIMIT, EDGE, GATE_CAP)
+            up, up_slope = of_up(up, LIMIT, EDGE, UP_CAP)
             if part == 2:
-                hidden = silu * up * weight
+                hidden = gate * up * weight
                 if ROW_SCALES is None:
                     _store_rows(hidden, HIDDEN, None, row, column, M, N, ROUNDING)
                 else:
                     _store_columns(hidden, HIDDEN, HIDDEN_SCALES, row, column, M, N, ROUNDING)
             else:
-                x = grad * silu if part == 1 else grad * up * (sigmoid + silu * (1 - sigmoid))
+                x = grad * gate if part == 1 else grad * up * gate_slope
                 if part == 1 and ROUTING_WEIGHTS is not None:
                     partial = ROUTING_GRAD + tl.cast(column // 128, tl.int64) * slot_count + slots
                     tl.store(partial, tl.sum(x * up, 1, keep_dims=True), slots >= 0)
-                x *= weight
+                x *= weight * up_slope if part == 1 else weight
                 if ROW_SCALES is None:
                     pointers, inside = _block(ROWS, row, column, M, 2 * N, HEIGHT)
                     inside = inside & (column + tl.arange(0, 128)[None, :] < N)

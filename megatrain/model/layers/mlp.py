@@ -1,4 +1,4 @@
-"""The dense SwiGLU MLP: down(silu(gate(x)) * up(x))."""
+"""The dense SwiGLU MLP: down(silu(gate(x)) * up(x)), or the same with the model's other activation."""
 
 from torch import Tensor
 
@@ -7,6 +7,7 @@ from megatrain.model.context import Context
 from megatrain.model.kv_cache import Storage
 from megatrain.model.layer import Layer, LayerOutput
 from megatrain.precision import RMSNorm, swiglu_mlp
+from megatrain.spec.activation import Activation
 from megatrain.spec.layers.mlp import MLPSpec
 
 
@@ -16,6 +17,7 @@ class MLP(Layer):
     def __init__(self, spec: MLPSpec, build: Builder) -> None:
         super().__init__(spec, build)
         self.gate_up_proj = build.linear("gate_up_proj")
+        self.gate_up_proj.activation = Activation.of(spec.model)
         self.down_proj = build.linear("down_proj")
 
     def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:

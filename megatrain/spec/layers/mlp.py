@@ -6,6 +6,7 @@ Tensor parallelism cuts it as Megatron does: gate and up are column-parallel, an
 from collections.abc import Sequence
 
 from megatrain.schema.model import ModelConfig
+from megatrain.spec.activation import ActivationKeys
 from megatrain.spec.costs import Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec, Slot
 from megatrain.spec.parameters import Cut, ParameterSpec, linear_weight
@@ -15,10 +16,15 @@ class MLPSpec(LayerSpec):
     module = "megatrain.model.layers.mlp:MLP"
     slot = Slot.MLP
     path = "mlp"
+    config_keys = (ActivationKeys,)
 
     @classmethod
     def is_in(cls, model: ModelConfig, block: int) -> bool:
         return not model.is_moe(block)
+
+    @classmethod
+    def check_model(cls, model: ModelConfig) -> None:
+        ActivationKeys.of(model).check()
 
     def parameters(self) -> Sequence[ParameterSpec]:
         width, inner, side = self.model.hidden_size, self.model.intermediate_size, "model.intermediate_size"

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatrain.kernels.activations import clamp_edge, marked_for_saving
 from megatrain.kernels.gemm_variant import EVERY_SHAPE, GemmShape, GemmVariant, Gpu, expert_tables, row_scales
 from megatrain.kernels.groups import Groups, HostGroups
 from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, block_of, scales_in, tiles_in, torch_dtype
@@ -19,6 +20,7 @@ from megatrain.kernels.triton.tiled_gemm import sum_parts
 from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
 from megatrain.kernels.triton.variants import VARIANTS
 from megatrain.recipes import FP8_TILES, FP32, Format
+from megatrain.spec.activation import SWIGLU, Activation
 from megatrain.spec.sizes import TILE
 
 _POWER_OF_TWO, _THROUGH_FP16 = POWER_OF_TWO.value, THROUGH_FP16.value
@@ -127,7 +129,12 @@ class LinearLaunches(Gpu):
         return total, sums
 
     def swiglu(
-        self, h: Tensor, routing_weights: Tensor | None, groups: Groups | HostGroups | None, backward: bool
+        self,
+        h: Tensor,
+        routing_weights: Tensor | None,
+        groups: Groups | HostGroups | None,
+        backward: bool,
+        activation: Activation = SWIGLU,
     ) -> tuple[QuantizedTensor, QuantizedTensor | None]:
         m, n = h.shape[0], h.shape[1] // 2
         height, format = 32, self.recipe.activations
@@ -138,17 +145,23 @@ class LinearLaunches(Gpu):
             assert kept is not None
             writes |= {"KEPT": kept.data, "KEPT_SCALES": row_scales(kept)}
         elif backward:  # h is kept as it is, or a tile would straddle gate and up
-            kept = self.cast(h, format).rows
+            kept = self.cast(marked_for_saving(h, activation) if self.quantized else h, format).rows
         reads = {"H": h, "ROUTING_WEIGHTS": routing_weights, **_slots(groups)}
-        sizes = {"M": m, "N": n, "HEIGHT": height}
+        sizes = {"M": m, "N": n, "HEIGHT": height, **_bounds(activation)}
         launch("swiglu", _grid(m, n, height), reads, writes, **sizes, ROUNDING=self._rounding, num_warps=8)
         assert out.rows is not None
         return out.rows, kept
 
     def swiglu_backward(
-        self, grad: Tensor, h: QuantizedTensor, routing_weights: Tensor | None, groups: Groups | None
+        self,
+        grad: Tensor,
+        h: QuantizedTensor,
+        routing_weights: Tensor | None,
+        groups: Groups | None,
+        activation: Activation = SWIGLU,
     ) -> tuple[Operand, QuantizedTensor, Tensor | None]:
         m, n = grad.shape
+        bounds = _bounds(activation, clamp_edge(activation, h.format.quantized))
         # Unless 128 divides n, a tile straddles gate and up. The kernel then works in FP32, between separate casts.
         if n % TILE and h.scale is not None:
             h = self._decode(h, FP32)
@@ -169,10 +182,10 @@ class LinearLaunches(Gpu):
         # With 128 registers, two programs share a multiprocessor, and one loads while the other computes. The other
         # forms of the kernel would spill.
         usual = gradients == FP8_TILES and self.power_of_two and self.capability == 90
-        if usual and kernel_quantizes and routing_weights is not None:
+        if usual and kernel_quantizes and routing_weights is not None and not bounds:
             sizes["maxnreg"] = 128
         grid = (_grid(m, n, height)[0] * parts,)
-        launch("swiglu_backward", grid, reads | _slots(groups), writes, **sizes, ROUNDING=self._rounding)
+        launch("swiglu_backward", grid, reads | _slots(groups), writes, **sizes, **bounds, ROUNDING=self._rounding)
 
         if casts_separately:
             h_grad = self.cast(writes["ROWS"], gradients, True, True)
@@ -310,6 +323,12 @@ def _weight_scales(weight: Tensor, format: Format, by_columns: bool) -> Tensor:
     assert format.scale is not None
     (experts, n, k), (rows, columns) = weight.shape, block_of(format, by_columns)
     return weight.new_empty((experts, -(-n // rows), -(-k // columns)), dtype=torch_dtype(format.scale))
+
+
+def _bounds(activation: Activation, edge: float | None = None) -> dict[str, float]:
+    """The constants of an activation's kernel. Those that are left out are None there."""
+    bounds = {"LIMIT": activation.limit, "EDGE": edge, "GATE_CAP": activation.gate_cap, "UP_CAP": activation.up_cap}
+    return {name: float(bound) for name, bound in bounds.items() if bound is not None}
 
 
 def _slots(groups: Groups | HostGroups | None) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ from megatrain.kernels.matmul import matmul_into
 from megatrain.kernels.torch_private import is_traced
 from megatrain.kernels.triton.backend.linear import LinearLaunches, _next_power_of_two
 from megatrain.kernels.triton.launch import launch
+from megatrain.kernels.triton.routing import SCORINGS
 from megatrain.spec.sizes import TILE
 
 MOST_EXPERTS = 1024
@@ -29,10 +30,16 @@ class RoutingLaunches(LinearLaunches):
     """The router's operations, and the sort of its choices."""
 
     def route(
-        self, x: Tensor, weight: Tensor, bias: Tensor, rule: RoutingRule, padding: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        rule: RoutingRule,
+        padding: Tensor | None = None,
+        given_ids: Tensor | None = None,
     ) -> Routed:
         if not _fits(rule):
-            return super().route(x, weight, bias, rule, padding)
+            return super().route(x, weight, bias, rule, padding, given_ids)
         tokens, experts, in_terms = x.shape[0], rule.experts, x.dtype == torch.bfloat16
         if in_terms:
             logits = matmul_into(weight.new_empty(tokens, 2 * experts), x, _split(weight)[: 2 * experts].T)
@@ -46,10 +53,11 @@ class RoutingLaunches(LinearLaunches):
             None if padding is None else logits.new_empty(segments, parts, experts),
             None if padding is None else logits.new_empty((segments, parts, 2, experts), dtype=torch.int32),
         )
-        reads = {"LOGITS": logits, "BIAS": bias, "PADDING": padding}
+        reads = {"LOGITS": logits, "BIAS": bias, "GIVEN_IDS": given_ids, "PADDING": padding}
         writes = dict(zip(("ROUTING_WEIGHTS", "EXPERT_IDS", "SCORES", "SHARES", "COUNTS"), out, strict=True))
         numbers |= {"GROUPS": rule.groups, "OPEN": rule.open_groups, "RANKED_BY": rule.ranked_by, "SPAN": _span(rule)}
-        launch("route", (segments * parts,), reads, writes, BIAS_STRIDE=experts if bias.ndim == 2 else 0, **numbers)
+        numbers["BIAS_STRIDE"] = experts if bias is not None and bias.ndim == 2 else 0
+        launch("route", (segments * parts,), reads, writes, **numbers)
         return out
 
     def route_backward(
@@ -118,7 +126,7 @@ def _width(rule: RoutingRule) -> int:
 
 
 def _fits(rule: RoutingRule) -> bool:
-    return _width(rule) <= MOST_EXPERTS and rule.scoring in ("sigmoid", "softmax")
+    return _width(rule) <= MOST_EXPERTS and rule.scoring in SCORINGS
 
 
 def _parts_and_numbers(
@@ -132,7 +140,7 @@ def _parts_and_numbers(
         "factor": float(rule.factor),
         "E": rule.experts,
         "TOP_K": rule.top_k,
-        "SOFTMAX": rule.scoring == "softmax",
+        "SCORING": SCORINGS.index(rule.scoring),
         "NORMALISES": rule.normalises,
         "IN_TERMS": x.dtype == torch.bfloat16,
         "HEIGHT": height,
