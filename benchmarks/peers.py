@@ -45,11 +45,12 @@ def megatrain_step(config: Config, setting: set[str], device: torch.device, bias
 def transformers_model(config: Config, experts: str) -> nn.Module:
     import transformers
 
-    fields = config.model.model_dump(exclude={"scoring_func", "rope_parameters", "layer_types"})
+    fields = config.model.model_dump(
+        exclude={"scoring_func", "rope_parameters", "layer_types", "head_dim", "partial_rotary_factor"}
+    )
     return transformers.DeepseekV3ForCausalLM(
         transformers.DeepseekV3Config(
-            **fields,
-            num_key_value_heads=config.model.num_attention_heads,
+            **fields | {"num_key_value_heads": config.model.num_attention_heads},
             use_cache=False,
             attn_implementation="sdpa",
             experts_implementation=experts,

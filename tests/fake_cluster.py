@@ -76,7 +76,7 @@ class LiveBytes(TorchDispatchMode):
         self.now -= self.sizes.pop(key)
 
 
-def _cudnn_attention(q, k, v, is_causal, scale):
+def _cudnn_attention(q, k, v, is_causal, scale, enable_gqa=False):
     return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)[0]
 
 

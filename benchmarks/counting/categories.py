@@ -29,6 +29,7 @@ SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("model/rope.py", None, ROPE),
     ("precision/heads.py", None, ROPE),
     ("model/layers/latent_attention.py", None, ROPE),
+    ("model/layers/grouped_query_attention.py", None, ROPE),
     ("megatrain/optim/", None, OPTIMIZER),
     ("/fsdp/", None, "FSDP copies"),
     ("model/embedding.py", None, OTHER),

@@ -130,5 +130,5 @@ def _mirror(inbox: Tensor, message: Tensor, *_: Any, **__: Any) -> Any:
     return SimpleNamespace(wait=int)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> Tensor:
+def _attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float, enable_gqa: bool = False) -> Tensor:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, scale=scale)[0]

@@ -115,7 +115,7 @@ def _without_values(recorder: Recorder, config: Config, tokens: int) -> Iterator
         recorder.note_sync()
         return even_sizes(config.model, tokens, group)
 
-    def attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float) -> Tensor:
+    def attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, scale: float, enable_gqa: bool = False) -> Tensor:
         return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)[0]
 
     def addmm(total: Tensor, a: Tensor, b: Tensor, out: Tensor, out_dtype: torch.dtype, beta: int) -> Tensor:

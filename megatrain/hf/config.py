@@ -86,7 +86,7 @@ def read_model_config(path: str | Path) -> ModelConfig:
 def read_quantization(folder: Path) -> Settings:
     """The folder's `quantization_config`, which is empty if it is not quantised. Any kind but ours is refused."""
     settings = read_json(folder / CONFIG).get("quantization_config") or {}
-    allowed: AllowedValues = {key: (value,) for key, value in FP8_SETTINGS.items()}
+    allowed: AllowedValues = {key: (value,) for key, value in FP8_SETTINGS.items()} | {"fmt": ("e4m3", "float8_e4m3fn")}
     try:
         if not isinstance(settings, dict):
             raise UserError(f"it must be an object with a quant_method, and is {json.dumps(settings)[:60]}")

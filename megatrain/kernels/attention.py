@@ -8,14 +8,14 @@ Under context parallelism a rank has only some of the queries. A mask then says 
 """
 
 from importlib import import_module, metadata
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatrain.kernels.blocked_attention import blocked_attention
+from megatrain.kernels.blocked_attention import blocked_attention, for_every_head
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -53,6 +53,7 @@ def attention(
 ) -> Tensor:
     """softmax(scale · q kᵀ) v over the earlier tokens: q, k [B, H, S, dq] and v [B, H, S, dv] give [B, H, S, dv].
 
+    k and v may have fewer heads than q. Each then serves an equal run of the query heads.
     With a `mask` that was made for L positions, the queries and the result have L rows instead.
     `kernel` is one of `attention_kernels`, by default the first. It counts only on a GPU and without a mask.
     """
@@ -73,8 +74,11 @@ def attention(
     if kernel == FLASH_4:
         return _flash_attention_4(q, k, v, scale)
     backends = [SDPBackend.CUDNN_ATTENTION, *WITHOUT_CUDNN] if kernel == CUDNN else WITHOUT_CUDNN
+    if q.dtype == torch.float32:  # torch's fused FP32 kernel takes no shared heads, and its fallback holds S × S scores
+        k, v = for_every_head(k, q.shape[1]), for_every_head(v, q.shape[1])
+    shared: dict[str, Any] = {"enable_gqa": True} if k.shape[1] < q.shape[1] else {}
     with sdpa_kernel(backends, set_priority=True):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)[..., :size]
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, **shared)[..., :size]
 
 
 def pad_heads(

@@ -43,9 +43,9 @@ def _product_dtype(q: Tensor) -> torch.dtype:
     return compute_dtype(q) if q.dtype == torch.bfloat16 else torch.float32
 
 
-def _gather(x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """x [B, H, S, d] as a contiguous [B * H, S, d]."""
-    return x.to(dtype, copy=True, memory_format=torch.contiguous_format).flatten(0, 1)
+def _gather(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """x [B, H, S, d] as a contiguous [B * H, S, d], by default in FP32."""
+    return x.to(dtype or torch.float32, copy=True, memory_format=torch.contiguous_format).flatten(0, 1)
 
 
 def _products(keys: Tensor, queries: Tensor, widened: bool, factor: float = 1.0) -> Tensor:
@@ -88,9 +88,22 @@ def _empty_heads(x: Tensor, size: int | None = None) -> Tensor:
     return x.new_empty(batch, length, heads, size or own_size).transpose(1, 2)
 
 
+def for_every_head(x: Tensor, heads: int) -> Tensor:
+    """Keys or values [B, G, S, d] as [B, heads, S, d]: each is repeated for the query heads that share it."""
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def _sum_by_group(grad: Tensor, groups: int) -> Tensor:
+    """The backward pass of `for_every_head`."""
+    if grad.shape[1] == groups:
+        return grad
+    return grad.transpose(1, 2).unflatten(2, (groups, -1)).sum(3).transpose(1, 2)
+
+
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Tensor | None, positions: Tensor | None = None
 ) -> Tensor:
+    k, v = for_every_head(k, q.shape[1]), for_every_head(v, q.shape[1])
     out, dtype = _empty_heads(q, v.shape[3]), _product_dtype(q)
     widened = dtype == torch.bfloat16
     for at in _head_sets(k):
@@ -112,6 +125,7 @@ def _gradients(
     positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of q, k and v. As in flash attention, the probabilities are recomputed."""
+    groups, k, v = k.shape[1], for_every_head(k, q.shape[1]), for_every_head(v, q.shape[1])
     results, dtype = (_empty_heads(q), _empty_heads(k), _empty_heads(v)), _product_dtype(q)
     widened, zero = dtype == torch.bfloat16, q.new_zeros((), dtype=dtype)
     for at in _head_sets(k):
@@ -131,7 +145,7 @@ def _gradients(
             batched_matmul_into(k_grad[:, keys], score_grad, queries[:, rows], widened, accumulate=True)
         for result, part in zip(results, (q_grad, k_grad.mul_(scale), v_grad), strict=True):
             result[at] = part.view(result[at].shape)
-    return results
+    return results[0], _sum_by_group(results[1], groups), _sum_by_group(results[2], groups)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

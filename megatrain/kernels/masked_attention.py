@@ -56,7 +56,7 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: BlockM
     """`attention` under a mask from `block_mask`."""
     run: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
     options = _kernel_options(q.device.index, q.dtype.itemsize, q.shape[-1], v.shape[-1])
-    return run(q, k, v, block_mask=mask, scale=scale, kernel_options=dict(options))
+    return run(q, k, v, block_mask=mask, scale=scale, enable_gqa=k.shape[1] < q.shape[1], kernel_options=dict(options))
 
 
 @cache

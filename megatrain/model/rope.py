@@ -1,7 +1,8 @@
 """Rotary position embeddings (RoPE), with YaRN for contexts longer than the original.
 
 Channels turn in pairs, each pair by the token's position times its own frequency. YaRN slows the low frequencies down
-by its factor, keeps the high ones, blends those between, and sharpens the softmax.
+by its factor, keeps the high ones, blends those between, and sharpens the softmax. Llama 3's scaling blends along
+another curve, and leaves the softmax alone.
 """
 
 import math
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from megatrain.config import ModelConfig
 from megatrain.kernels.rotation import Rotation
+from megatrain.spec.heads import head_sizes
 
 
 def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
     """The rotation of tokens at these positions [T]."""
-    rope, dim = config.rope_parameters, config.qk_rope_head_dim
+    rope, dim = config.rope_parameters, head_sizes(config).rotated
     pair = torch.arange(dim // 2, dtype=torch.float32, device=positions.device)
     frequency, gain = 1.0 / rope.rope_theta ** (2 * pair / dim), 1.0
     if rope.rope_type == "yarn":
@@ -29,6 +31,10 @@ def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
         gain = _temperature(rope.factor, 1.0)
         if rope.mscale and rope.mscale_all_dim:
             gain = _temperature(rope.factor, rope.mscale) / _temperature(rope.factor, rope.mscale_all_dim)
+    if rope.rope_type == "llama3":
+        turns = frequency * (rope.original_max_position_embeddings / (2 * math.pi))
+        kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+        frequency = torch.lerp(frequency / rope.factor, frequency, kept.clamp(0, 1))
     if config.mla_use_nope:
         frequency = torch.zeros_like(frequency)
     angle = positions[:, None, None].float() * frequency

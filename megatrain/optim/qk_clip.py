@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatrain.model import Model
@@ -53,18 +54,23 @@ class QKClip:
             if shard.trainable and shard.name in self.exponents:
                 block, heads, exponents = self.exponents[shard.name]
                 by_row = (factors[block, :heads, None] ** exponents).flatten()
+                by_row = F.pad(by_row, (0, shard.placement.shape[0] - len(by_row)), value=1.0)
                 for piece in shard.pieces():
                     piece.data.mul_(by_row[piece.row : piece.row + len(piece.data), None])
 
 
 def _exponents(layer: LayerSpec) -> dict[str, list[float]]:
-    """For each of a layer's tensors that the clip scales, the power of γ for each row of one head."""
+    """For each of a layer's tensors that the clip scales, the power of γ for each row of one head.
+
+    The heads fill the tensor, or else its first logical matrix, and the other rows stay as they are.
+    """
     found = {}
     for parameter in layer.parameters():
         by_row = [part.clip_exponent for part in parameter.head_parts for _ in range(part.rows)]
         if not any(by_row):
             continue
-        if len(by_row) * layer.clipped_heads != parameter.rows:
+        _, first_matrix = next(parameter.logical_matrices())
+        if len(by_row) * layer.clipped_heads not in (parameter.rows, len(first_matrix)):
             raise TypeError(f"the `head_parts` of {parameter.name} do not divide it into {layer.clipped_heads} heads")
         found[parameter.name] = by_row
     if not found:

@@ -24,6 +24,7 @@ from megatrain.kernels.torch_private import is_traced
 from megatrain.precision.head import head_loss
 from megatrain.precision.layers import Linear, RMSNorm, routed_experts, swiglu_mlp
 from megatrain.precision.state import Precision
+from megatrain.spec.heads import head_sizes
 from megatrain.spec.model import model_spec
 from megatrain.spec.parameters import ComputeFormat, Cut, ParameterSpec
 
@@ -52,6 +53,7 @@ class Shapes:
     router: RoutingRule = SMALL_RULE
     exchanges_tokens: bool = True
     vocabulary: int | None = None  # of this rank's part of the head, if it is known
+    group_size: int = 1  # the query heads that share a head of keys and values
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
@@ -66,6 +68,7 @@ class Shapes:
     ) -> "Shapes":
         """Those of a model in a layout. Its linear layers and MLPs are read off the parameter specs."""
         linears, mlp_widths = _dense_layers(model, tp)
+        sizes, is_latent = head_sizes(model), not any(layer.head_sizes for layer in model_spec(model).layers)
         most_tokens = MOST_TOKENS if device.type == "cuda" else MOST_TOKENS_INTERPRETED
         return cls(
             tokens=min(sequences * seq_len, most_tokens),
@@ -75,7 +78,7 @@ class Shapes:
             top_k=model.num_experts_per_tok,
             linears=tuple(dict.fromkeys(linears)),
             mlp_widths=tuple(dict.fromkeys(mlp_widths)),
-            attention=(min(seq_len, LONGEST_SEQUENCE), model.qk_head_dim, model.v_head_dim),
+            attention=(min(seq_len, LONGEST_SEQUENCE), sizes.qk_dim, sizes.v_dim),
             heads=HeadShape(
                 heads=min(model.num_attention_heads // tp, MOST_HEADS),
                 nope_dim=model.qk_nope_head_dim,
@@ -83,10 +86,12 @@ class Shapes:
                 v_dim=model.v_head_dim,
                 interleaved=model.rope_interleave,
                 latent_width=(model.q_lora_rank or 0) + model.kv_lora_rank + model.qk_rope_head_dim,
+                split=None if is_latent else (sizes.qk_dim, sizes.rotated),
             ),
             router=RoutingRule.of(model),
             exchanges_tokens=ep > 1,
             vocabulary=model.vocab_size and math.ceil(model.vocab_size / tp),
+            group_size=min(sizes.queries // sizes.keys, MOST_HEADS // 2),
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
@@ -226,18 +231,20 @@ def torch_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
     """What every back end leaves to torch's own fused kernels, against the textbook formulas in FP64."""
     random = _random(precision.device)
     length, qk_size, v_size = shapes.attention
-    inputs = [random(2, 2, length, size).to(precision.dtype) for size in (qk_size, qk_size, v_size)]
+    heads_and_sizes = (2 * shapes.group_size, qk_size), (2, qk_size), (2, v_size)
+    inputs = [random(2, heads, length, size).to(precision.dtype) for heads, size in heads_and_sizes]
     documents = (random(2, length) > 2).cumsum(1)
     if not shapes.masks_documents:
         documents = torch.zeros_like(documents)
     unseen = ~(documents[:, None, :, None] == documents[:, None, None]).tril()
 
     def textbook(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (x.repeat_interleave(shapes.group_size, 1) for x in (k, v))
         return (q @ k.mT / math.sqrt(qk_size)).masked_fill(unseen, -math.inf).softmax(-1) @ v
 
     mask = document_mask(documents) if shapes.masks_documents else None
     fused = partial(attention, scale=1 / math.sqrt(qk_size), mask=mask)
-    grad = random(*inputs[2].shape).to(precision.dtype)
+    grad = random(*inputs[0].shape[:3], v_size).to(precision.dtype)
     found = with_gradients(fused, inputs, grad)
     expected = with_gradients(textbook, map(Tensor.double, inputs), grad)
     yield Check("attention", distance(found, expected), _tolerance_of_dtype(precision.dtype))

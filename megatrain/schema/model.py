@@ -9,24 +9,30 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from megatrain.errors import did_you_mean
-from megatrain.schema.fields import Amount, AnyCase, Count, OptionalSize, Positive, Section, Size
+from megatrain.schema.fields import Amount, AnyCase, Count, NoneAsText, OptionalSize, Positive, Section, Size
 from megatrain.schema.layer_keys import ExtensibleSection
 
 FULL_ATTENTION = "full_attention"
 # Settings of transformers that a pasted config may hold, and the values of them that megatrain computes.
 _ONLY_VALUES = {
     "hidden_act": ("silu", "swish"),
-    "attention_bias": ("false",),
     "attention_dropout": ("0", "0.0"),
     "pretraining_tp": ("1",),
     "output_router_logits": ("false",),
     "use_cache": ("true", "false"),
 }
 
+ROPE_KEYS = {
+    "default": (),
+    "yarn": ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    "llama3": ("factor", "original_max_position_embeddings", "high_freq_factor", "low_freq_factor"),
+}
+"""The keys that each `rope_type` reads, besides `rope_theta`."""
+
 
 class RopeParameters(Section):
-    rope_type: Annotated[Literal["default", "yarn"], AnyCase] = "default"
-    """Plain rotary embeddings, or YaRN. The keys after `rope_theta` need `yarn`."""
+    rope_type: Annotated[Literal["default", "yarn", "llama3"], AnyCase] = "default"
+    """Plain rotary embeddings, or a way to stretch them for a longer context: YaRN, or Llama 3's."""
     rope_theta: Annotated[float, Field(gt=1)] = 10000.0
     """Base of the rotary frequencies."""
     factor: Annotated[float, Field(ge=1)] = 1.0
@@ -34,19 +40,26 @@ class RopeParameters(Section):
     original_max_position_embeddings: Size = 4096
     """The context before extension."""
     beta_fast: Positive = 32.0
-    """Pairs that turn more often than this over the original context keep their frequency."""
+    """YaRN: pairs that turn more often than this over the original context keep their frequency."""
     beta_slow: Positive = 1.0
-    """Pairs that turn less often than this are fully interpolated."""
+    """YaRN: pairs that turn less often than this are fully interpolated."""
     mscale: Amount = 0.0
-    """Temperature of the rotary part, relative to `mscale_all_dim`; counts only if both are set."""
+    """YaRN: temperature of the rotary part, relative to `mscale_all_dim`; counts only if both are set."""
     mscale_all_dim: Amount = 0.0
-    """Temperature of the whole softmax."""
+    """YaRN: temperature of the whole softmax."""
+    high_freq_factor: Positive = 4.0
+    """Under `llama3`, what `beta_fast` is to YaRN."""
+    low_freq_factor: Positive = 1.0
+    """Under `llama3`, what `beta_slow` is to YaRN."""
 
     @model_validator(mode="after")
-    def _yarn_keys_need_yarn(self) -> Self:
-        changed = self.model_dump(exclude_defaults=True, exclude={"rope_theta", "rope_type"})
-        if changed and self.rope_type != "yarn":
-            raise ValueError(f"{', '.join(changed)} has no effect without model.rope_parameters.rope_type=yarn")
+    def _keys_suit_the_type(self) -> Self:
+        unused = self.model_dump(exclude_defaults=True, exclude={"rope_theta", "rope_type", *ROPE_KEYS[self.rope_type]})
+        if unused:
+            needed = next(name for name, keys in ROPE_KEYS.items() if next(iter(unused)) in keys)
+            raise ValueError(f"{', '.join(unused)} has no effect without model.rope_parameters.rope_type={needed}")
+        if self.low_freq_factor >= self.high_freq_factor:
+            raise ValueError("low_freq_factor must be below high_freq_factor; Llama 3 has 1 and 4")
         return self
 
 
@@ -85,6 +98,8 @@ class ModelConfig(ExtensibleSection):
     """Factor on the routed experts' output."""
     num_attention_heads: Size = 4
     """Attention heads."""
+    head_dim: OptionalSize = None
+    """Channels of a head, in kinds of attention with one size for queries, keys and values. `null` is their default."""
     q_lora_rank: OptionalSize = 128
     """Rank of the query latent; `null` projects queries directly."""
     kv_lora_rank: Size = 64
@@ -99,7 +114,7 @@ class ModelConfig(ExtensibleSection):
     """Longest sequence, in training and generation."""
     rope_parameters: RopeParameters = Field(default_factory=RopeParameters)
     rope_interleave: bool = True
-    """Rotate adjacent pairs of channels, as DeepSeek does; otherwise pair the two halves."""
+    """In latent attention, rotate adjacent pairs of channels, as DeepSeek does; otherwise pair the two halves."""
     rms_norm_eps: Positive = 1e-6
     """Epsilon of the norms. The two latent norms always use 1e-6, as in transformers."""
     num_nextn_predict_layers: Annotated[Count, Field(le=64)] = 1
@@ -114,6 +129,8 @@ class ModelConfig(ExtensibleSection):
     """Keep the rotary channels but never rotate them, as Kimi-Linear does."""
     layer_types: tuple[str, ...] = (FULL_ATTENTION,)
     """Each trunk block's [kind of attention](layers.md). A short list repeats. MTP blocks have `full_attention`."""
+    export_as: Annotated[Literal["glm4_moe_lite"] | None, NoneAsText] = None
+    """`glm4_moe_lite` exports a model of DeepSeek-V3's kind under GLM-4.7-Flash's name. The two compute the same."""
 
     @field_validator("layer_types")
     @classmethod
@@ -131,7 +148,9 @@ class ModelConfig(ExtensibleSection):
             return given
         fields = dict(given)
         heads = fields.get("num_attention_heads", cls.model_fields["num_attention_heads"].default)
-        for key, values in {**_ONLY_VALUES, "num_key_value_heads": (str(heads), "none")}.items():
+        if str(fields.get("num_key_value_heads")) == str(heads):  # which is what leaving it out means
+            del fields["num_key_value_heads"]
+        for key, values in _ONLY_VALUES.items():
             if str(value := fields.pop(key, values[0])).lower() not in values:
                 raise ValueError(f"{key}={value} is not supported; leave it out, or try model.{key}={values[0]}")
         for key in ("bos_token_id", "eos_token_id", "pad_token_id"):

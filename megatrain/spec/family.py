@@ -25,6 +25,7 @@ AllowedValues = Mapping[str, tuple[Any, ...]]
 
 # transformers takes these for our keys in any family.
 _OTHER_SPELLINGS = {"num_nextn_predict_layers": "num_mtp_layers", "n_routed_experts": "num_local_experts"}
+_MIXTRAL_MATRICES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 class PublishedTensor(NamedTuple):
@@ -136,7 +137,7 @@ class Family:
 
     def _changed_keys_that_it_lacks(self) -> list[str]:
         """The keys that config.json has no place for, and that make this model differ from one with their defaults."""
-        expressed = {*self.defaults, *self.derived_keys, "layer_types"}
+        expressed = {*self.defaults, *self.derived_keys, "layer_types", "export_as"}
         without_effect = _model_keys_of(LAYER_KINDS) - _model_keys_of([type(layer) for layer in self.spec.layers])
         if not self.model.num_nextn_predict_layers:
             without_effect.add("mtp_style")
@@ -176,6 +177,15 @@ class Family:
     def published_name(self, name: str) -> str:
         """The family's name for a logical matrix or a module, from the name that it has in the model's spec."""
         return name if name == HEAD else f"model.{name}"
+
+    def with_mixtral_names(self, name: str) -> str:
+        """A published name, if an MoE layer is `block_sparse_moe` and a routed expert's matrices are `w1` to `w3`."""
+        words = name.split(".")  # model.layers.BLOCK.mlp.experts.EXPERT.MATRIX.weight
+        if words[3:4] == ["mlp"] and self.model.is_moe(int(words[2])):
+            words[3] = "block_sparse_moe"
+            if words[4:5] == ["experts"]:
+                words = [_MIXTRAL_MATRICES.get(word, word) for word in words]
+        return ".".join(words)
 
     def usual_name(self, name: str) -> str:
         """The published name of a tensor that a folder may also hold under another."""

@@ -48,6 +48,18 @@ class Addition(NamedTuple):
     """What the user is told when it is added, with `{source}` for the path of those weights."""
 
 
+class HeadSizes(NamedTuple):
+    """The heads that a layer hands to the attention kernel: how many there are, and the channels of each."""
+
+    queries: int
+    keys: int
+    """Heads of keys, and of values. Each serves an equal group of the query heads."""
+    qk_dim: int
+    v_dim: int
+    rotated: int
+    """The channels that the rotary embedding turns."""
+
+
 class LayerSpec(ABC):
     """One layer of one block. The class describes the kind of layer, and an instance its sizes in a given model."""
 
@@ -150,6 +162,11 @@ class LayerSpec(ABC):
     def active_size(self, parameter: ParameterSpec) -> int:
         """How many values of one of its parameters a token uses."""
         return parameter.size
+
+    @property
+    def head_sizes(self) -> HeadSizes | None:
+        """Set by a kind that takes the place of latent attention. The rotary embedding and the self-check follow it."""
+        return None
 
     @property
     def clipped_heads(self) -> int:

@@ -72,6 +72,7 @@ def test_a_silent_config_means_what_it_does_to_transformers(kind, tmp_path):
     stated = {"model_type": kind, **({"num_experts_per_tok": 6} if kind == "deepseek_v2" else {})}
     (tmp_path / "config.json").write_text(json.dumps(stated), "utf-8-sig")
     skipped = {"rope_parameters", "layer_types"} if kind == "deepseek_v32" else {"rope_parameters"}
+    skipped |= {"head_dim", "num_key_value_heads"}  # transformers derives them, and latent attention reads neither
     stock = transformers.AutoConfig.for_model(**stated)
     for key, value in read_model_config(tmp_path).model_dump(mode="json", exclude=skipped).items():
         assert getattr(stock, key, None) in (value, None), key
@@ -131,7 +132,7 @@ def test_any_rectangle_of_partial_fp8_blocks_is_read_exactly(released, data):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["LlamaForCausalLM"], "model_type": "llama"}, "LlamaForCausalLM"),
+        ({"architectures": ["GemmaForCausalLM"], "model_type": "gemma"}, "GemmaForCausalLM"),
         ({"architectures": None, "model_type": "deepseek_v4"}, "deepseek_v4"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),

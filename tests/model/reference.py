@@ -7,6 +7,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Decod
 
 from megatrain.model import Model
 from megatrain.precision import Precision
+from megatrain.schema.model import ROPE_KEYS
 
 
 def random_model(config, seed=0):
@@ -49,9 +50,11 @@ class ParallelHead(torch.nn.Module):
 
 def reference_model(model):
     ours = model.config
-    fields = ours.model_dump(exclude={"scoring_func", "rope_parameters", "layer_types"})
+    fields = ours.model_dump(
+        exclude={"scoring_func", "rope_parameters", "layer_types", "head_dim", "partial_rotary_factor"}
+    )
     rope = ours.rope_parameters.model_dump(
-        include=None if ours.rope_parameters.rope_type == "yarn" else {"rope_type", "rope_theta"}
+        include={"rope_type", "rope_theta", *ROPE_KEYS[ours.rope_parameters.rope_type]}
     )
     fields |= {"rope_parameters": rope, "num_key_value_heads": ours.num_attention_heads, "attn_implementation": "eager"}
     weights = their_names(ours, model.state_dict())

@@ -29,6 +29,7 @@ from megatrain.precision.state import Precision
 from megatrain.precision.tuning.checks import Operation, Trial
 from megatrain.precision.tuning.table import ATTENTION, GEMM, LAYER, WGRAD, layer_name
 from megatrain.schema.model import FULL_ATTENTION
+from megatrain.spec.heads import head_sizes
 from megatrain.spec.model import model_spec
 from megatrain.spec.parameters import Cut
 from megatrain.spec.sizes import TILE
@@ -147,22 +148,23 @@ class AttentionOperation(Operation):
 
     size: tuple[int, int, int, int, int]  # sequences, their length, heads, and a head's size for queries and for values
     compiled: bool = False
+    group_size: int = 1  # the query heads that share a head of keys and values
 
     def candidates(self) -> list[str]:
         return attention_kernels(self.device, self.compiled)
 
     def describe_size(self) -> list[int]:
-        return list(self.size)
+        return [*self.size, self.group_size] if self.group_size > 1 else list(self.size)
 
     def trials(self, candidate: str) -> Iterator[Trial]:
         *inputs, grad = self._inputs(zlib.crc32(candidate.encode()))
 
         def error(found: Sequence[Tensor]) -> float:
-            """The definition is slow, so it runs only on the last head, where offsets are largest."""
-            *head, head_grad = (x[-1:, -1:].float() for x in (*inputs, grad))
+            """The definition is slow, so it runs only on the last group of heads, where offsets are largest."""
+            *head, head_grad = (self._last_group(x).float() for x in (*inputs, grad))
             expected = with_gradients(partial(blocked_attention, scale=self._scale, documents=None), head, head_grad)
             is_finite = all(x.isfinite().all() for x in found)
-            return distance([x[-1:, -1:] for x in found], expected) if is_finite else math.inf
+            return distance([self._last_group(x) for x in found], expected) if is_finite else math.inf
 
         repeats = torch.are_deterministic_algorithms_enabled()
         yield Trial(partial(self._run, candidate, inputs, grad), error, ATTENTION_TOLERANCE, repeats)
@@ -175,15 +177,20 @@ class AttentionOperation(Operation):
     def _scale(self) -> float:
         return 1 / math.sqrt(self.size[3])
 
+    def _last_group(self, x: Tensor) -> Tensor:
+        return x[-1:, -self.group_size :] if x.shape[1] == self.size[2] else x[-1:, -1:]
+
     def _run(self, candidate: str, inputs: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
         return with_gradients(partial(attention, scale=self._scale, kernel=candidate), inputs, grad)
 
     def _inputs(self, seed: int) -> list[Tensor]:
         """q, k, v and the output's gradient: [B, H, S, d], stored as [B, S, H, d] as in the model."""
-        *leading, qk_size, v_size = self.size
+        sequences, length, heads, qk_size, v_size = self.size
+        groups = heads // self.group_size
         generator = torch.Generator(self.device).manual_seed(seed)
         random = partial(torch.randn, device=self.device, dtype=torch.bfloat16, generator=generator)
-        return [random(*leading, size).transpose(1, 2) for size in (qk_size, qk_size, v_size, v_size)]
+        shapes = (heads, qk_size), (groups, qk_size), (groups, v_size), (heads, v_size)
+        return [random(sequences, length, *shape).transpose(1, 2) for shape in shapes]
 
 
 @dataclass(frozen=True)
@@ -236,10 +243,12 @@ def attention_operations(config: Config, micro_batch_size: int, precision: Preci
     model, length, tp = config.model, config.data.seq_len, config.parallel.tp
     layers = [layer for layer in model_spec(model).layers if layer.layer_type == FULL_ATTENTION]
     if layers and precision.dtype == torch.bfloat16 and not config.data.mask_documents:
-        size = micro_batch_size, length, model.num_attention_heads // tp, model.qk_head_dim, model.v_head_dim
+        heads = head_sizes(model)
+        size = micro_batch_size, length, heads.queries // tp, heads.qk_dim, heads.v_dim
         forward_flops = layers[0].mixing_flops(length) * micro_batch_size * length / tp
         flops = 3.5 * forward_flops  # backward has five GEMMs to forward's two
-        yield AttentionOperation(ATTENTION, ATTENTION, flops, len(layers), precision.device, size, config.train.compile)
+        options = config.train.compile, heads.queries // heads.keys
+        yield AttentionOperation(ATTENTION, ATTENTION, flops, len(layers), precision.device, size, *options)
 
 
 def layer_operations(

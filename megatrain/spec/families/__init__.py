@@ -3,16 +3,25 @@
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.families.deepseek_v2 import DeepseekV2
 from megatrain.spec.families.deepseek_v3 import DeepseekV3
-from megatrain.spec.families.deepseek_v32 import DeepseekV32
+from megatrain.spec.families.deepseek_v32 import DeepseekV32, GlmMoeDsa
+from megatrain.spec.families.glm4_moe_lite import Glm4MoeLite
 from megatrain.spec.families.kimi_linear import KimiLinear
+from megatrain.spec.families.llama import Glm4Moe, Llama, MiniMaxM2, Qwen3, Qwen3Moe
 from megatrain.spec.families.own_form import OwnForm
 from megatrain.spec.family import Family
 
 FAMILIES: tuple[type[Family], ...] = (
     DeepseekV3,
+    Glm4MoeLite,
     DeepseekV2,
     DeepseekV32,
+    GlmMoeDsa,
     KimiLinear,
+    Llama,
+    Qwen3,
+    Glm4Moe,
+    Qwen3Moe,
+    MiniMaxM2,
     OwnForm,
 )
 """From the most general to the most particular, since a model exports as the last one that it resembles."""

@@ -15,13 +15,12 @@ from megatrain.spec.layers.latent_attention import LatentAttentionSpec
 OUTPUT_NORM_EPS_IN_ENGINES = 1e-5
 MOST_BLOCKS = 4096
 """A config that states more is refused afterwards, so no longer list of blocks is built for it."""
-# From our names to Kimi's: of the keys inside `linear_attn_config`, and of a routed expert's matrices.
+# From our names to Kimi's, of the keys inside `linear_attn_config`.
 _DELTA_KEYS = {
     "linear_num_heads": "num_heads",
     "linear_head_dim": "head_dim",
     "linear_conv_kernel_dim": "short_conv_kernel_size",
 }
-_EXPERT_MATRICES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 class KimiLinear(DeepseekV3):
@@ -85,13 +84,7 @@ class KimiLinear(DeepseekV3):
         return settings | {"linear_attn_config": delta}
 
     def published_name(self, name: str) -> str:
-        """An MoE layer is `block_sparse_moe`, and its routed experts' matrices are `w1` to `w3`."""
-        words = super().published_name(name).split(".")  # model.layers.BLOCK.mlp.experts.EXPERT.MATRIX.weight
-        if words[3:4] == ["mlp"] and self.model.is_moe(int(words[2])):
-            words[3] = "block_sparse_moe"
-            if words[4:5] == ["experts"]:
-                words = [_EXPERT_MATRICES.get(word, word) for word in words]
-        return ".".join(words)
+        return self.with_mixtral_names(super().published_name(name))
 
     def usual_name(self, name: str) -> str:
         """transformers saves the dense MLPs as `block_sparse_moe` too."""

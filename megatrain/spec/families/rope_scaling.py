@@ -6,19 +6,19 @@ read, and the first is written.
 
 import math
 
-from megatrain.schema.model import RopeParameters
+from megatrain.schema.model import ROPE_KEYS, RopeParameters
 from megatrain.spec.family import AllowedValues, Settings, check_allowed
 
 _ALLOWED: AllowedValues = {"attention_factor": (None,), "truncate": (True,), "partial_rotary_factor": (1,)}
 
 
 def read_rope(config: Settings, max_positions: int) -> Settings:
-    """Our `rope_parameters` for the contents of a config.json. YaRN's missing keys are set as transformers would."""
+    """Our `rope_parameters` for the contents of a config.json. Missing keys are set as transformers would."""
     given = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     check_allowed(given, _ALLOWED)
     rope = {"rope_type": given.pop("type", "default"), "rope_theta": config.get("rope_theta", 10000.0)}
     rope |= {key: value for key, value in given.items() if value is not None and key not in _ALLOWED}
-    if rope["rope_type"] == "yarn":
+    if rope["rope_type"] != "default":
         original_context = rope.setdefault("original_max_position_embeddings", max_positions)
         rope.setdefault("factor", max_positions / original_context)
     return rope
@@ -26,7 +26,12 @@ def read_rope(config: Settings, max_positions: int) -> Settings:
 
 def write_rope(rope: RopeParameters) -> Settings:
     """The keys of config.json that describe the rotary embedding."""
-    return {"rope_theta": rope.rope_theta, "rope_scaling": _write_yarn(rope) if rope.rope_type == "yarn" else None}
+    scaling = None
+    if rope.rope_type == "yarn":
+        scaling = _write_yarn(rope)
+    elif rope.rope_type != "default":
+        scaling = rope.model_dump(include={"rope_type", *ROPE_KEYS[rope.rope_type]})
+    return {"rope_theta": rope.rope_theta, "rope_scaling": scaling}
 
 
 def _write_yarn(rope: RopeParameters) -> Settings:
@@ -35,7 +40,7 @@ def _write_yarn(rope: RopeParameters) -> Settings:
     With T(m) = 1 + 0.1·m·ln(factor), the engines always scale the rotary channels by T(mscale) / T(mscale_all_dim),
     and take 1 and 0 for missing keys. transformers and megatrain do so only if neither is 0, and otherwise use T(1).
     """
-    scaling = {"type": "yarn", **rope.model_dump(exclude={"rope_type", "rope_theta", "mscale", "mscale_all_dim"})}
+    scaling = {"type": "yarn", **rope.model_dump(include=set(ROPE_KEYS["yarn"]), exclude={"mscale", "mscale_all_dim"})}
     all_dim = rope.mscale_all_dim
     if not all_dim:
         return scaling
