@@ -17,6 +17,7 @@ LAYER_WORDS = {
     "delta attention": r"delta.?(attention|rule)|\bkda|linear_(attention|num_heads|head_dim|conv)|A_log|dt_bias",
     "sparse attention": r"sparse.?(attention|run)|indexer(?!ror)|\bindex_(topk|n_heads|head_dim)",
     "Engram": r"engram",
+    "grouped-query attention": r"grouped.?query|attention_type|qk_norm|qkv_bias",
 }
 
 

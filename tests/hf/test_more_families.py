@@ -14,9 +14,8 @@ from megatrain.spec.families import nearest_family
 from megatrain.spec.model import count_parameters
 from tests.hf.oracle import IDS, assert_exports, assert_imports, theirs
 from tests.infer.models import save_model
-from tests.small import LINEAR, SPARSE, small_config
+from tests.small import GROUPED, LINEAR, SPARSE, small_config
 
-GROUPED = "model.attention_type=grouped_query model.num_key_value_heads=2 model.head_dim=8"
 STRETCHED = {"rope_theta": 80.0, "factor": 4.0, "original_max_position_embeddings": 32}
 LLAMA3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 3.0}
 HEADS = {"num_key_value_heads": 2, "head_dim": 12, "max_position_embeddings": 128}

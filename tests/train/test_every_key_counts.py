@@ -7,12 +7,16 @@ import torch
 from pydantic import BaseModel
 
 from megatrain.config import Config, with_overrides
-from tests.small import FRONTIER, batch, new_trainer, small_config
+from tests.small import FRONTIER, GROUPED, batch, new_trainer, small_config
 
 BASE = """
     model.num_hidden_layers=2 model.num_nextn_predict_layers=1 model.qk_rope_head_dim=16 train.global_batch_size=2
     model.rope_parameters.rope_type=yarn model.rope_parameters.factor=8 model.rope_parameters.mscale=1
     model.rope_parameters.mscale_all_dim=0.5 optimizer.schedule=wsd optimizer.decay_steps=2
+"""
+LLAMA3 = """
+    model.rope_parameters.rope_type=llama3 model.rope_parameters.factor=8
+    model.rope_parameters.original_max_position_embeddings=16
 """
 CHANGES = """
     run.seed=1 data.seq_len=13 data.mask_documents=false precision.recipe=bf16
@@ -42,8 +46,18 @@ MUON_CHANGES = """
     optimizer.muon_split_heads=true optimizer.decay_norm_weights=false optimizer.qk_clip=0.1
 """.split()  # noqa: SIM905
 HYPER_CHANGES = ["model.hc_sinkhorn_iters=1", "model.hc_eps=1e-3"]
-# These refuse input, or make the keys above legal; tests/config has their effects.
-ELSEWHERE = {"model.max_position_embeddings", "model.rope_parameters.rope_type", "optimizer.schedule"}
+GROUPED_CHANGES = """
+    model.num_key_value_heads=1 model.head_dim=12 model.partial_rotary_factor=0.5 model.attention_bias=true
+    model.qk_norm=per_head model.rope_parameters.low_freq_factor=2 model.rope_parameters.high_freq_factor=8
+""".split()  # noqa: SIM905
+# These refuse input, make the keys above legal, or name an export; tests/config and tests/hf have their effects.
+ELSEWHERE = {
+    "model.export_as",
+    "model.attention_type",
+    "model.max_position_embeddings",
+    "model.rope_parameters.rope_type",
+    "optimizer.schedule",
+}
 
 
 @cache
@@ -81,6 +95,12 @@ def test_the_key_of_hyper_connections_changes_the_result(change):
     assert not torch.equal(trained("model.hc_mult=2", change), trained("model.hc_mult=2"))
 
 
+@pytest.mark.parametrize("change", GROUPED_CHANGES)
+def test_the_key_of_grouped_query_attention_changes_the_result(change):
+    base = f"{GROUPED} {LLAMA3} model.num_hidden_layers=1 model.num_nextn_predict_layers=0 train.global_batch_size=2"
+    assert not torch.equal(trained(change, base=base), trained(base=base))
+
+
 def test_the_same_keys_give_the_same_result():
     assert torch.equal(trained("run.seed=0"), trained())
 
@@ -90,6 +110,6 @@ def test_no_key_is_left_out():
         for name, value in section:
             yield from keys(value, f"{prefix}{name}.") if isinstance(value, BaseModel) else [prefix + name]
 
-    config, changes = Config(), CHANGES + FRONTIER_CHANGES + MUON_CHANGES + HYPER_CHANGES
+    config, changes = Config(), CHANGES + FRONTIER_CHANGES + MUON_CHANGES + HYPER_CHANGES + GROUPED_CHANGES
     for key in {*keys(config.model, "model."), *keys(config.optimizer, "optimizer.")} - ELSEWHERE:
         assert any(change.startswith((f"{key}=", f"{key}.")) for change in changes), key
