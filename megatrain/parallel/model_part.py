@@ -77,7 +77,7 @@ def build_part(config: Config, layout: Layout, mesh: Mesh, precision: Precision)
     placements = {name: Placement.of(parameters[name], mesh.tp, mesh.ep, stage) for name in model.state_dict()}
     for name, placement in placements.items():
         if placement.cut_by is not None:
-            _cut(model, name, placement, mesh.ep)
+            _cut(model, name, placement)
     if mesh.tp.size > 1:
         insert_collectives(model, mesh.tp)
     if mesh.cp.size > 1:
@@ -93,15 +93,15 @@ def build_part(config: Config, layout: Layout, mesh: Mesh, precision: Precision)
     return ModelPart(objective, placements, layout, mesh, merged_wgrads(config, layout, config.train.recompute))
 
 
-def _cut(model: Model, name: str, placement: Placement, ep: Axis) -> None:
+def _cut(model: Model, name: str, placement: Placement) -> None:
     """Replaces a whole tensor with this rank's part of it."""
     path, _, attribute = name.rpartition(".")
     module, part = model.get_submodule(path), torch.empty(placement.local_shape, device="meta")
     setattr(module, attribute, nn.Parameter(part) if isinstance(getattr(module, attribute), nn.Parameter) else part)
     if isinstance(module, Vocabulary):
         module.first_id = placement.rows[0].start
-    elif isinstance(module, Linear) and placement.cut_by == "ep":
-        module.experts //= ep.size
+    elif isinstance(module, Linear) and module.experts > 1:  # a rank has whole experts, or whole groups
+        module.experts = module.experts * len(part) // placement.shape[0]
 
 
 def _prepare_training(model: Model, config: Config) -> None:

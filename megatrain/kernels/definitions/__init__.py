@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from megatrain.kernels.definitions.embedding import EmbeddingDefinitions
 from megatrain.kernels.definitions.exchange import ExchangeDefinitions
+from megatrain.kernels.definitions.head_rotation import HeadRotationDefinitions
 from megatrain.kernels.definitions.heads import HeadDefinitions
 from megatrain.kernels.definitions.linear import LinearDefinitions
 from megatrain.kernels.definitions.logits import LogitDefinitions
@@ -20,6 +21,7 @@ from megatrain.kernels.definitions.weights import WeightDefinitions
 @dataclass(frozen=True)
 class TorchKernels(
     HeadDefinitions,
+    HeadRotationDefinitions,
     LogitDefinitions,
     RoutingDefinitions,
     EmbeddingDefinitions,
