@@ -72,6 +72,7 @@ def _speed_table(layouts: list["Estimate"]) -> str:
     return _numbered_table(
         {
             "tp": layout.tp,
+            "cp": layout.cp,
             "ep": layout.ep,
             "pp": layout.pp,
             "dp": layout.dp,

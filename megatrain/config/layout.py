@@ -145,7 +145,7 @@ def _problems(config: Config, ranks: int) -> Iterator[str]:
         yield f"parallel.ep={ep} does not divide model.n_routed_experts={config.model.n_routed_experts}"
     if tp > 1 and (problem := _first_tensor_problem(config.model, tp, config.precision.recipe)):
         yield problem
-    if cp > 1 and (problem := _first_context_problem(config.model, config.data.seq_len, cp, tp)):
+    if cp > 1 and (problem := context_problem(config.model, config.data.seq_len, cp, tp)):
         yield problem
     yield from _stage_problems(config)
     yield from _batch_problems(config, dp, _micro_batch_size(config, dp))
@@ -214,8 +214,8 @@ def _layers_by_kind(model: ModelConfig) -> list[LayerSpec]:
 
 
 @lru_cache(256)
-def _first_context_problem(model: ModelConfig, seq_len: int, cp: int, tp: int) -> str | None:
-    """Every layer must support it, and a sequence must fall into two equal chunks for each rank."""
+def context_problem(model: ModelConfig, seq_len: int, cp: int, tp: int = 1) -> str | None:
+    """Why so many ranks cannot share a sequence, if they cannot. The lengths that it suggests suit `tp` too."""
     layers = _layers_by_kind(model)
     for layer in layers:
         if not layer.supports_context_parallelism():

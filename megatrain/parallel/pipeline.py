@@ -89,8 +89,8 @@ class StageRunner:
             case Send(message, destination):
                 self.transport.send(self.made.pop(message), destination)
             case Receive(message, source):
-                # Between blocks, each tensor-parallel rank holds a slice of the tokens.
-                tokens = self.batches[message.micro_batch].batch.ids.numel() // self.layout.parallel.tp
+                # Between blocks, each tensor- and context-parallel rank holds a slice of the tokens.
+                tokens = self.batches[message.micro_batch].batch.ids.numel() // self.layout.parallel.token_shares
                 span = self.layout.stages[message.stage]
                 entered = span.start if message.content == "residual" else span.stop
                 self.arriving[message] = self.transport.receive(tokens, source, entered)

@@ -49,7 +49,7 @@ class Job:
 
     @property
     def ranks(self) -> int:
-        return self.layout.dp * self.layout.parallel.tp * self.layout.parallel.pp
+        return self.layout.copies * self.layout.parallel.tp * self.layout.parallel.pp
 
     @property
     def micro_batches(self) -> int:
@@ -59,9 +59,9 @@ class Job:
     @property
     def work(self) -> Workload:
         """One micro-batch on one rank."""
-        layout = self.layout
-        tokens = layout.micro_batch_size * self.planned.config.data.seq_len
-        return workload(self.planned, tokens, layout.parallel.tp, layout.parallel.ep, self.recompute)
+        parallel = self.layout.parallel
+        tokens = self.layout.micro_batch_size * self.planned.config.data.seq_len
+        return workload(self.planned, tokens, parallel.tp, parallel.ep, parallel.cp, self.recompute)
 
     @property
     def merged_wgrads(self) -> int:
@@ -75,7 +75,7 @@ class Job:
     @property
     def sharding(self) -> WeightSharding:
         layout, shards = self.layout, self.layout.shard_size
-        return WeightSharding(layout.parallel.tp, layout.parallel.ep, shards, layout.dp // shards)
+        return WeightSharding(layout.parallel.tp, layout.parallel.ep, shards, layout.copies // shards)
 
     @property
     def stages(self) -> tuple[RankStages, ...]:

@@ -16,7 +16,7 @@ from megatrain.plan.job import Job, RankStages
 from megatrain.plan.optimizer import update_seconds
 from megatrain.plan.overlap import PassParts, paired_seconds
 from megatrain.plan.rates import Rates
-from megatrain.plan.traffic import data_traffic, unit_traffic
+from megatrain.plan.traffic import context_traffic, data_traffic, unit_traffic
 from megatrain.plan.units import PlannedModel, PlannedUnit, workload
 from megatrain.plan.weights import WeightSharding, unit_weights
 from megatrain.spec.costs import FP32_BYTES, Workload
@@ -74,15 +74,18 @@ def _computing_seconds(
     gemms = max(arithmetic, weights * work.saved_bytes / rates.memory)
     wgrad = max(arithmetic, 2 * FP32_BYTES * (dense.local + experts.local / merged) / rates.memory)
     attention = tokens * unit.mixing_flops / rates.attention
-    footprint = unit_footprint(unit, workload(planned, work.tokens, work.tp, work.ep, "none"))
+    footprint = unit_footprint(unit, workload(planned, work.tokens * work.cp, work.tp, work.ep, work.cp, "none"))
     pointwise = 2 * (footprint.saved + footprint.delayed) / rates.memory  # each tensor is written once and read once
     for connection in unit.connections:  # it counts its own passes, of which a third stand for forward's
         moved = connection.vectors_moved() * tokens * unit.hidden_size * work.value_bytes
         pointwise += (moved / 3 - 2 * connection.footprint(work).saved) / rates.memory
 
+    context = context_traffic(unit, work)  # backward repeats this work, and adds its dgrad and its wgrad
+    repeated = context.repeated_flops / rates.gemm + context.repeated_bytes / rates.memory
+
     launch = LAUNCH_SECONDS if unit.block else 0
-    forward = max(gemms + attention + pointwise, launch)
-    backward = max(gemms + 2.5 * attention + 2 * pointwise, 1.5 * launch)
+    forward = max(gemms + attention + pointwise + repeated, launch)
+    backward = max(gemms + 2.5 * attention + 2 * pointwise + 3 * repeated, 1.5 * launch)
     if work.recompute == "blocks" and unit.block:
         backward += forward
     elif work.recompute == "projections" and unit.recomputed_flops:
@@ -92,6 +95,8 @@ def _computing_seconds(
     head = 3 * tokens * unit.head_flops / rates.head  # it forms its two gradients in forward
     forward += sent.forward.tensor / tensor_link + head
     backward += sent.backward.tensor / tensor_link
+    forward += sent.forward.context / rates.ring(work.cp, work.tp)
+    backward += sent.backward.context / rates.ring(work.cp, work.tp)
     share = unit.routed_flops / unit.gemm_flops if unit.routed_flops else 0
     routed = PassSeconds(share * (gemms + pointwise), share * (gemms + 2 * pointwise), share * wgrad)
     return _Computing(PassSeconds(forward, backward, wgrad), routed)

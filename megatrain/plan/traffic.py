@@ -1,13 +1,14 @@
 """The bytes that ranks send to other ranks.
 
 Tensor parallelism's bytes follow from the `collectives` in each layer's spec, the experts' from its `expert_exchange`,
-and those of FSDP and of lookup tables from its parameters. Collectives are counted as rings: over n ranks, each sends
-(n − 1) / n of the whole tensor to all-gather or to reduce-scatter it, and twice that to all-reduce it.
+context parallelism's from its `context_traffic`, and those of FSDP and of lookup tables from its parameters.
+Collectives are counted as rings: over n ranks, each sends (n − 1) / n of the whole tensor to all-gather or to
+reduce-scatter it, and twice that to all-reduce it.
 """
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from megatrain.plan.gathers import unit_gathers
 from megatrain.plan.job import Job, RankStages
 from megatrain.plan.units import PlannedModel, PlannedUnit
 from megatrain.plan.weights import WeightSharding, rank_weights, unit_weights
-from megatrain.spec.costs import FP32_BYTES, Workload, share_sent
+from megatrain.spec.costs import FP32_BYTES, NO_CONTEXT_TRAFFIC, ContextTraffic, Workload, share_sent
 from megatrain.spec.layer import Collective, LayerSpec
 from megatrain.spec.parameters import Cut
 
@@ -33,6 +34,7 @@ class Traffic(NamedTuple):
     combine: float = 0
     """What comes back from the experts."""
     tensor: float = 0
+    context: float = 0
     pipeline: float = 0
     data: float = 0
 
@@ -62,7 +64,7 @@ class DataTraffic(NamedTuple):
 
 @lru_cache(1 << 14)
 def unit_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> UnitTraffic:
-    """Expert and tensor parallelism's bytes for one micro-batch."""
+    """Expert, tensor and context parallelism's bytes for one micro-batch."""
     tensor_forward, tensor_backward = _tensor_traffic(unit, work, embedding_trains)
     dispatch = combine = dispatch_backward = combine_backward = overlapped_flops = network_share = 0.0
     for layer in unit.expert_layers:
@@ -77,9 +79,17 @@ def unit_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> U
         combine_backward = combine_backward + exchange.outputs + exchange.routing_gradients
         overlapped_flops += exchange.overlapped_flops
         network_share += exchange.network_share / len(unit.expert_layers)
-    forward = Traffic(dispatch, combine, tensor_forward)
-    backward = Traffic(dispatch_backward, combine_backward, tensor_backward)
+    context = context_traffic(unit, work)
+    context_backward = context.backward + (context.forward if work.recompute == "blocks" else 0)
+    forward = Traffic(dispatch, combine, tensor_forward, context.forward)
+    backward = Traffic(dispatch_backward, combine_backward, tensor_backward, context_backward)
     return UnitTraffic(forward, backward, overlapped_flops, network_share)
+
+
+def context_traffic(unit: PlannedUnit, work: Workload) -> ContextTraffic:
+    """The sum of its layers'. Without context parallelism they are not asked, since they need not support it."""
+    layers = unit.layers if work.cp > 1 else ()
+    return reduce(ContextTraffic.plus, (layer.context_traffic(work) for layer in layers), NO_CONTEXT_TRAFFIC)
 
 
 def _tensor_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> tuple[float, float]:
@@ -216,7 +226,7 @@ def _pipeline_traffic(job: Job) -> float:
 def bytes_per_token(job: Job) -> Traffic:
     """All ranks' bytes in a step, over its tokens."""
     planned, work, sharding = job.planned, job.work, job.sharding
-    step_tokens = job.micro_batches * work.tokens  # of one data-parallel rank
+    step_tokens = job.micro_batches * work.tokens  # of one data- and context-parallel rank
     whole_weights = {unit: _whole_weights_traffic(unit, sharding) / step_tokens for unit in planned.counts}
     parts = []
     for position, unit in enumerate(planned.units):

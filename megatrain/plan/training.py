@@ -42,6 +42,7 @@ class Estimate:
     """One layout and its costs. The fields up to `recompute` are the keys that the search varies."""
 
     tp: int
+    cp: int
     ep: int
     pp: int
     schedule: str
@@ -260,7 +261,7 @@ def _assumptions(config: Config, device: Device, rates: Rates, measured: list[st
         f"Unless measured, they are {GEMM_SHARE:.0%} of peak for GEMMs, {ATTENTION_SHARE:.0%} for "
         f"attention and {BANDWIDTH_SHARE:.0%} for bandwidths. A node has {device.per_node} GPUs.",
         f"Memory counts tensors, up to {device.memory_gb:g} × 10^9 bytes. CUDA, NCCL and fragmentation come on top.",
-        "Experts are evenly loaded. Overlap covers their traffic; nothing covers tensor parallelism's.",
+        "Experts are evenly loaded. Overlap covers their traffic; nothing covers tensor or context parallelism's.",
         f"GEMMs leave {MULTIPROCESSORS_FOR_NCCL} of {device.multiprocessors} SMs free if NCCL runs beside them.",
         "Tokens/s and MFU are at the largest batch, and MFU is of the BF16 peak.",
         "Days and GPU-hours follow the ramp, without validation, checkpoints or failures.",

@@ -87,8 +87,7 @@ class PlannedModel:
 
 
 @lru_cache(1 << 14)
-def workload(planned: PlannedModel, tokens: int, tp: int, ep: int, recompute: str) -> Workload:
+def workload(planned: PlannedModel, tokens: int, tp: int, ep: int, cp: int, recompute: str) -> Workload:
     """A micro-batch of so many tokens. Equal arguments give the same object, so that it can key other caches."""
-    return Workload(
-        tokens, planned.config.data.seq_len, planned.recipe, tp, ep, recompute, planned.gpu, planned.node_size
-    )
+    seq_len = planned.config.data.seq_len
+    return Workload(tokens // cp, seq_len, planned.recipe, tp, ep, recompute, planned.gpu, planned.node_size, cp)

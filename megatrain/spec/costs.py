@@ -57,9 +57,13 @@ class ContextTraffic(NamedTuple):
 
     forward: float
     backward: float
+    repeated_flops: float = 0
+    """Not bytes, but the GEMMs' FLOPs that the rank spends in forward on other ranks' tokens."""
+    repeated_bytes: float = 0
+    """What it reads and writes in its own memory for those."""
 
     def plus(self, other: "ContextTraffic") -> "ContextTraffic":
-        return ContextTraffic(self.forward + other.forward, self.backward + other.backward)
+        return ContextTraffic(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
 
 
 NO_CONTEXT_TRAFFIC = ContextTraffic(0, 0)

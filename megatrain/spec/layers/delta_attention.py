@@ -133,6 +133,8 @@ class DeltaAttentionSpec(LayerSpec):
         decay = 3 * FP32_BYTES  # its three steps
         output = 3 * value + work.saved_bytes  # as it is, normed, its gate, and gated for o_proj
         saved = values * (convolutions + widened_queries_and_keys + normed_queries_and_keys + decay + output)
+        if work.cp > 1:  # what the queries read of the incoming memory; each chunk's map, and the memory before it
+            saved += values * FP32_BYTES + 1.5 * work.cp * self._map_values(work) * FP32_BYTES
         gathered_tokens = work.tokens if work.tp > 1 else 0
         saved += (work.own_tokens + gathered_tokens) * width * value  # the input, for latent_proj and qkv_proj
 

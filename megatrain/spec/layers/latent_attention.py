@@ -85,8 +85,15 @@ class LatentAttentionSpec(LayerSpec):
         return {"model.num_attention_heads": self.model.num_attention_heads}
 
     def context_traffic(self, work: Workload) -> ContextTraffic:
-        """A rank sends what the KV cache would hold of its tokens."""
-        return work.context_gather(work.tokens * self.cache_width)
+        """A rank sends what the KV cache would hold of its tokens, and expands the others' into keys and values."""
+        model = self.model
+        head_rows = (work.cp - 1) * work.tokens * model.num_attention_heads // work.tp
+        expanded = model.qk_nope_head_dim + model.v_head_dim
+        moved = expanded + model.qk_nope_head_dim + model.qk_head_dim  # the GEMM's result, and joining the keys
+        return work.context_gather(work.tokens * self.cache_width)._replace(
+            repeated_flops=2 * head_rows * expanded * model.kv_lora_rank,
+            repeated_bytes=head_rows * moved * work.value_bytes,
+        )
 
     def mixing_flops(self, seq_len: int) -> float:
         """A query sees (seq_len + 1) / 2 keys on average, and spends 2 FLOPs on each channel of each key and value."""
@@ -121,11 +128,13 @@ class LatentAttentionSpec(LayerSpec):
         latents = tokens * latent_width * value
         log_sum_exp = head_rows * FP32_BYTES
         gathered_input = tokens * width * value if work.tp > 1 and not q_rank else 0  # which q_proj reads
-        qkv = head_rows * (2 * qk_dim + v_dim) * value
-        up_to_qkv = norm_input + latents + log_sum_exp + gathered_input + qkv
+        qkv = head_rows * (2 * qk_dim + v_dim if work.cp == 1 else qk_dim) * value  # under cp, only the queries
+        all_keys = 0 if work.cp == 1 else work.cp * tokens * (model.kv_lora_rank + model.qk_rope_head_dim)
+        up_to_qkv = norm_input + latents + log_sum_exp + gathered_input + qkv + all_keys * value
         output = head_rows * v_dim * value
         quantized_output = head_rows * v_dim * work.saved_bytes if work.quantized else 0  # o_proj saves this or that
-        saved = up_to_qkv + output + quantized_output
+        joined_output = output if work.cp > 1 and not work.quantized else 0  # a copy of the groups' outputs
+        saved = up_to_qkv + output + quantized_output + joined_output
 
         # Backward peaks in one of three places. A tensor's gradient is as large as the tensor.
         tiles = work.gradient_bytes if work.quantized else 0
@@ -133,16 +142,25 @@ class LatentAttentionSpec(LayerSpec):
         layer_gradient = tokens * width * (gathered + tiles)
         in_o_proj = saved + layer_gradient + output + work.widened(tokens, width, heads * v_dim)
         in_attention = up_to_qkv + output + (qkv + output)
+        if work.cp > 1:
+            in_attention += self._group_bytes(work) + all_keys * (FP32_BYTES + value)
         query_gradient = head_rows * qk_dim * (value + tiles)
         in_q_proj = up_to_qkv + query_gradient + work.widened(tokens, heads * qk_dim, q_rank or width)
 
         wgrad_operands = (
             work.own_tokens * (width + latent_width)  # of latent_proj
             + tokens * ((q_rank or width) + heads * qk_dim)  # of q_proj
-            + tokens * (model.kv_lora_rank + heads * (model.qk_nope_head_dim + v_dim))  # of kv_b_proj
+            + (work.cp == 1) * tokens * (model.kv_lora_rank + heads * (model.qk_nope_head_dim + v_dim))  # of kv_b_proj
             + tokens * width  # o_proj's gradient; its input is the tensor that it saved
         )
         delayed = wgrad_operands * work.operand_bytes + (quantized_output or output)
         if work.recompute == "projections":
             saved -= gathered_input + qkv
         return Footprint(saved, max(in_o_proj, in_attention, in_q_proj), delayed)
+
+    def _group_bytes(self, work: Workload) -> float:
+        """Under context parallelism: a group of heads' keys and values for all tokens, and their gradients."""
+        model, expanded = self.model, self.model.qk_nope_head_dim + self.model.v_head_dim
+        heads = model.num_attention_heads // work.tp
+        group = heads_at_once(heads, expanded, work.tokens, work.cp, work.recipe, work.gpu)
+        return work.cp * work.tokens * group * (expanded + 2 * model.qk_head_dim + model.v_head_dim) * work.value_bytes

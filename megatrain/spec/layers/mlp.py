@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.activation import ActivationKeys
-from megatrain.spec.costs import Footprint, Workload
+from megatrain.spec.costs import NO_CONTEXT_TRAFFIC, ContextTraffic, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec, Slot
 from megatrain.spec.parameters import Cut, ParameterSpec, linear_weight
 
@@ -37,6 +37,9 @@ class MLPSpec(LayerSpec):
     def collectives(self) -> Sequence[tuple[str, Collective]]:
         """Around the whole layer, since its two GEMMs run as one fused operation."""
         return [("", Collective.GATHER_INPUT), ("", Collective.SCATTER_OUTPUT)]
+
+    def context_traffic(self, work: Workload) -> ContextTraffic:
+        return NO_CONTEXT_TRAFFIC
 
     def mixing_flops(self, seq_len: int) -> float:
         return 0

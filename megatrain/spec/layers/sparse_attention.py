@@ -171,8 +171,8 @@ class SparseAttentionSpec(IndexedAttentionSpec, LatentAttentionSpec):
         return [*super().collectives(), *gathered]
 
     def context_traffic(self, work: Workload) -> ContextTraffic:
-        """As in dense attention, what the KV cache would hold, which here includes the indexer's keys."""
-        return super().context_traffic(work)
+        """What the KV cache would hold, which includes the indexer's keys. Nothing is expanded."""
+        return work.context_gather(work.tokens * self.cache_width)
 
     def mixing_flops(self, seq_len: int) -> float:
         """The indexer scores every earlier key. The heads then read the selected ones in the latent space."""
@@ -208,6 +208,7 @@ class SparseAttentionSpec(IndexedAttentionSpec, LatentAttentionSpec):
         selection = 4 * top  # 32-bit positions
         linear_inputs = (heads * model.v_head_dim + q_rank) * work.saved_bytes  # of o_proj and the indexer's wq_b
         saved = tokens * (latents_and_key + queries + summed_latents + indexer_gradient + selection + linear_inputs)
+        saved += (work.cp - 1) * tokens * self.cache_width * value  # other ranks' keys; of the indexer's, the gradient
         # The norm's input, and its output for the indexer's weights_proj and wk.
         saved += work.own_tokens * model.hidden_size * (2 * value + (work.saved_bytes if work.quantized else 0))
 
