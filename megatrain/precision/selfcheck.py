@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megatrain.config import Config, ModelConfig
 from megatrain.kernels import attention, document_mask
-from megatrain.kernels.cases import Case, cases
+from megatrain.kernels.cases import USUAL_MLPS, Case, MlpOptions, cases
 from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape
 from megatrain.kernels.cases.routing import SMALL_RULE
 from megatrain.kernels.definitions.routing import RoutingRule
@@ -24,7 +24,9 @@ from megatrain.kernels.torch_private import is_traced
 from megatrain.precision.head import head_loss
 from megatrain.precision.layers import Linear, RMSNorm, routed_experts, swiglu_mlp
 from megatrain.precision.state import Precision
+from megatrain.spec.activation import Activation
 from megatrain.spec.heads import head_sizes
+from megatrain.spec.layers.moe import MoESpec
 from megatrain.spec.model import model_spec
 from megatrain.spec.parameters import ComputeFormat, Cut, ParameterSpec
 
@@ -53,6 +55,7 @@ class Shapes:
     router: RoutingRule = SMALL_RULE
     exchanges_tokens: bool = True
     vocabulary: int | None = None  # of this rank's part of the head, if it is known
+    mlps: MlpOptions = USUAL_MLPS
     group_size: int = 1  # the query heads that share a head of keys and values
 
     @classmethod
@@ -91,14 +94,21 @@ class Shapes:
             router=RoutingRule.of(model),
             exchanges_tokens=ep > 1,
             vocabulary=model.vocab_size and math.ceil(model.vocab_size / tp),
+            mlps=_mlp_options(model),
             group_size=min(sizes.queries // sizes.keys, MOST_HEADS // 2),
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
         """Each kernel's case, at the experts' shape."""
         sizes = self.tokens, self.hidden, self.expert_width, self.experts, self.top_k
-        others = self.heads, self.router, self.exchanges_tokens, self.vocabulary
+        others = self.heads, self.router, self.exchanges_tokens, self.vocabulary, self.mlps
         return cases(precision.kernels, precision.device, *sizes, ragged, *others)
+
+
+def _mlp_options(model: ModelConfig) -> MlpOptions:
+    layers = [layer for layer in model_spec(model).layers if isinstance(layer, MoESpec)]
+    latent = next((layer.routed_width for layer in layers if layer.is_latent), None)
+    return MlpOptions(Activation.of(model), latent, any(layer.is_hashed for layer in layers))
 
 
 def quantised_weights(model: ModelConfig, tp: int) -> Iterator[tuple[ParameterSpec, int, int]]:
@@ -185,7 +195,7 @@ def layer_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
         yield check(f"linear {inputs} → {outputs}", tight, [(inputs, outputs)])
     for width in shapes.mlp_widths:
         yield check(f"MLP {d} → {width}", loose, [(d, 2 * width), (width, d)])
-    width = shapes.expert_width
+    d, width = shapes.mlps.latent or d, shapes.expert_width
     yield check(f"experts {d} → {width}", loose, [(d, 2 * width), (width, d)], shapes.experts)
 
 
@@ -198,6 +208,7 @@ def _train_briefly(precision: Precision, shapes: Shapes, sizes: list[tuple[int, 
     with precision.device:
         layers = [Linear(*size, precision, experts or None) for size in sizes]
         norm = RMSNorm(sizes[0][0], 1e-6, precision)
+    layers[0].activation = shapes.mlps.activation
     x = random(tokens, sizes[0][0]).to(precision.dtype).requires_grad_()
     routing_weights = random(tokens, shapes.top_k).sigmoid().requires_grad_()
     # The first expert gets no token, and some slots belong to another rank.

@@ -15,7 +15,6 @@ from megatrain.schema.layer_keys import ExtensibleSection
 FULL_ATTENTION = "full_attention"
 # Settings of transformers that a pasted config may hold, and the values of them that megatrain computes.
 _ONLY_VALUES = {
-    "hidden_act": ("silu", "swish"),
     "attention_dropout": ("0", "0.0"),
     "pretraining_tp": ("1",),
     "output_router_logits": ("false",),
@@ -90,8 +89,8 @@ class ModelConfig(ExtensibleSection):
     """Groups of experts, for group-limited routing."""
     topk_group: Size = 1
     """Groups that a token may choose from."""
-    scoring_func: Annotated[Literal["sigmoid", "softmax"], AnyCase] = "sigmoid"
-    """Router scores. A group ranks by its two best under `sigmoid` (V3) and by its best under `softmax` (V2)."""
+    scoring_func: Annotated[Literal["sigmoid", "softmax", "sqrtsoftplus"], AnyCase] = "sigmoid"
+    """Router scores: V3's, V2's or V4's. A group ranks by its two best, or under `softmax` by its best."""
     norm_topk_prob: bool = True
     """Normalise the chosen experts' weights to sum to 1."""
     routed_scaling_factor: Positive = 1.0

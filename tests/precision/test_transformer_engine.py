@@ -7,10 +7,11 @@ from functools import partial
 import pytest
 import torch
 
-from megatrain.precision import Linear, Precision, routed_experts, transformer_engine
+from megatrain.precision import Linear, Precision, routed_experts, swiglu_mlp, transformer_engine
 from megatrain.precision.selfcheck import Shapes, layer_checks
 from megatrain.precision.transformer_engine import TransformerEnginePrecision
 from megatrain.schema.precision import PrecisionConfig
+from megatrain.spec.activation import Activation
 from tests import simulator
 from tests.parallel.routing import fix_routing
 from tests.precision import stand_in
@@ -75,6 +76,23 @@ def test_gradients_add_up_in_fp32_whatever_the_number_of_tokens(device, tokens, 
         for found, expected in zip(backward(ours, seed, tokens), backward(theirs, seed, tokens), strict=True):
             assert found.shape == expected.shape and relative_error(found, expected) < 4e-3
     assert relative_error(ours.weight.grad, theirs.weight.grad) < (1e-6 if device.type == "cpu" else 4e-3)
+
+
+@pytest.mark.parametrize("activation", [Activation(limit=1.0), Activation(gate_cap=0.5, up_cap=1.0)], ids=str)
+@pytest.mark.parametrize("experts", [1, 2])
+def test_an_mlp_keeps_its_activation(experts, activation, device):
+    x, grad = torch.randn(2, 130, 128, device=device).bfloat16()
+    choice = torch.randint(experts, (130, 1), device=device), torch.rand(130, 1, device=device)
+
+    def run(gate_up, down):
+        gate_up.activation = activation
+        y = swiglu_mlp(x, gate_up, down) if experts == 1 else routed_experts(x, *choice, gate_up, down)
+        return y, *torch.autograd.grad(y, [x, gate_up.weight, down.weight], grad)
+
+    x.requires_grad_()
+    ours, theirs = twin_layers(device, (128, 256), (128, 128), experts=experts)
+    assert max(map(relative_error, run(*ours), run(*theirs))) < 0.08  # the self-check's bound for an MLP
+    assert len(ours[0].precision.twins) == 2
 
 
 def test_the_first_micro_batch_may_go_backward_last(device):

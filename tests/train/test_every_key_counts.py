@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel
 
 from megatrain.config import Config, with_overrides
+from tests.model.moe_keys import K3_EXPERTS, QUANTILES
 from tests.small import FRONTIER, GROUPED, batch, new_trainer, small_config
 
 BASE = """
@@ -33,6 +34,7 @@ CHANGES = """
     train.freeze_trunk=true optimizer.lr=2e-3 optimizer.min_lr_ratio=0.5 optimizer.warmup_steps=2
     optimizer.decay_steps=1 optimizer.decay_end=5 optimizer.lr_from_step.2=5e-3 optimizer.betas=[0.5,0.95]
     optimizer.eps=1e-3 optimizer.weight_decay=0 optimizer.clip_norm=0 optimizer.moments=bf16 model.mtp_style=parallel
+    model.hidden_act=situ model.swiglu_limit=1
     train.z_loss_weight=0.1 model.hc_mult=2 model.attn_res_block_size=1
 """.split()  # noqa: SIM905
 FRONTIER_CHANGES = """
@@ -44,6 +46,11 @@ FRONTIER_CHANGES = """
 MUON_CHANGES = """
     optimizer.name=adamw optimizer.muon_momentum=0.5 optimizer.muon_update_rms=0.18 optimizer.muon_iteration=deepseek_v4
     optimizer.muon_split_heads=true optimizer.decay_norm_weights=false optimizer.qk_clip=0.1
+""".split()  # noqa: SIM905
+MOE_CHANGES = """
+    model.activation_situ_beta=3 model.activation_situ_linear_beta=null model.latent_moe_use_norm=false
+    model.routed_expert_hidden_size=null model.num_hash_layers=1 model.scoring_func=sqrtsoftplus
+    train.bias_update_rule=sign
 """.split()  # noqa: SIM905
 HYPER_CHANGES = ["model.hc_sinkhorn_iters=1", "model.hc_eps=1e-3"]
 GROUPED_CHANGES = """
@@ -101,6 +108,13 @@ def test_the_key_of_grouped_query_attention_changes_the_result(change):
     assert not torch.equal(trained(change, base=base), trained(base=base))
 
 
+@pytest.mark.parametrize("change", MOE_CHANGES)
+def test_the_key_of_an_expert_layer_changes_the_result(change):
+    base = f"{BASE} {K3_EXPERTS} {QUANTILES}"
+    assert trained(change, base=base).isfinite().all()
+    assert not torch.equal(trained(change, base=base), trained(base=base))
+
+
 def test_the_same_keys_give_the_same_result():
     assert torch.equal(trained("run.seed=0"), trained())
 
@@ -110,6 +124,9 @@ def test_no_key_is_left_out():
         for name, value in section:
             yield from keys(value, f"{prefix}{name}.") if isinstance(value, BaseModel) else [prefix + name]
 
-    config, changes = Config(), CHANGES + FRONTIER_CHANGES + MUON_CHANGES + HYPER_CHANGES + GROUPED_CHANGES
+    config, changes = (
+        Config(),
+        CHANGES + FRONTIER_CHANGES + MOE_CHANGES + MUON_CHANGES + HYPER_CHANGES + GROUPED_CHANGES,
+    )
     for key in {*keys(config.model, "model."), *keys(config.optimizer, "optimizer.")} - ELSEWHERE:
         assert any(change.startswith((f"{key}=", f"{key}.")) for change in changes), key

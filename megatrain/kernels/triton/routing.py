@@ -107,6 +107,12 @@ def _sqrt_softplus_slope(score):
 
 
 @triton.jit
+def _weight(score, total, factor, NORMALISES: tl.constexpr):
+    """The routing weight of a chosen expert, where `total` is the sum of its token's chosen scores."""
+    return (tl.div_rn(score, total + _TINY) if NORMALISES else score) * tl.cast(factor, tl.float32)
+
+
+@triton.jit
 def _by_expert(IDS, VALUES, tokens, present, experts, TOP_K: tl.constexpr):
     """[tokens, experts]: how often IDS [T, K] has each expert; and the sum of its VALUES [T, K], if those are given."""
     times, total = tl.zeros((tokens.shape[0], experts.shape[1]), tl.float32), 0.0
@@ -160,24 +166,18 @@ def route(
             keys = _within_open_groups(keys, GROUPS, SPAN, OPEN, RANKED_BY)
         ranks = _ranks(keys, TOP_K)
         chosen = present & (ranks >= 0)
-        times, chosen_scores = chosen.to(tl.int32), tl.where(chosen, scores, 0.0)
+        times, total = chosen.to(tl.int32), tl.sum(tl.where(chosen, scores, 0.0), 1, keep_dims=True)
+        tl.store(EXPERT_IDS + tokens * TOP_K + ranks, experts.to(tl.int64), chosen)
+        tl.store(ROUTING_WEIGHTS + tokens * TOP_K + ranks, _weight(scores, total, factor, NORMALISES), chosen)
     else:
         times = _by_expert(GIVEN_IDS, None, tokens, present, experts, TOP_K)[0].to(tl.int32)
-        chosen_scores = times * scores
-    weights = scores
-    if NORMALISES:
-        weights = tl.div_rn(scores, tl.sum(chosen_scores, 1, keep_dims=True) + _TINY)
-    weights *= tl.cast(factor, tl.float32)
-    if GIVEN_IDS is None:
-        tl.store(EXPERT_IDS + tokens * TOP_K + ranks, experts.to(tl.int64), chosen)
-        tl.store(ROUTING_WEIGHTS + tokens * TOP_K + ranks, weights, chosen)
-    else:
+        total = tl.sum(times * scores, 1, keep_dims=True)
         for choice in range(TOP_K):
             slots = tokens * TOP_K + choice
             expert = tl.load(GIVEN_IDS + slots, present, -1).to(tl.int32)
+            score = tl.sum(tl.where(is_expert & (experts == expert), scores, 0.0), 1, keep_dims=True)
             tl.store(EXPERT_IDS + slots, expert.to(tl.int64), present)
-            weight = tl.sum(tl.where(is_expert & (experts == expert), weights, 0.0), 1, keep_dims=True)
-            tl.store(ROUTING_WEIGHTS + slots, weight, present)
+            tl.store(ROUTING_WEIGHTS + slots, _weight(score, total, factor, NORMALISES), present)
 
     if PADDING is not None:
         real, part = tl.load(PADDING + tokens, present, 1) == 0, tl.program_id(0).to(tl.int64)

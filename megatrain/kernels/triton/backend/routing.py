@@ -57,6 +57,8 @@ class RoutingLaunches(LinearLaunches):
         writes = dict(zip(("ROUTING_WEIGHTS", "EXPERT_IDS", "SCORES", "SHARES", "COUNTS"), out, strict=True))
         numbers |= {"GROUPS": rule.groups, "OPEN": rule.open_groups, "RANKED_BY": rule.ranked_by, "SPAN": _span(rule)}
         numbers["BIAS_STRIDE"] = experts if bias is not None and bias.ndim == 2 else 0
+        if rule.scoring == "sqrtsoftplus" or given_ids is not None:  # or ptxas spills, to keep within 80 registers
+            numbers["maxnreg"] = 128
         launch("route", (segments * parts,), reads, writes, **numbers)
         return out
 
