@@ -11,7 +11,7 @@ from megatrain.plan.traffic import bytes_per_token
 from tests.wire import KINDS, count_step, minimum, wide_config
 
 FP8, BF16 = "ep=4", "ep=4 precision.recipe=bf16"
-RANKS = {FP8: 4, BF16: 4, "tp=2 pp=2 ep=2 schedule=dualpipev": 8}
+RANKS = {FP8: 4, BF16: 4, "tp=2 pp=2 ep=2 schedule=dualpipev": 8, "cp=2": 2, "cp=4": 4}
 
 
 def main() -> None:

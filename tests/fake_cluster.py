@@ -80,6 +80,11 @@ def _cudnn_attention(q, k, v, is_causal, scale, enable_gqa=False):
     return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, is_causal, scale=scale)[0]
 
 
+def _masked_attention(q, k, v, scale, mask):
+    """FlexAttention cannot be compiled here. It saves and allocates the same tensors as cuDNN."""
+    return _cudnn_attention(q, k, v, False, scale)
+
+
 @contextmanager
 def fake_rank(config, ranks, rank):
     """A trainer, under routing so even that each rank receives what it sends."""
@@ -97,7 +102,7 @@ def fake_rank(config, ranks, rank):
             stack.enter_context(patch.object(FSDPParam, "reset_sharded_param", lambda self: None))
 
         def read_sizes(group, counts):
-            tokens = trainer.layout.micro_batch_size * config.data.seq_len // config.parallel.tp
+            tokens = trainer.layout.micro_batch_size * config.data.seq_len // config.parallel.token_shares
             return even_sizes(config.model, tokens, group)
 
         memory = LiveBytes()
@@ -109,6 +114,7 @@ def fake_rank(config, ranks, rank):
             patch.object(FakeTensor, "is_cuda", True, create=True),
             patch("megatrain.kernels.attention._has_cudnn_attention", lambda device: True),
             patch("torch.nn.functional.scaled_dot_product_attention", _cudnn_attention),
+            patch("megatrain.kernels.masked_attention.masked_attention", _masked_attention),
             patch("megatrain.precision.selfcheck.is_traced", lambda tensor: True),  # there are no values to check
             patch("megatrain.kernels.delta_rule._checked_fla", lambda device, size: None),
             patch("torch._fused_adamw_", lambda *args, **kwargs: None),  # in place, and it has no rule for fake tensors

@@ -15,7 +15,7 @@ from megatrain.spec.parameters import ComputeFormat, Cut
 from tests.ranks import run_ranks
 from tests.small import as_batch, new_trainer
 
-KINDS = ("dispatch", "combine", "tensor", "pipeline", "data")
+KINDS = ("dispatch", "combine", "tensor", "context", "pipeline", "data")
 # By the method of `TokenRoute` that sends. The counts are a few bytes for each rank, whatever the batch.
 TRANSFERS = {"__init__": "counts", "_outward": "dispatch", "_back": "combine"}
 # Wide enough that a token outweighs its routing, as in a real model, and otherwise as small as FP8's blocks allow.
@@ -65,7 +65,9 @@ class Wire(TorchDispatchMode):
             module = frame.f_globals.get("__name__", "").removeprefix("megatrain.parallel.")
             if module == "routes" and frame.f_code.co_name in TRANSFERS:
                 return TRANSFERS[frame.f_code.co_name]
-            if module in ("tensor", "pipeline"):
+            if module == "tensor" and frame.f_code.co_name in ("all_gather", "reduce_scatter"):
+                continue  # its caller tells
+            if module in ("tensor", "context", "pipeline"):
                 return module
             if module == "torch_engine":
                 return "pipeline" if group in frame.f_locals["self"].vocabulary_groups.values() else "tensor"
@@ -136,6 +138,7 @@ def minimum(config, ranks, crossings):
         "dispatch": 2 * visits * (d + 4 * d / 128 if config.precision.recipe == "fp8" else d * value),
         "combine": 2 * visits * d * value,
         "tensor": (p.tp - 1) * (2 * widths * value + 8 * size[Cut.WHOLE] / tokens),
+        "context": (p.cp - 1) * p.tp * model.n_blocks * (model.kv_lora_rank + model.qk_rope_head_dim) * (value + 4),
         "pipeline": 2 * hops * d * value + 8 * (tables - 2) * table / tokens,
-        "data": 8 * ((layout.dp - 1) * dense + (layout.dp * p.tp // p.ep - 1) * experts) / tokens,
+        "data": 8 * ((layout.copies - 1) * dense + (layout.copies * p.tp // p.ep - 1) * experts) / tokens,
     }

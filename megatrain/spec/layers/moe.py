@@ -17,7 +17,16 @@ from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
 from megatrain.schema.training import TrainConfig
 from megatrain.spec.activation import ActivationKeys
-from megatrain.spec.costs import FP32_BYTES, NO_FOOTPRINT, ExpertTraffic, Footprint, Workload, share_sent
+from megatrain.spec.costs import (
+    FP32_BYTES,
+    NO_CONTEXT_TRAFFIC,
+    NO_FOOTPRINT,
+    ContextTraffic,
+    ExpertTraffic,
+    Footprint,
+    Workload,
+    share_sent,
+)
 from megatrain.spec.layer import Collective, LayerSpec, Slot
 from megatrain.spec.parameters import (
     MATRICES,
@@ -146,6 +155,9 @@ class MoESpec(LayerSpec):
 
     def collectives(self) -> Sequence[tuple[str, Collective]]:
         return []
+
+    def context_traffic(self, work: Workload) -> ContextTraffic:
+        return NO_CONTEXT_TRAFFIC
 
     def mixing_flops(self, seq_len: int) -> float:
         return 0
