@@ -28,7 +28,10 @@ ENGRAM = "model.engram_layers=[0,2] model.engram_heads=2 model.engram_head_dim=3
 GROUPED = "model.attention_type=grouped_query model.num_key_value_heads=2 model.head_dim=8"
 FRONTIER = f"{SPARSE} {LINEAR} {ENGRAM}"
 HYPER = "model.hc_mult=3 model.hc_sinkhorn_iters=3"
-K3 = "model.attn_res_block_size=2"
+K3 = f"""
+    {LINEAR} model.attn_res_block_size=2 model.mla_use_nope=true model.mla_use_output_gate=true model.hidden_act=situ
+    model.linear_lower_bound=-5 model.linear_full_rank_gate=true model.routed_expert_hidden_size=16
+"""
 
 
 def small_config(*overrides):

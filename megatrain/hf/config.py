@@ -63,6 +63,9 @@ def read_family(path: str | Path) -> type[Family]:
     published = read_json(file)
     architectures, model_type = published.get("architectures"), published.get("model_type")
     for family in FAMILIES:
+        if family.recognises(published):
+            return family
+    for family in FAMILIES:
         if architectures == [family.architecture]:
             return family
         if not architectures and model_type in (family.model_type, family.architecture):
@@ -84,12 +87,17 @@ def read_model_config(path: str | Path) -> ModelConfig:
 
 
 def read_quantization(folder: Path) -> Settings:
-    """The folder's `quantization_config`, which is empty if it is not quantised. Any kind but ours is refused."""
+    """The folder's `quantization_config`, which is empty if it is not quantised. Any kind but ours is refused.
+
+    The MXFP4 of compressed-tensors, in which Kimi K3 is released, needs no settings, so it too gives none.
+    """
     settings = read_json(folder / CONFIG).get("quantization_config") or {}
     allowed: AllowedValues = {key: (value,) for key, value in FP8_SETTINGS.items()} | {"fmt": ("e4m3", "float8_e4m3fn")}
     try:
         if not isinstance(settings, dict):
             raise UserError(f"it must be an object with a quant_method, and is {json.dumps(settings)[:60]}")
+        if (settings.get("quant_method"), settings.get("format")) == ("compressed-tensors", "mxfp4-pack-quantized"):
+            return {}
         check_allowed(settings, allowed)
     except UserError as error:
         raise UserError(f"cannot use the quantization_config of {folder / CONFIG}: {error}") from None

@@ -9,7 +9,7 @@ from megatrain.errors import UserError
 from megatrain.export_formats import EXPORT_FORMATS, SCALE_SUFFIX
 from megatrain.files import read_json
 from megatrain.hf.config import INDEX
-from megatrain.hf.storage import DTYPE_OF
+from megatrain.hf.storage import DTYPE_OF, E8M0
 from megatrain.recipes import MXFP4
 from megatrain.spec.family import Family
 
@@ -37,19 +37,21 @@ def open_safetensors(path: Path) -> Any:
 
 
 def read_headers(folder: Path, family: Family) -> dict[str, ArrayHeader]:
-    """Every array of the folder but rotary tables, under the name that the family usually gives it."""
+    """Every array of the folder but those that are never read, with the family's usual name and shape."""
     headers: dict[str, ArrayHeader] = {}
     for path in _weight_files(folder):
         with open_safetensors(path) as file:
             for name in file.keys():  # noqa: SIM118
-                if name.endswith(_ROTARY_TABLES):
+                if name.endswith(_ROTARY_TABLES) or name.startswith(family.unread_prefixes):
                     continue
                 if name in headers:
                     raise UserError(f"{name} is in both {headers[name].file} and {path}")
                 array = file.get_slice(name)
                 headers[name] = ArrayHeader(path, name, array.get_dtype(), tuple(array.get_shape()))
     for name in list(headers):
-        headers[family.usual_name(name)] = headers.pop(name)
+        header = headers.pop(name)
+        headers[family.usual_name(name)] = header._replace(shape=family.usual_shape(name, header.shape))
+    _rename_packed_weights(headers)
     _rename_fp4_scales(headers)
     return headers
 
@@ -63,6 +65,15 @@ def _weight_files(folder: Path) -> list[Path]:
     if not isinstance(weight_map, dict):
         raise UserError(f"{folder / INDEX} has no weight_map")
     return [folder / name for name in sorted({Path(str(listed)).name for listed in weight_map.values()})]
+
+
+def _rename_packed_weights(headers: dict[str, ArrayHeader]) -> None:
+    """compressed-tensors has the same bytes for an MXFP4 matrix and its scales as we do, but calls both unsigned."""
+    for codes in [name for name, header in headers.items() if name.endswith(".weight_packed") and header.dtype == "U8"]:
+        matrix = codes.removesuffix("_packed")
+        if matrix not in headers and (scales := headers.get(f"{matrix}_scale")) and scales.dtype == "U8":
+            headers[matrix] = headers.pop(codes)._replace(dtype=DTYPE_OF[MXFP4])
+            headers[f"{matrix}_scale"] = scales._replace(dtype=E8M0)
 
 
 def _rename_fp4_scales(headers: dict[str, ArrayHeader]) -> None:

@@ -4,6 +4,7 @@ One of our tensors stacks several published ones. The reader finds those that a 
 columns of each, and dequantises them to FP32.
 """
 
+import math
 from functools import cache
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from megatrain.hf.storage import DTYPE_OF, E8M0, file_entries
 from megatrain.model.pieces import Piece, PieceReader
 from megatrain.quant import unpack_mxfp4
 from megatrain.quant.formats import decode
-from megatrain.recipes import FP8_BLOCKS, FP32, INT64, MXFP4, RECIPES, Format
+from megatrain.recipes import BF16, FP8_BLOCKS, FP32, INT64, MXFP4, RECIPES, Format
 from megatrain.schema.precision import PrecisionConfig
 from megatrain.spec.family import Family, PublishedTensor, Settings
 from megatrain.spec.layer import LAYER_KINDS
@@ -78,7 +79,8 @@ class HfReader(PieceReader):
         header = self._headers[tensor.name]
         file = self._open(header.file)
         if not tensor.is_stored_as_matrix:
-            return file.get_tensor(header.key).reshape(tensor.shape[0], -1)[rows, columns]
+            unpadded = file.get_tensor(header.key).flatten()[: math.prod(tensor.shape)]
+            return unpadded.view(tensor.shape[0], -1)[rows, columns]
         stored = file.get_slice(header.key)
         if header.dtype in PLAIN_DTYPES + ID_DTYPES:
             return stored[rows, columns]
@@ -100,6 +102,8 @@ class HfReader(PieceReader):
         """The recipe of the folder's narrowest tensors. FP16 runs as FP32."""
         dtypes = {header.dtype for header in self._headers.values()}
         narrowest = next((format for format, dtype in DTYPE_OF.items() if dtype in dtypes), FP32)
+        if narrowest == MXFP4 and not quantization:  # the rest was never FP8, and BF16 holds FP4's values exactly
+            narrowest = BF16
         recipe = next(recipe for recipe in RECIPES.values() if recipe.expert_weights == narrowest)
         # With the folder's own kind of scale, quantising its values again gives its codes.
         power_of_two_scales = narrowest != FP8_BLOCKS or quantization.get("scale_fmt") == "ue8m0"

@@ -126,6 +126,8 @@ class ModelConfig(ExtensibleSection):
     """Standard deviation of the initial weights."""
     mla_use_nope: bool = False
     """Keep the rotary channels but never rotate them, as Kimi-Linear does."""
+    mla_use_output_gate: bool = False
+    """Multiply each channel of latent attention's heads by a sigmoid of the layer's input, as Kimi K3 does."""
     layer_types: tuple[str, ...] = (FULL_ATTENTION,)
     """Each trunk block's [kind of attention](layers.md). A short list repeats. MTP blocks have `full_attention`."""
     export_as: Annotated[Literal["glm4_moe_lite"] | None, NoneAsText] = None

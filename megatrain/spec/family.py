@@ -90,6 +90,8 @@ class Family:
     """Whether transformers, vLLM and SGLang know it, so that an export must suit them."""
     always_interleaves: ClassVar[bool] = False
     """Whether some loader pairs adjacent rotary channels, whatever `rope_interleave` says."""
+    unread_prefixes: ClassVar[tuple[str, ...]] = ()
+    """How the names begin of a folder's tensors that are no part of the language model, such as a vision tower's."""
     stacked_modules: ClassVar[dict[str, tuple[str, ...]]] = {}
     """For a published matrix, the engines' modules that stack it with others. They ask by these if it is quantised."""
 
@@ -151,6 +153,11 @@ class Family:
     # config.json
 
     @classmethod
+    def recognises(cls, published: Settings) -> bool:
+        """Whether a config.json that names another family's architecture has settings which make it this one's."""
+        return False
+
+    @classmethod
     def read_config(cls, published: Settings) -> Settings:
         """Our `model` section, not yet validated, for the contents of a config.json."""
         respelled = {ours: published[theirs] for ours, theirs in _OTHER_SPELLINGS.items() if theirs in published}
@@ -190,6 +197,10 @@ class Family:
     def usual_name(self, name: str) -> str:
         """The published name of a tensor that a folder may also hold under another."""
         return name
+
+    def usual_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The stored shape of a vector that a folder may also hold in another, or with padding at its end."""
+        return shape
 
     @cached_property
     def published_tensors(self) -> dict[str, list[PublishedTensor]]:

@@ -2,7 +2,8 @@
 
 Each head keeps a matrix S as its memory. For each token, S decays by e^g along each key channel, is corrected at the
 rate β so that it maps the token's key to its value (the delta rule), and is then read with the query. Queries, keys and
-values first pass a short causal convolution, and the output passes a norm and a sigmoid gate.
+values first pass a short causal convolution, and the output passes a norm and a sigmoid gate. For a time step z and a
+head's rate e^A, Kimi-Linear has g = −e^A·softplus(z), and Kimi K3 the bounded g = lower bound·σ(e^A·z).
 
 Under context parallelism, each chunk of a sequence is first run by itself. It turns the memory that reaches it into
 M·S + Z, for two matrices that the ranks gather. Each rank then knows what reaches its chunks, and adds what its queries
@@ -38,30 +39,39 @@ class DeltaAttention(Layer):
 
     def __init__(self, spec: DeltaAttentionSpec, build: Builder) -> None:
         super().__init__(spec, build)
-        self.head_dim = spec.head_dim
+        self.head_dim, self.lower_bound, self.has_full_gate = spec.head_dim, spec.lower_bound, spec.has_full_gate
         self.qkv_proj = build.linear("qkv_proj")
         self.conv_weight = build.tensor("conv_weight")
         self.latent_proj = build.linear("latent_proj")
         self.f_b_proj = build.linear("f_b_proj")
         self.dt_bias = build.tensor("dt_bias")
         self.A_log = build.tensor("A_log")
-        self.g_b_proj = build.linear("g_b_proj")
+        if self.has_full_gate:
+            self.g_proj = build.linear("g_proj")
+        else:
+            self.g_b_proj = build.linear("g_b_proj")
         self.o_norm = build.norm("o_norm")
         self.o_proj = build.linear("o_proj")
 
     def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:
         own_heads, (sequences, length), size = self.sequence_parallel.own, context.shape, self.head_dim
-        decay_latent, gate_latent, beta = self.latent_proj(x, norm).tensor_split([size, 2 * size], -1)
+        cuts = [size, size if self.has_full_gate else 2 * size]
+        decay_latent, gate_latent, beta = self.latent_proj(x, norm).tensor_split(cuts, -1)
         time_step = (self.f_b_proj(decay_latent) + own_heads(self.dt_bias)).view(sequences, length, -1, size)
-        log_decay = -own_heads(self.A_log).exp()[:, None] * nn.functional.softplus(time_step)  # [B, S, H, D]
+        rates = own_heads(self.A_log).exp()[:, None]
+        if self.lower_bound is None:
+            log_decay = -rates * nn.functional.softplus(time_step)  # [B, S, H, D]
+        else:
+            log_decay = self.lower_bound * (rates * time_step).sigmoid()
         beta = own_heads(beta.float().sigmoid(), dim=1).view(sequences, length, -1)  # [B, S, H]
         qkv = self.qkv_proj(x, norm).view(sequences, length, -1)
         if context.window is None:
             out = self.mix(qkv, log_decay, beta, context)
         else:
             out = self.mix_cached(qkv, log_decay, beta, context.window)
-        gated = self.o_norm(out).view(sequences * length, -1) * self.g_b_proj(gate_latent).sigmoid()
-        return LayerOutput(self.o_proj(gated))
+        normed = self.o_norm(out).view(sequences * length, -1)
+        gate = self.g_proj(x, norm) if self.has_full_gate else self.g_b_proj(gate_latent)
+        return LayerOutput(self.o_proj(normed * gate.sigmoid()))
 
     def mix(self, qkv: Tensor, log_decay: Tensor, beta: Tensor, context: Context) -> Tensor:
         """The delta rule over whole sequences, [B, S, H, D]. At the start of a document the memory is wiped."""

@@ -63,6 +63,7 @@ class LatentAttention(Layer):
         self.q_proj = build.linear("q_proj")
         self.kv_a_layernorm = build.norm("kv_a_layernorm", LATENT_NORM_EPS)
         self.kv_b_proj = build.linear("kv_b_proj")
+        self.g_proj = build.linear("g_proj") if config.mla_use_output_gate else None
         self.o_proj = build.linear("o_proj")
 
     def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:
@@ -87,7 +88,11 @@ class LatentAttention(Layer):
             out = attend_recomputing_inputs(partial(self.attend, context=context), project, q_input, kv_latent, k_rope)
         else:
             out = self.attend(*project(q_input, kv_latent, k_rope), context)
-        return LayerOutput(self.o_proj(out))
+        return LayerOutput(self.project_output(out, x, norm))
+
+    def project_output(self, heads: Tensor, x: Tensor, norm: RMSNorm) -> Tensor:
+        """From the heads' outputs [T, H·v_dim] to the update, through the gate on the layer's input if it has one."""
+        return self.o_proj(heads if self.g_proj is None else heads * self.g_proj(x, norm).sigmoid())
 
     def latents(self, x: Tensor, norm: RMSNorm) -> tuple[Tensor, ...]:
         """From one GEMM: the query latent (empty without a query rank), the key-value latent, and the rotary key."""

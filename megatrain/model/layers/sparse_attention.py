@@ -86,7 +86,8 @@ class SparseAttention(LatentAttention):
         q = self.q_proj(q_latent, self.q_a_layernorm)
         if context.window is not None:
             window = self.select_cached(index, context.window)
-            return LayerOutput(self.o_proj(self.attend_cached(q, kv_latent, k_rope, context.rotate, window)))
+            out = self.attend_cached(q, kv_latent, k_rope, context.rotate, window)
+            return LayerOutput(self.project_output(out, x, norm))
 
         assert context.whole is not None
         kernels, ranks, whole = self.precision.kernels, context.context_parallel, context.whole
@@ -102,7 +103,7 @@ class SparseAttention(LatentAttention):
             else:
                 out = self.attend(*self.expand_heads(q.clone(), kv_latent, k_rope, context), context)
             if not indexer_trains:
-                return LayerOutput(self.o_proj(out))
+                return LayerOutput(self.project_output(out, x, norm))
             q, keys = self.absorb_keys(q, context), keys.flatten(0, 1)
             most_heads = max(self.all_heads, self.indexer.heads)
             targets = sparse_attention.dense_targets(q, keys, self.scale, visible, most_heads)
@@ -115,7 +116,7 @@ class SparseAttention(LatentAttention):
             out = _UpProjection.apply(sums, self.kv_b_proj.weight, self.kv_b_proj, self.nope_dim, True).flatten(1)
             targets = sparse_attention.selected_targets(selection, probabilities, max(index.queries.shape[1:]))
         loss = self.indexer_kl(index, targets, q.shape[1], context) if indexer_trains else None
-        return LayerOutput(self.o_proj(out), loss)
+        return LayerOutput(self.project_output(out, x, norm), loss)
 
     def absorb_keys(self, q: Tensor, context: Context) -> Tensor:
         """Queries [T, H, kv_rank + rope_dim] in the latent space, where all heads read `shared_keys`."""

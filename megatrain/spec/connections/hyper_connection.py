@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from megatrain.schema.fields import Positive, Size
+from megatrain.schema.fields import NoneAsText, Positive, Size
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.connection import ConnectionSpec, Site, StateShape
@@ -19,7 +19,7 @@ INITIAL_SCALE = 0.01
 class HyperConnectionKeys(LayerKeys):
     extends = ModelConfig
 
-    hc_mult: Annotated[Size, Field(ge=2, le=8)] | None = None
+    hc_mult: Annotated[Annotated[Size, Field(ge=2, le=8)] | None, NoneAsText] = None
     """Residual streams of [hyper-connections](residuals.md#hyper-connections); `null` is the plain residual."""
     hc_sinkhorn_iters: Annotated[Size, Field(le=100)] = 20
     """Rounds that make the streams' mixing matrix doubly stochastic."""

@@ -5,6 +5,7 @@ from megatrain.spec.families.deepseek_v2 import DeepseekV2
 from megatrain.spec.families.deepseek_v3 import DeepseekV3
 from megatrain.spec.families.deepseek_v32 import DeepseekV32, GlmMoeDsa
 from megatrain.spec.families.glm4_moe_lite import Glm4MoeLite
+from megatrain.spec.families.kimi_k3 import KimiK3
 from megatrain.spec.families.kimi_linear import KimiLinear
 from megatrain.spec.families.llama import Glm4Moe, Llama, MiniMaxM2, Qwen3, Qwen3Moe
 from megatrain.spec.families.own_form import OwnForm
@@ -17,6 +18,7 @@ FAMILIES: tuple[type[Family], ...] = (
     DeepseekV32,
     GlmMoeDsa,
     KimiLinear,
+    KimiK3,
     Llama,
     Qwen3,
     Glm4Moe,

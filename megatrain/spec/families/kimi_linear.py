@@ -15,12 +15,6 @@ from megatrain.spec.layers.latent_attention import LatentAttentionSpec
 OUTPUT_NORM_EPS_IN_ENGINES = 1e-5
 MOST_BLOCKS = 4096
 """A config that states more is refused afterwards, so no longer list of blocks is built for it."""
-# From our names to Kimi's, of the keys inside `linear_attn_config`.
-_DELTA_KEYS = {
-    "linear_num_heads": "num_heads",
-    "linear_head_dim": "head_dim",
-    "linear_conv_kernel_dim": "short_conv_kernel_size",
-}
 
 
 class KimiLinear(DeepseekV3):
@@ -58,6 +52,12 @@ class KimiLinear(DeepseekV3):
         "num_experts_per_tok": "num_experts_per_token",
         "scoring_func": "moe_router_activation_func",
     }
+    nested_keys: ClassVar[dict[str, str]] = {
+        "linear_num_heads": "num_heads",
+        "linear_head_dim": "head_dim",
+        "linear_conv_kernel_dim": "short_conv_kernel_size",
+    }
+    """From our names to Kimi's, of the keys inside `linear_attn_config`."""
     constant_settings: ClassVar[Settings] = {"hidden_act": "silu", "moe_layer_freq": 1, "pad_token_id": None}
     has_rope = False
     has_mlp_layer_types = True
@@ -69,7 +69,7 @@ class KimiLinear(DeepseekV3):
     @classmethod
     def read_settings(cls, given: Settings) -> Settings:
         delta = given.get("linear_attn_config") or {}
-        delta_keys = {ours: delta[theirs] for ours, theirs in _DELTA_KEYS.items() if theirs in delta}
+        delta_keys = {ours: delta[theirs] for ours, theirs in cls.nested_keys.items() if theirs in delta}
         model = super().read_settings(given | delta_keys)
         numbers = range(1, min(model["num_hidden_layers"], MOST_BLOCKS) + 1)  # Kimi counts its blocks from 1
         latent = delta.get("full_attn_layers", numbers[4::4])
@@ -78,7 +78,7 @@ class KimiLinear(DeepseekV3):
 
     def write_settings(self) -> Settings:
         settings = super().write_settings()
-        delta = {theirs: settings.pop(ours) for ours, theirs in _DELTA_KEYS.items()}
+        delta = {theirs: settings.pop(ours) for ours, theirs in self.nested_keys.items()}
         delta["kda_layers"] = [layer.block + 1 for layer in self.layers_of(DeltaAttentionSpec)]
         delta["full_attn_layers"] = [layer.block + 1 for layer in self.layers_of(LatentAttentionSpec)]
         return settings | {"linear_attn_config": delta}

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from megatrain.schema.fields import Size
+from megatrain.schema.fields import NoneAsText, Size
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.costs import FP32_BYTES, ContextTraffic, Footprint, Workload
@@ -18,6 +18,7 @@ from megatrain.spec.layer import Collective, LayerSpec
 from megatrain.spec.parameters import (
     FILTERS,
     SCALARS,
+    Constant,
     Cut,
     Exported,
     HeadPart,
@@ -44,6 +45,10 @@ class DeltaAttentionKeys(LayerKeys):
     """Key and value channels of each."""
     linear_conv_kernel_dim: Annotated[Size, Field(le=64)] = 4
     """Width of delta attention's causal convolution."""
+    linear_lower_bound: Annotated[Annotated[float, Field(ge=-50, lt=0)] | None, NoneAsText] = None
+    """The least log-decay of a token in delta attention, which is −5 in Kimi K3. `null` leaves it unbounded."""
+    linear_full_rank_gate: bool = False
+    """Give delta attention's output gate one full matrix, as Kimi K3 does, in place of two of low rank."""
 
 
 def _log_decay_rate(quantile: Any) -> Any:
@@ -67,13 +72,14 @@ class DeltaAttentionSpec(LayerSpec):
         keys = DeltaAttentionKeys.of(model)
         self.heads, self.head_dim, self.taps = keys.linear_num_heads, keys.linear_head_dim, keys.linear_conv_kernel_dim
         self.channels = self.heads * self.head_dim
+        self.lower_bound, self.has_full_gate = keys.linear_lower_bound, keys.linear_full_rank_gate
 
     def parameters(self) -> Sequence[ParameterSpec]:
         width, normal, size, channels = self.model.hidden_size, self.normal, self.head_dim, self.channels
         filters = tuple(LogicalMatrix(f"{each}_conv1d.weight", channels) for each in "qkv")
         qkv = {"q_proj": channels, "k_proj": channels, "v_proj": channels}
         # The low-rank inputs of the decay (f) and of the output gate (g), and each head's β.
-        latents = {"f_a_proj": size, "g_a_proj": size, "b_proj": self.heads}
+        latents = {"f_a_proj": size, "g_a_proj": 0 if self.has_full_gate else size, "b_proj": self.heads}
         side = "linear attention (linear_num_heads × linear_head_dim)"
 
         def by_head(name: str, inputs: int, outputs: int | dict[str, int]) -> ParameterSpec:
@@ -81,7 +87,8 @@ class DeltaAttentionSpec(LayerSpec):
             return replace(weight, head_parts=(HeadPart(size),))
 
         convolution = ParameterSpec("conv_weight", (3 * channels, self.taps), Normal(self.taps**-0.5), FILTERS)
-        decay_rates = ParameterSpec("A_log", (self.heads,), Quantiles(_log_decay_rate), SCALARS, exported=Exported.FP32)
+        first_rates = Quantiles(_log_decay_rate) if self.lower_bound is None else Constant(0)
+        decay_rates = ParameterSpec("A_log", (self.heads,), first_rates, SCALARS, exported=Exported.FP32)
         return [
             replace(convolution, stacks=filters, published_shape=(channels, 1, self.taps)),
             ParameterSpec("dt_bias", (channels,), Quantiles(_time_step_bias), SCALARS, exported=Exported.FP32),
@@ -89,7 +96,7 @@ class DeltaAttentionSpec(LayerSpec):
             by_head("qkv_proj", width, qkv),
             replace(linear_weight("latent_proj", width, latents, normal), scalar_rows=self.heads),
             by_head("f_b_proj", size, channels),
-            by_head("g_b_proj", size, channels),
+            by_head("g_proj", width, channels) if self.has_full_gate else by_head("g_b_proj", size, channels),
             norm_weight("o_norm", size),
             linear_weight("o_proj", channels, width, normal, Cut.ROW_PARALLEL, side),
         ]
@@ -98,6 +105,7 @@ class DeltaAttentionSpec(LayerSpec):
         return [
             ("latent_proj", Collective.GATHER_OUTPUT),
             ("qkv_proj", Collective.GATHER_INPUT),
+            *([("g_proj", Collective.GATHER_INPUT)] if self.has_full_gate else []),
             ("o_proj", Collective.SCATTER_OUTPUT),
         ]
 
@@ -135,13 +143,13 @@ class DeltaAttentionSpec(LayerSpec):
         saved = values * (convolutions + widened_queries_and_keys + normed_queries_and_keys + decay + output)
         if work.cp > 1:  # what the queries read of the incoming memory; each chunk's map, and the memory before it
             saved += values * FP32_BYTES + 1.5 * work.cp * self._map_values(work) * FP32_BYTES
-        gathered_tokens = work.tokens if work.tp > 1 else 0
-        saved += (work.own_tokens + gathered_tokens) * width * value  # the input, for latent_proj and qkv_proj
+        gathered_tokens = work.tokens * (1 + self.has_full_gate) if work.tp > 1 else 0
+        saved += (work.own_tokens + gathered_tokens) * width * value  # the input, for each projection of it
 
         # Backward runs the rule again, and holds its steps, each chunk's state, and the scores within a chunk.
         states, scores = 2 * self.head_dim / RULE_CHUNK, 3 * RULE_CHUNK / self.head_dim
         in_rule = values * (FP32_BYTES * (RULE_COPIES + states + scores))
 
         # The gradients of q, k, v, the decay and the gate, and o_proj's input; the input twice, and o_proj's gradient.
-        wgrad_operands = 6 * values + 3 * work.tokens * width
+        wgrad_operands = 6 * values + (3 + self.has_full_gate) * work.tokens * width
         return Footprint(saved, saved + in_rule, wgrad_operands * work.operand_bytes)

@@ -61,6 +61,7 @@ class LatentAttentionSpec(LayerSpec):
         latent_proj = linear_weight("latent_proj", width, latents, normal)
         q_proj = linear_weight("q_proj", q_rank or width, queries, normal, Cut.COLUMN_PARALLEL, q_side)
         kv_b_proj = linear_weight("kv_b_proj", kv_rank, keys_and_values, normal, Cut.COLUMN_PARALLEL, kv_side)
+        g_proj = linear_weight("g_proj", width, outputs, normal, Cut.COLUMN_PARALLEL, o_side)
         nope, rope = model.qk_nope_head_dim, model.qk_rope_head_dim
         # All heads share the rotary key, so QK-clip cannot touch it, and scales the rotary query by all of γ instead.
         q_parts, kv_parts = (HeadPart(nope, 0.5), HeadPart(rope, 1)), (HeadPart(nope, 0.5), HeadPart(model.v_head_dim))
@@ -74,12 +75,14 @@ class LatentAttentionSpec(LayerSpec):
             replace(q_proj, rotary=RotaryRows(rope, of_every=model.qk_head_dim), head_parts=q_parts),
             norm_weight("kv_a_layernorm", kv_rank),
             replace(kv_b_proj, head_parts=kv_parts),
+            *([replace(g_proj, head_parts=(HeadPart(model.v_head_dim),))] if model.mla_use_output_gate else []),
             linear_weight("o_proj", outputs, width, normal, Cut.ROW_PARALLEL, o_side),
         ]
 
     def collectives(self) -> Sequence[tuple[str, Collective]]:
-        without_query_latent = [] if self.model.q_lora_rank else [("q_proj", Collective.GATHER_INPUT)]
-        return [("latent_proj", Collective.GATHER_OUTPUT), *without_query_latent, ("o_proj", Collective.SCATTER_OUTPUT)]
+        reads_input = {"q_proj": not self.model.q_lora_rank, "g_proj": self.model.mla_use_output_gate}
+        inputs = [(path, Collective.GATHER_INPUT) for path, reads in reads_input.items() if reads]
+        return [("latent_proj", Collective.GATHER_OUTPUT), *inputs, ("o_proj", Collective.SCATTER_OUTPUT)]
 
     def tensor_parallel_heads(self) -> Mapping[str, int]:
         return {"model.num_attention_heads": self.model.num_attention_heads}
@@ -156,6 +159,10 @@ class LatentAttentionSpec(LayerSpec):
         delayed = wgrad_operands * work.operand_bytes + (quantized_output or output)
         if work.recompute == "projections":
             saved -= gathered_input + qkv
+        if model.mla_use_output_gate:  # the gate, its gathered input, and the product if o_proj saves no tiles
+            gate = output + tokens * width * gathered + (0 if work.quantized else output - joined_output)
+            saved, in_o_proj = saved + gate, in_o_proj + gate + 2 * output
+            delayed += tokens * (width + heads * v_dim) * work.operand_bytes
         return Footprint(saved, max(in_o_proj, in_attention, in_q_proj), delayed)
 
     def _group_bytes(self, work: Workload) -> float:
