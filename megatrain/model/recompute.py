@@ -8,17 +8,19 @@ they run it twice, and they send every other operation through Python.
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+Result = TypeVar("Result")
+
 
 def attend_recomputing_inputs(
-    attend: Callable[..., Tensor], project: Callable[..., Sequence[Tensor]], *latents: Tensor
-) -> Tensor:
+    attend: Callable[..., Result], project: Callable[..., Sequence[Tensor]], *latents: Tensor
+) -> Result:
     """attend(*project(*latents)), keeping for backward nothing that `project` makes. Calls may be nested."""
     if torch.compiler.is_compiling():  # the compiler recomputes a checkpoint's outputs wherever backward needs them
         return attend(*checkpoint(project, *latents, use_reentrant=False, preserve_rng_state=False))
@@ -46,7 +48,7 @@ def attend_recomputing_inputs(
     with saved_tensors_hooks(pack, unpack):
         out = attend(*inputs)
     # The others are saved in the usual way after all, so that a checkpoint around this call can drop them.
-    holder = _SaveForBackward.apply(out.new_empty(0).requires_grad_(), *others)[0]
+    holder = _SaveForBackward.apply(latents[0].new_empty(0).requires_grad_(), *others)[0]
     saved = cache(lambda: holder.grad_fn.saved_tensors[1:])
     others.clear()
     return out
