@@ -52,6 +52,10 @@ def generate(
     ] = None,
     batch_size: Annotated[int, Option(min=1, help="Most requests in one pass.")] = 32,
     layers: Annotated[str | None, Option(help="Layers of each stage, as in 31,30.  [default: equal weights]")] = None,
+    compile: Annotated[
+        bool, Option("--compile", help="On a CPU, compile the decode passes. It pays only for long jobs.")
+    ] = False,
+    cuda_graphs: Annotated[bool, Option(help="On a GPU, replay the decode passes as CUDA graphs.")] = True,
     backend: Backend = "auto",
     as_json: AsJson = False,
 ) -> None:
@@ -76,7 +80,7 @@ def generate(
         temperature = 1.0 if wants_sampling else 0.0
     sampling = Sampling(temperature, top_k, 1.0 if top_p is None else top_p, seed)
     split = [int(count) for count in layers.split(",")] if layers else None
-    options = Options(speculative, draft_depth, precision, cache, cache_gib, batch_size, split)
+    options = Options(speculative, draft_depth, precision, cache, cache_gib, batch_size, split, compile, cuda_graphs)
     saved = open_model(model, backend)
     tokenizer = saved.tokenizer()
     requests = make_requests(encode_prompts(texts, tokenizer), max_new_tokens, saved.model.max_position_embeddings)
@@ -151,7 +155,7 @@ def _as_tree(report: "GenerationReport", texts: list[str]) -> dict[str, Any]:
         "token_ids": [request.new_tokens for request in report.requests],
         "finish_reason": [request.finish_reason for request in report.requests],
     }
-    totals = ("tokens_per_s", "seconds", "acceptance", "drafts", "tokens_per_pass", "most_running", "busy")
+    totals = ("tokens_per_s", "seconds", "acceptance", "drafts", "tokens_per_pass", "replays", "most_running", "busy")
     results = {key: values[0] if len(texts) == 1 else values for key, values in each.items()}
     return results | {key: getattr(report, key) for key in totals}
 

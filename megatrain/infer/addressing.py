@@ -6,6 +6,7 @@ shape run the same operations wherever their sequences lie and however long they
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from megatrain.model.rope import rotation
 
 SLOT, START, POSITION, COUNT, FIRST_ID = range(5)
 """The columns of a table. S ids follow, and in a pass of an MTP depth then S future ids."""
+SPARE_ROW = -1
+"""The cache's last row belongs to no sequence, and padding writes to it."""
 
 
 class Segment(NamedTuple):
@@ -62,9 +65,10 @@ class Addressing:
         self, config: ModelConfig, storage: Storage, states: Mapping[nn.Module, Any], dtype: torch.dtype
     ) -> None:
         self.states, self.dtype = states, dtype
-        self.spare_row = storage.rows - 1  # belongs to no sequence; padding writes to it
         self.all_positions = torch.arange(storage.longest, device=storage.device)
         self.rotations = rotation(config, self.all_positions)
+        # Each pass copies this, because `torch.compile` cannot trace the default factories of a new `Context`.
+        self.blank = Context(self.all_positions[None], self.rotations)
 
     def from_table(self, table: Tensor, width: int, columns: Tensor) -> Context:
         """For any pass. `columns` counts from 0 to L, which is at least the longest sequence with its new tokens.
@@ -76,7 +80,7 @@ class Addressing:
         steps = torch.arange(width, device=table.device)
         lasts = firsts + (counts - 1).clamp_min(0)
         positions = (firsts + steps).minimum(lasts)
-        write = (starts + positions).where(steps < counts, self.spare_row).flatten()
+        write = (starts + positions).where(steps < counts, SPARE_ROW).flatten()
         read = (starts + columns.minimum(lasts)).flatten()
         mask = self._causal_mask(positions, columns)
         window = Window(self.states, slots, starts, counts, positions, columns.shape[0], write, read, mask)
@@ -96,7 +100,7 @@ class Addressing:
     def _context(self, ids: Tensor, window: Window, flat_positions: Tensor | slice) -> Context:
         angles = self.rotations
         rotate = Rotation(angles.cos[flat_positions], angles.sin[flat_positions], angles.interleaved)
-        return Context(ids, rotate, window=window)
+        return replace(self.blank, ids=ids, rotate=rotate, window=window)
 
     def _causal_mask(self, positions: Tensor, columns: Tensor) -> Tensor:
         """Returns [B, 1, S, L], with −inf for the keys after a query's position."""

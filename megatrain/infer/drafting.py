@@ -25,7 +25,7 @@ def catch_up(stage: InferenceStage, requests: list[Request], depth: int, chunk: 
 
     It works in passes of at most `chunk` tokens, and leaves a short lag, which `draft` reads as it goes.
     """
-    short_lag = 3 * depth + 1  # more than one pass of drafting can leave
+    short_lag = stage.widest_replay(depth) if stage.replayer else 3 * depth + 1  # all that drafting leaves, or more
     while behind := [request for request in requests if request.mtp_lag(depth) > short_lag]:
         behind.sort(key=lambda request: -request.mtp_lag(depth))
         group = behind[: max(1, chunk // behind[0].mtp_lag(depth))]

@@ -16,6 +16,7 @@ from megatrain.config import ModelConfig
 from megatrain.errors import UserError
 from megatrain.infer.cache_size import CacheSize, choose_cache_size
 from megatrain.infer.frozen import load_frozen
+from megatrain.infer.replay import CompiledReplayer, GraphReplayer, Replayer
 from megatrain.infer.request import Request
 from megatrain.infer.ring import Ring
 from megatrain.infer.sampling import Sampling
@@ -33,6 +34,8 @@ from megatrain.spec.model import model_spec
 MAX_PREFILL_TOKENS = 512
 MAX_PREFILL_SCORES = 1 << 27  # attention scores in one layer
 
+FEWEST_TOKENS_CAPTURED = 32  # a shorter answer would not repay the capture of its CUDA graphs
+
 
 @dataclass(frozen=True)
 class Options:
@@ -45,6 +48,8 @@ class Options:
     cache_gib: float | None = None
     batch_size: int = 32
     layers: Sequence[int] | None = None
+    compile: bool = False
+    cuda_graphs: bool = True
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,8 @@ class GenerationReport:
     """By MTP depth, the number of its drafts."""
     tokens_per_pass: float
     """The tokens that a request gained from one decode pass, on average."""
+    replays: int
+    """The last stage's passes that ran as a CUDA graph or as compiled code."""
     most_running: int
     """The most requests that were admitted at once."""
     busy: list[float]
@@ -95,13 +102,15 @@ class Generator:
     """Holds this rank's stage of a model. Every rank of the job makes one, and calls `run` with the same requests."""
 
     def __init__(self, saved: SavedModel, world: World, options: Options) -> None:
+        if options.compile and world.device.type != "cpu":
+            raise UserError("--compile is for a CPU; on a GPU the decode passes are CUDA graphs, so leave it out")
         self.world = world
         self.options = options
         self.depths = _draft_depths(options, saved.model.num_nextn_predict_layers)
         config = saved.model.replace(num_nextn_predict_layers=self.depths)  # deeper MTP modules are not loaded
         stage = (world.rank - 1) % world.size  # rank 0 holds the last one
         held = held_units(config, stage, world.size, options.layers)
-        self.model = load_frozen(replace(saved, model=config), world.device, options.precision, held)
+        self.model = load_frozen(replace(saved, model=config), world.device, options.precision, held, generates=True)
         self.trunk_units = range(held.start, min(held.stop, config.num_hidden_layers + 2))
         recipe = RECIPES[options.precision or saved.precision.recipe]
         self.cache_format = options.cache or recipe.dtype.element
@@ -123,7 +132,7 @@ class Generator:
         Only ids below `vocab` are drawn. Rank 0 calls `on_tokens` each time that a request has gained tokens.
         """
         rows_needed = [request.max_length + self.depths for request in requests]  # drafts are cached too
-        stage = self._allocate_stage(rows_needed)
+        stage = self._allocate_stage(rows_needed, self._replayer_for(requests))
         prefill_chunk = self._prefill_chunk(max(rows_needed))
         decode_tokens = min(self.options.batch_size, len(requests)) * (self.depths + 1)
         ring = Ring(self.world, stage, max(prefill_chunk, decode_tokens), self.max_in_flight)
@@ -151,15 +160,23 @@ class Generator:
             acceptance=counts.acceptance,
             drafts=counts.drafted,
             tokens_per_pass=counts.tokens_per_pass,
+            replays=stage.replayer.replays if stage.replayer else 0,
             most_running=counts.most_running,
             busy=[busy / seconds for busy in (*earlier_stages, last_stage)],
         )
 
-    def _allocate_stage(self, rows_needed: list[int]) -> InferenceStage:
+    def _replayer_for(self, requests: list[Request]) -> type[Replayer] | None:
+        if self.world.device.type == "cpu":
+            return CompiledReplayer if self.options.compile else None
+        repays = max(request.tokens_left for request in requests) >= FEWEST_TOKENS_CAPTURED
+        return GraphReplayer if self.options.cuda_graphs and repays else None
+
+    def _allocate_stage(self, rows_needed: list[int], replayer: type[Replayer] | None) -> InferenceStage:
         """Returns this rank's stage with a KV cache for these requests. All ranks call this together."""
 
         def stage_with(size: CacheSize, longest: int) -> InferenceStage:
-            storage = Storage(size.rows, size.slots, self.depths, self.cache_format, self.world.device)
+            slots = size.slots + (replayer is not None)  # a replay's padding has a slot of its own
+            storage = Storage(size.rows, slots, self.depths, self.cache_format, self.world.device)
             return InferenceStage(self.model, self.trunk_units, storage, longest)
 
         def bytes_of(size: CacheSize) -> int:
@@ -167,7 +184,10 @@ class Generator:
 
         max_running = self.max_in_flight * self.options.batch_size
         size = choose_cache_size(bytes_of, rows_needed, max_running, self.options.cache_gib, self.world)
-        return stage_with(size, max(rows_needed))
+        stage = stage_with(size, max(rows_needed))
+        if replayer:
+            stage.replay_with(replayer)
+        return stage
 
     def _prefill_chunk(self, longest: int) -> int:
         """Returns how many tokens a prefill pass may have, if each of them attends to up to `longest` keys."""

@@ -75,7 +75,7 @@ class _PassInFlight:
     is_decode: bool = False
     draft_seconds: float = 0.0
     catch_up_seconds: float = 0.0
-    compilations_before: int = 0
+    warm_ups_before: int = 0
     wait_for_input: Callable[[], Tensor | None] = field(init=False)  # of the last stage
 
     @property
@@ -94,7 +94,7 @@ class Scheduler:
         self.waiting = deque(requests)
         self.running: list[Request] = []  # in the order of their rows of the KV cache
         self.ready: list[Request] = []  # running, and in no pass
-        self.free_slots = list(range(self.stage.storage.slots))
+        self.free_slots = list(range(self.stage.slots))
         self.counts = DecodeCounts([0] * policy.depths, [0] * policy.depths)
         most_new_tokens = max(request.max_length - request.prompt_length for request in requests)
         self.pacer = Pacer(policy.depths, most_new_tokens) if policy.adaptive and policy.depths else None
@@ -123,7 +123,7 @@ class Scheduler:
             request = self.waiting[0]
             # Gap i lies before running request i, and the last gap ends at the spare row.
             starts = [0, *(other.start + other.max_length + depths for other in self.running)]
-            ends = [*(other.start for other in self.running), self.stage.addressing.spare_row]
+            ends = [*(other.start for other in self.running), self.stage.storage.rows - 1]
             gap = next((i for i, end in enumerate(ends) if end - starts[i] >= request.max_length + depths), None)
             if gap is None:
                 return
@@ -157,7 +157,7 @@ class Scheduler:
         share = math.ceil(len(self.running) / self.ring.max_in_flight)
         requests, self.ready = self.ready[:share], self.ready[share:]
         batch = _PassInFlight(requests, segments=[], drafts=[[] for _ in requests], is_decode=True)
-        batch.compilations_before = self._compilations()
+        batch.warm_ups_before = self.stage.warm_ups()
         if depth := self._draft_depth(requests):
             policy = self.policy
             start = time.perf_counter()
@@ -213,21 +213,18 @@ class Scheduler:
         return grown
 
     def _record_decode(self, batch: _PassInFlight, accepted: list[int], trunk_seconds: float) -> None:
-        """Counts each request's `accepted` drafts, and gives the pacer the pass's time unless it compiled a kernel."""
+        """Counts each request's `accepted` drafts, and gives the pacer the pass's time unless it was a warm-up."""
         self.counts.sequence_passes += len(accepted)
         for k in range(batch.depth):
             self.counts.drafted[k] += len(accepted)
             self.counts.accepted[k] += sum(count > k for count in accepted)
-        if self.pacer and batch.compilations_before == self._compilations():
+        if self.pacer and batch.warm_ups_before == self.stage.warm_ups():
             passes_saved = sum(accepted) / len(accepted)
             if not self.waiting:  # then the batch lasts as long as its slowest request
                 left = [request.tokens_left for request in batch.requests]
                 passes_saved = max(left) - max(tokens - kept for tokens, kept in zip(left, accepted, strict=True))
             seconds = batch.draft_seconds + trunk_seconds
             self.pacer.record(batch.depth, accepted, passes_saved, seconds, batch.catch_up_seconds)
-
-    def _compilations(self) -> int:
-        return self.stage.model.precision.kernels.compilations()
 
     def _extend(self, request: Request, tokens: list[int]) -> int:
         """Appends tokens to a request, up to its end, and returns how many. A finished request frees its cache."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.infer.addressing import Addressing, Segment, padded_width, table_of
+from megatrain.infer.replay import PassShape, Replayer
 from megatrain.kernels.matmul import compute_dtype
 from megatrain.model import Model
 from megatrain.model.context import Context
@@ -36,7 +37,24 @@ class InferenceStage:
         width = model.spec.mtp_width if self.keeps_trunk_outputs else 0
         self.trunk_outputs = storage.zeros(storage.rows, width, dtype=model.precision.dtype)
         self.addressing = Addressing(model.config, storage, self.states, compute_dtype(self.trunk_outputs))
+        self.slots = storage.slots
+        """How many sequences it can hold."""
+        self.replayer: Replayer | None = None
         self.busy_seconds = 0.0
+
+    def replay_with(self, kind: type[Replayer]) -> None:
+        """From now on decode passes are recorded and replayed, for which the last slot is set aside."""
+        self.slots -= 1
+        angles = self.addressing.rotations
+        self.replayer = kind(self._compute_table, self.model, self.storage, [angles.cos, angles.sin])
+
+    def widest_replay(self, depth: int) -> int:
+        """The most tokens for each sequence that a decode pass brings to the trunk, or if it drafts to an MTP depth."""
+        return 2 * self.storage.drafts if depth else self.storage.drafts + 1
+
+    def warm_ups(self) -> int:
+        """A count that grows when a pass compiles a kernel, or is not yet replayed as later ones will be."""
+        return self.model.precision.kernels.compilations() + (self.replayer.unrecorded.total() if self.replayer else 0)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -70,11 +88,19 @@ class InferenceStage:
         self, depth: int, segments: list[Segment], future_ids: list[list[int]] | None, hidden: Tensor | None
     ) -> tuple[Tensor, ...]:
         width = padded_width(segments)
-        lines = table_of(segments, width, future_ids)
+        lines, keys = table_of(segments, width, future_ids), max([segment.end for segment in segments])
+        if self.replayer and width <= self.widest_replay(depth):
+            outputs = self.replayer.run(PassShape(depth, width, len(lines), keys), lines, hidden)
+            if outputs is not None:
+                return outputs
         table = torch.tensor(lines, device=self.device)
         if len(lines) == 1:
             return self._compute(depth, table, self.addressing.from_line(table, width, lines[0]), hidden)
-        columns = self.addressing.all_positions[: max(segment.end for segment in segments)]
+        return self._compute_table(depth, width, table, self.addressing.all_positions[:keys], hidden)
+
+    def _compute_table(
+        self, depth: int, width: int, table: Tensor, columns: Tensor, hidden: Tensor | None
+    ) -> tuple[Tensor, ...]:
         return self._compute(depth, table, self.addressing.from_table(table, width, columns), hidden)
 
     def _compute(self, depth: int, table: Tensor, context: Context, hidden: Tensor | None) -> tuple[Tensor, ...]:

@@ -66,6 +66,6 @@ def sample(run_dir: Path, prompt: str, max_new_tokens: int) -> str:
     ids = encode_prompts([prompt], tokenizer)[0][-(context // 2) :]
     requests = make_requests([ids], min(max_new_tokens, context - len(ids)), context)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-    generator = Generator(saved, World(0, 1, device), Options(speculative=False))
+    generator = Generator(saved, World(0, 1, device), Options(speculative=False, cuda_graphs=False))
     generator.run(requests, Sampling(0.8, top_k=40, seed=0), tokenizer.vocab_size, tokenizer.eos_id)
     return tokenizer.decode(requests[0].tokens)

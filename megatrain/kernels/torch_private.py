@@ -80,6 +80,13 @@ def let_length_vary(x: Tensor) -> None:
     import_module("torch._dynamo").maybe_mark_dynamic(x, 0)
 
 
+def is_known(condition: bool) -> bool:
+    """In traced code: whether a condition on sizes holds for all that it will take. Asking compiles no second form."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
 def compile_each_shape(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
     """`torch.compile` with a graph for each shape, since Inductor fails on FlexAttention at a symbolic length.
 

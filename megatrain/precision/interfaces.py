@@ -36,6 +36,13 @@ class GatheredWeight(Protocol):
     def count_nonzero(self) -> Tensor: ...
 
 
+class DecodingWeight(Protocol):
+    """A frozen FP32 weight in the form in which a CPU multiplies a few rows by it. See `decoding.py`."""
+
+    def times(self, x: Tensor, expert: int = 0) -> Tensor: ...
+    def traced_times(self, x: Tensor, experts: Tensor | None) -> Tensor: ...
+
+
 class LinearLayer(Protocol):
     """A `Linear`."""
 
@@ -46,6 +53,7 @@ class LinearLayer(Protocol):
     activation: Activation
     name: str
     pinned: Operand | None
+    for_decoding: DecodingWeight | None
     gathered: GatheredWeight | None
     wgrad_queue: WgradQueue | None
 

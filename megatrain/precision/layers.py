@@ -13,7 +13,7 @@ from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import Operand, QuantizedTensor
 from megatrain.precision.fused import rms_norm
-from megatrain.precision.interfaces import GatheredWeight
+from megatrain.precision.interfaces import DecodingWeight, GatheredWeight
 from megatrain.precision.state import Precision
 from megatrain.precision.transfer import Handover
 from megatrain.precision.wgrad_queue import WgradQueue
@@ -86,6 +86,8 @@ class Linear(nn.Module):
         """The model sets it to the layer's path, under which underflow is reported."""
         self.pinned: Operand | None = None
         """The working copy that compiled code, or a frozen model, reads."""
+        self.for_decoding: DecodingWeight | None = None
+        """What generation on a CPU multiplies by."""
         self.gathered: GatheredWeight | None = None
         """If set, the working copy comes from here, and `weight` has only a shape and a gradient: it reads as NaN."""
         self.wgrad_queue: WgradQueue | None = None
