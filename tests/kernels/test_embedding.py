@@ -1,5 +1,6 @@
 """The embedding's kernels on what the random case seldom has: long runs of one id, and ids outside the table."""
 
+import pytest
 import torch
 
 from tests.precision.layers import new_precision
@@ -17,3 +18,10 @@ def test_an_id_outside_the_table_reads_nan_and_writes_nothing():
     assert kernels.look_up(memory[1:3], ids).isnan().all(1).tolist() == [True, False, True]
     kernels.add_rows(memory[1:3], ids, torch.ones(3, 3))
     assert memory[:, 0].tolist() == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize("count", [5, 40], ids=["a program for each row", "a program for each id"])
+def test_rows_are_added_where_their_ids_say_and_nowhere_for_a_negative_one(count):
+    ids, rows, table = torch.tensor([6, -1, 1, 4, 1] * (count // 5)), torch.randn(count, 3), torch.ones(8, 3)
+    new_precision("fp32", "triton").kernels.add_rows(table, ids, rows)
+    torch.testing.assert_close(table, 1 + (ids == torch.arange(8)[:, None]).float() @ rows)

@@ -26,6 +26,7 @@ class Case:
     bytes: int  # roughly the least that the operation reads and writes; 0 for a GEMM
     groups: Groups | None = None  # set if the results have rows sorted by expert
     timed_call: Callable[[TorchKernels], Any] | None = None  # `call` without the copy that makes it repeatable
+    is_gemm: bool = True  # whether its FLOPs, if any, are a linear layer's
 
     def run(self) -> Any:
         """Runs the operation once, as it is timed."""

@@ -18,13 +18,19 @@ def look_up(TABLE, IDS, OUT, V: tl.constexpr, N: tl.constexpr, WIDTH: tl.constex
 
 
 @triton.jit(do_not_specialize=["M"])
-def add_rows(ROWS, IDS, ORDER, TABLE, M, V: tl.constexpr, N: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+def add_rows(
+    ROWS, IDS, ORDER, PLACES, TABLE, M, V: tl.constexpr, N: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+):  # fmt: skip
     """Adds ROWS [M, N] to TABLE. IDS is sorted, and ORDER has the row that each of its entries belongs to.
 
     The program at the start of a run of equal ids adds up the whole run, HEIGHT rows at a time, and is its one writer.
+    There is a program for each entry; or, given PLACES [V], where each id would start in IDS, one for each id.
     """
     place, columns = tl.program_id(0), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    row = tl.load(IDS + place).to(tl.int64)
+    if PLACES is not None:
+        place = tl.load(PLACES + place)
+        place = tl.where(tl.load(IDS + place, place < M, -1) == tl.program_id(0), place, M)
+    row = tl.load(IDS + place, place < M, -1).to(tl.int64)
     if (row < 0) | (row >= V) | (tl.load(IDS + place - 1, place > 0, -1) == row):
         return
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)

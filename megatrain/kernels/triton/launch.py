@@ -68,14 +68,23 @@ KERNELS = {
         weights.merged_weight_gradient,
     )
 }
+LAYER_KERNELS: dict[str, Any] = {}
+"""Those that only an optional kind of layer needs. Their module adds them when such a layer first imports it."""
 binaries: set[object] = set()
 """Each compiled kernel that has run on a GPU."""
 
 
+def add_layer_kernels(*kernels: Any) -> None:
+    """Lets `launch` start these kernels by their names."""
+    for kernel in kernels:
+        if kernel.__name__ in KERNELS or LAYER_KERNELS.setdefault(kernel.__name__, kernel) is not kernel:
+            raise TypeError(f"there is already a kernel named {kernel.__name__}")
+
+
 def find_kernel(name: str) -> Any:
-    """One of `KERNELS`, or of the Gluon kernels. Gluon's API is experimental, so only their use imports it."""
-    if name in KERNELS:
-        return KERNELS[name]
+    """A listed kernel, a layer's, or one in Gluon. Gluon's API is experimental, so only their use imports it."""
+    if name in KERNELS or name in LAYER_KERNELS:
+        return KERNELS.get(name) or LAYER_KERNELS[name]
     from megatrain.kernels.triton import specialised
 
     return getattr(specialised, name)
@@ -94,7 +103,7 @@ class KernelLaunch:
     def arguments(self) -> dict[str, Any]:
         """What the kernel is called with. A pointer that was left out is None."""
         given: dict[str, Any] = {**dict.fromkeys(find_kernel(self.name).arg_names), **self.reads, **self.writes}
-        if self.name not in KERNELS:
+        if find_kernel(self.name).is_gluon():
             from megatrain.kernels.triton.specialised import BLOCKS_BY_KERNEL, descriptor
 
             given |= {name: descriptor(given[name], block) for name, block in BLOCKS_BY_KERNEL[self.name].items()}

@@ -1,7 +1,8 @@
 """Launches the kernels of the token embedding, for the operations of `definitions/embedding.py`."""
 
+import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from megatrain.kernels.triton.backend.linear import LinearLaunches
 from megatrain.kernels.triton.launch import launch
@@ -18,8 +19,12 @@ class EmbeddingLaunches(LinearLaunches):
         return out
 
     def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
-        (vocabulary, n), width = table.shape, 512
+        """It leaves out the rows whose id is negative."""
+        (vocabulary, n), width = table.shape, min(512, next_power_of_2(table.shape[1]))
         sorted_ids, order = ids.sort(stable=True)
         reads = {"ROWS": rows, "IDS": sorted_ids, "ORDER": order}
+        if len(ids) > vocabulary:
+            every_id = torch.arange(vocabulary, dtype=ids.dtype, device=ids.device)
+            reads["PLACES"] = torch.searchsorted(sorted_ids, every_id, out_int32=True)
         sizes = {"M": len(ids), "V": vocabulary, "N": n, "HEIGHT": 8, "WIDTH": width}
-        launch("add_rows", (len(ids), cdiv(n, width)), reads, {"TABLE": table}, **sizes)
+        launch("add_rows", (min(len(ids), vocabulary), cdiv(n, width)), reads, {"TABLE": table}, **sizes)
