@@ -73,7 +73,7 @@ def unit_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> U
         combine += exchange.outputs
         if work.recompute == "blocks":
             dispatch_backward += exchange.tokens
-            if unit.recomputes_output or layer is not unit.layers[-1]:
+            if unit.recomputes_output or exchange.saves_outputs or layer is not unit.layers[-1]:
                 combine_backward += exchange.outputs
         dispatch_backward += exchange.output_gradients
         combine_backward = combine_backward + exchange.outputs + exchange.routing_gradients

@@ -23,7 +23,7 @@ class ActivationKeys(LayerKeys):
     extends = ModelConfig
 
     hidden_act: Literal["silu", "situ"] = "silu"
-    """The [activation](layers.md#activations) of every MLP and expert: `silu` gives SwiGLU, and `situ` is Kimi K3's."""
+    """The [activation](experts.md#activations) of every MLP and expert: `silu` is SwiGLU, and `situ` is Kimi K3's."""
     swiglu_limit: Annotated[Positive | None, NoneAsText] = None
     """Clamps SwiGLU's gate from above, and its other half on both sides, as DeepSeek-V4 does at 10."""
     activation_situ_beta: Positive = 4.0

@@ -50,6 +50,8 @@ class ExpertTraffic(NamedTuple):
     """Not bytes, but the FLOPs that the rank computes while the tokens' gradients come back."""
     network_share: float = 1
     """The share of all these bytes that leaves the node. The rest goes to other ranks inside it."""
+    saves_outputs: bool = False
+    """Whether backward needs what comes back, so that a recomputed block must fetch it again."""
 
 
 class ContextTraffic(NamedTuple):

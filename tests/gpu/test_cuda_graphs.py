@@ -7,6 +7,7 @@ from megatrain.model import Model
 from megatrain.model.layers.mlp import MLP
 from megatrain.precision import Precision
 from tests.gpu.needs import skip_unless_native
+from tests.model.moe_keys import EVERY_OPTION
 from tests.small import ENGRAM, new_trainer, share, small_config
 
 pytestmark = pytest.mark.gpu
@@ -67,6 +68,19 @@ def test_the_triton_kernels_can_be_replayed(recipe, dense_layers):
     trainer = new_trainer(small_config(*DENSE, *keys, "train.global_batch_size=1"))
     train(trainer, [1, 2, 3])
     assert trainer.graphs.replays == 1, trainer.graphs.notes
+
+
+@pytest.mark.manual
+def test_replays_count_each_token_once_for_quantile_balancing():
+    keys = f"{EVERY_OPTION} model.num_hidden_layers=2 model.first_k_dense_replace=0 precision.backend=triton"
+    eager, replayed = (
+        new_trainer(small_config(*DENSE, *keys.split(), "precision.recipe=bf16", f"train.cuda_graphs={graphs}"))
+        for graphs in (False, True)
+    )
+    torch.testing.assert_close(train(replayed, [1, 2, 3]), train(eager, [1, 2, 3]), rtol=0, atol=0)
+    assert replayed.graphs.replays == 2, replayed.graphs.notes
+    assert torch.equal(replayed.quantiles.histograms, eager.quantiles.histograms)
+    torch.testing.assert_close(replayed.model.state_dict(), eager.model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_frozen_working_copy_is_found_and_never_trained_on(monkeypatch):

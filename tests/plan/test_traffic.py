@@ -20,8 +20,10 @@ FP8, BF16 = "ep=2", "ep=2 precision.recipe=bf16"
 COMBINED = "tp=2 pp=2 ep=2 schedule=dualpipev precision.recipe=fp32 train.micro_batch_size=4"
 SHORT = "data.seq_len=8 train.micro_batch_size=2 precision.recipe=fp32"
 TWO_HOPS = "ep=4 node_size=2"
+LATENT = "model.routed_expert_hidden_size=128 model.num_hash_layers=1"
 RANKS = {
     TWO_HOPS: 4,
+    f"{FP8} {LATENT} train.recompute=blocks": 2,
     FP8: 2,
     BF16: 2,
     COMBINED: 4,

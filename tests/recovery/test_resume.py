@@ -20,6 +20,7 @@ from megatrain.recovery.checkpoint_manager import CheckpointManager
 from megatrain.train import setup
 from megatrain.train.metrics_log import MetricsLog
 from megatrain.train.trainer import Trainer
+from tests.model.moe_keys import EVERY_OPTION
 from tests.recovery.runs import (
     at_step,
     batch_at,
@@ -37,10 +38,11 @@ from tests.recovery.runs import (
 from tests.small import ENGRAM, LINEAR, SPARSE
 
 FRONTIER = f"model.num_hidden_layers=3 {SPARSE} {LINEAR} {ENGRAM} precision.recipe=fp4_qat precision.fp4_from_step=7"
+EXPERTS = f"{EVERY_OPTION} model.topk_group=1"
 
 
 @pytest.mark.parametrize(
-    "settings", ["precision.recipe=fp8", "optimizer.moments=bf16 train.freeze_trunk=true", FRONTIER]
+    "settings", ["precision.recipe=fp8", "optimizer.moments=bf16 train.freeze_trunk=true", FRONTIER, EXPERTS]
 )
 def test_twelve_steps_equal_three_times_four_across_an_epoch(tmp_path, run, settings):
     settings += " train.global_batch_size=16"  # an epoch has 183 samples

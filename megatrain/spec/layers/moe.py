@@ -49,9 +49,9 @@ class MoEKeys(LayerKeys):
     extends = ModelConfig
 
     num_hash_layers: Count = 0
-    """How many of the trunk's first MoE layers [route by a token's id](layers.md#hash-routing)."""
+    """How many of the trunk's first MoE layers [route by a token's id](experts.md#hash-routing)."""
     routed_expert_hidden_size: OptionalSize = None
-    """Width of the [latent](layers.md#latent-moe) in which the routed experts work; `null` for none."""
+    """Width of the [latent](experts.md#latent-moe) in which the routed experts work; `null` for none."""
     latent_moe_use_norm: bool = True
     """Normalise the routed experts' sum before it leaves the latent."""
 
@@ -60,7 +60,7 @@ class BiasKeys(LayerKeys):
     extends = TrainConfig
 
     bias_update_rule: Annotated[Literal["sign", "quantile"], AnyCase] = "sign"
-    """Move each router bias by γ, or set it by [quantiles](layers.md#quantile-balancing) at each step with γ > 0."""
+    """Move each router bias by γ, or set it by [quantiles](experts.md#quantile-balancing) at each step with γ > 0."""
 
 
 def balances_by_quantiles(config: Config) -> bool:
@@ -228,6 +228,7 @@ class MoESpec(LayerSpec):
             routing_gradients=rows * FP32_BYTES * chosen,
             overlapped_flops=shared_flops * tokens,
             network_share=over_network / rows if rows else 0,
+            saves_outputs=self.is_latent,
         )
 
     def _visited(self, ranks: int) -> float:
