@@ -152,6 +152,7 @@ def _kernel_rows(precision: Precision, shapes: Shapes) -> Iterator[dict[str, Any
             "error": None if is_definition else case.error(),
             "rate": rate,
             "unit": "TFLOP/s" if case.flops else "GB/s",
+            "is_gemm": bool(case.flops) and case.is_gemm,
         }
 
 
@@ -163,7 +164,7 @@ def _slowest(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _gemm_rate(rows: list[dict[str, Any]]) -> float:
     """The harmonic mean over the GEMMs of a step, dense and routed, forward and backward."""
-    rates = [row["rate"] for row in rows if row["unit"] == "TFLOP/s" and "accumulated" not in row["name"]]
+    rates = [row["rate"] for row in rows if row["is_gemm"] and "accumulated" not in row["name"]]
     return len(rates) / sum(1 / rate for rate in rates)
 
 

@@ -60,6 +60,14 @@ class HeadSizes(NamedTuple):
     """The channels that the rotary embedding turns."""
 
 
+class LayerCases(NamedTuple):
+    """Where the self-check and `doctor` find the cases of a layer's own kernels."""
+
+    function: str
+    """As `package.module:name`. It takes a back end, a device, a number of tokens and `sizes`, and yields `Case`s."""
+    sizes: tuple[int, ...]
+
+
 class LayerSpec(ABC):
     """One layer of one block. The class describes the kind of layer, and an instance its sizes in a given model."""
 
@@ -151,6 +159,10 @@ class LayerSpec(ABC):
     def chunk_multiple(self) -> int:
         """Under context parallelism, the tokens in a chunk of a sequence must be a multiple of this."""
         return 1
+
+    def kernel_cases(self, tp: int) -> LayerCases | None:
+        """The cases of any kernels that only this kind of layer runs, at one tensor-parallel rank's sizes."""
+        return None
 
     @abstractmethod
     def mixing_flops(self, seq_len: int) -> float:
