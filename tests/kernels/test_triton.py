@@ -67,7 +67,7 @@ def test_long_rows_and_tall_results():
     assert case.error() <= case.tolerance
 
 
-def compiled(kernels, shape, folder, wanted=KERNELS):
+def compiled(kernels, shape, folder, wanted=KERNELS, cases=cases):
     """Each distinct launch at this shape, with its binary, stack size and machine code."""
     seen = set()
     for case in cases(kernels, torch.device("meta"), *shape):
