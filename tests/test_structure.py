@@ -18,12 +18,21 @@ LAYER_WORDS = {
     "sparse attention": r"sparse.?(attention|run)|indexer(?!ror)|\bindex_(topk|n_heads|head_dim)",
     "Engram": r"engram",
     "grouped-query attention": r"grouped.?query|attention_type|qk_norm|qkv_bias",
+    "compressed attention": r"compress(ed.?(sparse.?)?attention|or\b|_rate|_rope)|sliding.?attention|o_groups",
 }
+# A layer that takes its indexer and its kernels from another. Its own files are counted under its own name.
+BUILT_ON = {"sparse attention": "compressed attention"}
+
+
+def files_that_know(layer):
+    return {name for name, text in SOURCES.items() if re.search(LAYER_WORDS[layer], text, re.IGNORECASE)}
 
 
 @pytest.mark.parametrize("layer", LAYER_WORDS)
 def test_at_most_six_files_know_of_an_optional_layer(layer):
-    knowing = [name for name, text in SOURCES.items() if re.search(LAYER_WORDS[layer], text, re.IGNORECASE)]
+    knowing = files_that_know(layer)
+    if layer in BUILT_ON:
+        knowing -= files_that_know(BUILT_ON[layer]) - {"megatrain/spec/layers/__init__.py"}
     assert 3 <= len(knowing) <= 6, knowing
 
 

@@ -63,8 +63,9 @@ class RopeParameters(Section):
 
 
 class ModelConfig(ExtensibleSection):
-    # `megatrain.spec.layer.register_layer` adds to these two.
+    # `megatrain.spec.layer.register_layer` adds to these three.
     known_layer_types: ClassVar[list[str]] = []
+    mtp_layer_types: ClassVar[dict[str, str]] = {}
     layer_checks: ClassVar[list[Callable[["ModelConfig"], None]]] = []
 
     vocab_size: OptionalSize = None
@@ -129,7 +130,7 @@ class ModelConfig(ExtensibleSection):
     mla_use_output_gate: bool = False
     """Multiply each channel of latent attention's heads by a sigmoid of the layer's input, as Kimi K3 does."""
     layer_types: tuple[str, ...] = (FULL_ATTENTION,)
-    """Each trunk block's [kind of attention](layers.md). A short list repeats. MTP blocks have `full_attention`."""
+    """Each trunk block's [kind of attention](layers.md). A short list repeats."""
     export_as: Annotated[Literal["glm4_moe_lite"] | None, NoneAsText] = None
     """`glm4_moe_lite` exports a model of DeepSeek-V3's kind under GLM-4.7-Flash's name. The two compute the same."""
 
@@ -191,7 +192,7 @@ class ModelConfig(ExtensibleSection):
 
     def layer_type_of(self, block: int) -> str:
         if self.depth_of(block):
-            return FULL_ATTENTION
+            return self.mtp_layer_types.get(self.layer_type_of(self.num_hidden_layers - 1), FULL_ATTENTION)
         return self.layer_types[block % len(self.layer_types)]
 
     @model_validator(mode="after")

@@ -78,6 +78,8 @@ class LayerSpec(ABC):
     """The layer's name within its block, and so a part of its tensors' names."""
     layer_type: ClassVar[str | None] = None
     """The entry of `model.layer_types` that asks for it."""
+    mtp_layer_type: ClassVar[str | None] = None
+    """That of the MTP blocks, if the trunk ends with this kind. By default they have `full_attention`."""
     config_keys: ClassVar[tuple[type[LayerKeys], ...]] = ()
     auxiliary_loss: ClassVar[str | None] = None
     """The metric's name, ending in `_loss`, if the layer adds a term of its own to the training loss."""
@@ -186,7 +188,7 @@ class LayerSpec(ABC):
         return 0
 
     @property
-    def cache_width(self) -> int:
+    def cache_width(self) -> float:
         """Values that generation keeps in the KV cache for each token."""
         return 0
 
@@ -277,6 +279,8 @@ def register_layer(kind: type[LayerSpec]) -> type[LayerSpec]:
         add_keys(keys)
     if kind.layer_type and kind.layer_type not in ModelConfig.known_layer_types:
         ModelConfig.known_layer_types.append(kind.layer_type)
+    if kind.layer_type and kind.mtp_layer_type:
+        ModelConfig.mtp_layer_types[kind.layer_type] = kind.mtp_layer_type
     ModelConfig.layer_checks.append(kind.check_model)
     Config.layer_checks.append(kind.check_run)
     LAYER_KINDS.append(kind)

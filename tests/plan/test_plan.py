@@ -40,7 +40,8 @@ sizes = st.integers(1, 9)
 def assert_counts_are_the_built_models(config):
     with torch.device("meta"):
         state = Model(config, Precision(PrecisionConfig(), torch.device("cpu"))).state_dict()
-    built = {name: value for name, value in state.items() if not name.endswith(("correction_bias", "merged_ids"))}
+    untrained = "correction_bias", "merged_ids", "tid2eid"
+    built = {name: value for name, value in state.items() if not name.endswith(untrained)}
     layers = config.num_hidden_layers
     trunk = {n: p.numel() for n, p in built.items() if not (n.startswith("layers.") and int(n.split(".")[1]) >= layers)}
     routed = sum(size for name, size in trunk.items() if ".experts." in name)

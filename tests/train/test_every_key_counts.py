@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel
 
 from megatrain.config import Config, with_overrides
+from tests.deepseek_v4 import COMPRESSED
 from tests.model.moe_keys import K3_EXPERTS, QUANTILES
 from tests.small import FRONTIER, GROUPED, batch, new_trainer, small_config
 
@@ -42,6 +43,7 @@ FRONTIER_CHANGES = """
     model.layer_types=[linear_attention] model.linear_num_heads=2 model.linear_head_dim=4 model.linear_conv_kernel_dim=3
     model.engram_layers=[1] model.engram_max_ngram=2 model.engram_heads=1 model.engram_head_dim=2
     model.engram_table_size=50 optimizer.engram_lr_factor=1 model.indexer_rope_interleave=true
+    model.mla_use_output_gate=true model.linear_lower_bound=-5 model.linear_full_rank_gate=true
 """.split()  # noqa: SIM905
 MUON_CHANGES = """
     optimizer.name=adamw optimizer.muon_momentum=0.5 optimizer.muon_update_rms=0.18 optimizer.muon_iteration=deepseek_v4
@@ -53,6 +55,10 @@ MOE_CHANGES = """
     train.bias_update_rule=sign
 """.split()  # noqa: SIM905
 HYPER_CHANGES = ["model.hc_sinkhorn_iters=1", "model.hc_eps=1e-3"]
+COMPRESSED_CHANGES = """
+    model.sliding_window=3 model.compress_rate_csa=3 model.compress_rate_hca=2 model.compress_rope_theta=50
+    model.o_groups=4 model.o_lora_rank=4
+""".split()  # noqa: SIM905
 GROUPED_CHANGES = """
     model.num_key_value_heads=1 model.head_dim=12 model.partial_rotary_factor=0.5 model.attention_bias=true
     model.qk_norm=per_head model.rope_parameters.low_freq_factor=2 model.rope_parameters.high_freq_factor=8
@@ -102,6 +108,12 @@ def test_the_key_of_hyper_connections_changes_the_result(change):
     assert not torch.equal(trained("model.hc_mult=2", change), trained("model.hc_mult=2"))
 
 
+@pytest.mark.parametrize("change", COMPRESSED_CHANGES)
+def test_the_key_of_compressed_attention_changes_the_result(change):
+    base = f"{COMPRESSED} model.num_nextn_predict_layers=0 model.first_k_dense_replace=3 train.global_batch_size=2"
+    assert not torch.equal(trained(change, base=base), trained(base=base))
+
+
 @pytest.mark.parametrize("change", GROUPED_CHANGES)
 def test_the_key_of_grouped_query_attention_changes_the_result(change):
     base = f"{GROUPED} {LLAMA3} model.num_hidden_layers=1 model.num_nextn_predict_layers=0 train.global_batch_size=2"
@@ -126,7 +138,7 @@ def test_no_key_is_left_out():
 
     config, changes = (
         Config(),
-        CHANGES + FRONTIER_CHANGES + MOE_CHANGES + MUON_CHANGES + HYPER_CHANGES + GROUPED_CHANGES,
+        CHANGES + FRONTIER_CHANGES + MOE_CHANGES + MUON_CHANGES + HYPER_CHANGES + GROUPED_CHANGES + COMPRESSED_CHANGES,
     )
     for key in {*keys(config.model, "model."), *keys(config.optimizer, "optimizer.")} - ELSEWHERE:
         assert any(change.startswith((f"{key}=", f"{key}.")) for change in changes), key

@@ -3,6 +3,7 @@
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.families.deepseek_v2 import DeepseekV2
 from megatrain.spec.families.deepseek_v3 import DeepseekV3
+from megatrain.spec.families.deepseek_v4 import DeepseekV4
 from megatrain.spec.families.deepseek_v32 import DeepseekV32, GlmMoeDsa
 from megatrain.spec.families.glm4_moe_lite import Glm4MoeLite
 from megatrain.spec.families.kimi_k3 import KimiK3
@@ -24,6 +25,7 @@ FAMILIES: tuple[type[Family], ...] = (
     Glm4Moe,
     Qwen3Moe,
     MiniMaxM2,
+    DeepseekV4,
     OwnForm,
 )
 """From the most general to the most particular, since a model exports as the last one that it resembles."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from megatrain.kernels.triton.backend.embedding import EmbeddingLaunches
 from megatrain.kernels.triton.backend.exchange import ExchangeLaunches
+from megatrain.kernels.triton.backend.head_rotation import HeadRotationLaunches
 from megatrain.kernels.triton.backend.heads import HeadLaunches
 from megatrain.kernels.triton.backend.linear import LinearLaunches
 from megatrain.kernels.triton.backend.logits import LogitLaunches
@@ -19,6 +20,7 @@ from megatrain.kernels.triton.backend.weights import WeightLaunches
 @dataclass(frozen=True)
 class TritonKernels(
     HeadLaunches,
+    HeadRotationLaunches,
     LogitLaunches,
     RoutingLaunches,
     EmbeddingLaunches,

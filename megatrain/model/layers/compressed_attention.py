@@ -1,0 +1,207 @@
+"""DeepSeek-V4's attention: one softmax over a sliding window of tokens, some compressed entries, and a sink.
+
+Tokens and entries go into one table, whose rows are both keys and values for all heads. Each query gets a list of the
+rows that it reads, and the kernels of sparse attention do the rest. A value is rotated like its key, so the output is
+rotated back by the query's position, which leaves only relative positions in it. The sink is a learned logit for each
+head that has no value, so a head can attend to nothing.
+
+The indexer learns as DeepSeek-V3.2's does, from the KL divergence of its scores from attention's probabilities. Only
+the entries count in it, and not the window or the sink. `compressor.py` says how entries are made and found.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from megatrain.config import Config
+from megatrain.kernels import sparse_attention
+from megatrain.kernels.rotation import Rotation
+from megatrain.kernels.sparse_attention import KeyRanges
+from megatrain.model.builder import Builder
+from megatrain.model.context import Context
+from megatrain.model.kv_cache import RecentInputs, Storage
+from megatrain.model.layer import Layer, LayerOutput
+from megatrain.model.layers.compressor import CachedPast, CachedRuns, Compressor, Runs
+from megatrain.model.layers.sparse_attention import Index
+from megatrain.model.recompute import attend_recomputing_inputs
+from megatrain.model.rope import rotation
+from megatrain.precision import RMSNorm
+from megatrain.precision.grouped import grouped_linear, rotate_heads
+from megatrain.spec.layers.compressed_attention import (
+    MOST_LISTED,
+    IndexedCompressedAttentionSpec,
+    SlidingAttentionSpec,
+)
+from megatrain.spec.layers.sparse_attention import indexer_element, warms_up
+
+
+class EntryIndexer(nn.Module):
+    """The lightning indexer, with one key for each entry."""
+
+    def __init__(self, spec: IndexedCompressedAttentionSpec, build: Builder) -> None:
+        super().__init__()
+        self.heads, self.head_dim, self.topk = spec.index_heads, spec.index_head_dim, spec.topk
+        self.precision = build.precision
+        self.q_b_proj = build.linear("q_b_proj")
+        self.weights_proj = build.linear("weights_proj")
+        self.compressor = Compressor(spec, build.under("compressor"))
+
+    @property
+    def element(self) -> str | None:
+        """What its queries and keys are rounded to at this step, if anything."""
+        return indexer_element(self.precision.config, self.precision.recipe)
+
+    def forward(self, x: Tensor, q_latent: Tensor, rotate: Rotation, runs: Runs) -> Index:
+        """Both inputs are normed already."""
+        q = rotate_heads(self.precision.kernels, self.q_b_proj(q_latent).unflatten(1, (self.heads, -1)), rotate)
+        q, keys = q.squeeze(0), self.compressor(x, runs)
+        if self.element:
+            q, keys = (sparse_attention.rotate_and_round(each, self.element) for each in (q, keys))
+        head_weights = self.weights_proj(x).float() * (self.heads * self.head_dim) ** -0.5
+        return Index(q, runs.all_entries(keys, self.compressor)[0], head_weights)
+
+
+class CompressedAttention(Layer):
+    """Under tensor parallelism it has fewer heads and groups than the config, so those are read from the tensors."""
+
+    spec: SlidingAttentionSpec
+    replayable = True
+
+    def __init__(self, spec: SlidingAttentionSpec, build: Builder) -> None:
+        super().__init__(spec, build)
+        self.head_dim, self.window = spec.head_dim, spec.keys.sliding_window
+        self.rotary = spec.model.replace(rope_parameters=spec.rope)
+        self.sinks = build.tensor("sinks")
+        self.latent_proj = build.linear("latent_proj")
+        self.q_a_norm = build.norm("q_a_norm")
+        self.q_b_proj = build.linear("q_b_proj")
+        self.kv_norm = build.norm("kv_norm")
+        self.o_a_proj = build.linear("o_a_proj")
+        self.o_a_proj.experts = spec.keys.o_groups
+        self.o_b_proj = build.linear("o_b_proj")
+        self.compressor = Compressor(spec, build.under("compressor")) if spec.rate else None
+        is_indexed = isinstance(spec, IndexedCompressedAttentionSpec)
+        self.indexer = EntryIndexer(spec, build.under("indexer")) if is_indexed else None  # type: ignore[arg-type]
+        self.warms_up = False
+
+    def prepare_training(self, config: Config) -> None:
+        self.warms_up = warms_up(config)
+
+    def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:
+        kernels, x = self.precision.kernels, norm(x)
+        runs = Runs(context) if context.window is None else CachedRuns(context.window, context.window.states[self])
+        rotate = rotation(self.rotary, runs.positions.flatten())
+        q_latent, key = self.latent_proj(x).split_with_sizes([self.spec.q_rank, self.head_dim], 1)
+        key = rotate_heads(kernels, self.kv_norm(key)[:, None], rotate).view(key.shape)
+        tokens = runs.with_past(key, self.window - 1, self).flatten(0, 1)
+
+        entries = index = selection = None
+        if self.indexer is not None:
+            with torch.no_grad():
+                normed_latent = self.q_a_norm(q_latent)
+            index = self.indexer(x.detach(), normed_latent, rotate, runs)
+            if not self.warms_up:
+                visible, in_fp8 = runs.visible(self.spec.rate), bool(self.indexer.element)
+                selection = sparse_attention.select(kernels, *index, self.indexer.topk, visible, in_fp8)
+        if self.compressor is not None:
+            entries, selection = runs.all_entries(self.compressor(x, runs), self.compressor, selection)
+
+        def queries(q_latent: Tensor) -> tuple[Tensor]:
+            q = self.q_b_proj(q_latent, self.q_a_norm).view(len(q_latent), -1, self.head_dim)
+            return (rotate_heads(kernels, q, rotate, self.q_a_norm.eps).squeeze(0),)
+
+        learner = index if index and torch.is_grad_enabled() and index.queries.requires_grad else None
+        attend = partial(self.attend, tokens, entries, selection, learner, runs, context)
+        if context.recompute == "projections":
+            out, loss = attend_recomputing_inputs(attend, queries, q_latent)
+        else:
+            out, loss = attend(*queries(q_latent))
+        by_group = rotate_heads(kernels, out, Rotation(rotate.cos, -rotate.sin, True), groups=self.o_a_proj.experts)
+        return LayerOutput(self.o_b_proj(grouped_linear(by_group.flatten(2), self.o_a_proj)), loss)
+
+    def attend(
+        self,
+        tokens: Tensor,
+        entries: Tensor | None,
+        selection: Tensor | None,
+        index: Index | None,
+        runs: Runs,
+        context: Context,
+        q: Tensor,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The heads' outputs [T, H, D], and the loss of the indexer that gave `index`.
+
+        Without a `selection`, a query reads all the entries that it may. Those lists grow with the sequence, so long
+        ones are made for some queries at a time, and backward makes them again.
+        """
+        rate, sinks = self.spec.rate, self.sequence_parallel.own(self.sinks)
+        table = tokens if entries is None else torch.cat([tokens, entries])
+        window = _window_rows(runs.positions, self.window)
+        visible = runs.visible(rate) if rate and selection is None else None
+        longest = runs.entries_of_each(rate) if visible else 0
+
+        def attend_some(q: Tensor, rows: slice) -> tuple[Tensor, Tensor | None]:
+            chosen = _all_rows(visible, rows, longest) if visible else selection
+            listed = window[rows]
+            if chosen is not None:
+                listed = torch.cat([listed, (chosen + len(tokens)).where(chosen >= 0, -1)], 1)
+            size = self.head_dim
+            out, probabilities, _ = sparse_attention.attend(
+                self.precision.kernels, q, table, listed, size, size**-0.5, sinks
+            )
+            if index is None or chosen is None:
+                return out, None
+            return out, self.indexer_kl(index, rows, chosen, probabilities[:, self.window :], context)
+
+        step = max(1, MOST_LISTED // max(longest, 1))
+        if len(q) <= step or visible is None:
+            return attend_some(q, slice(None))
+        run = partial(checkpoint, attend_some, use_reentrant=False, preserve_rng_state=False)
+        parts = [
+            (run if q.requires_grad else attend_some)(some, slice(start, start + step))
+            for start, some in zip(range(0, len(q), step), q.split(step), strict=True)
+        ]
+        losses = [loss for _, loss in parts if loss is not None]
+        return torch.cat([out for out, _ in parts]), torch.stack(losses).sum() if losses else None
+
+    def indexer_kl(self, index: Index, rows: slice, chosen: Tensor, probabilities: Tensor, context: Context) -> Tensor:
+        """These queries' part of the indexer's loss, which is a mean over each sequence and a sum over the sequences.
+
+        Tensor-parallel ranks add up their heads' probabilities. All then compute the same loss, and count a share.
+        """
+        assert context.padding is not None and context.whole is not None
+        by_rank = self.sequence_parallel.stack(probabilities)
+        counted = ~context.padding[0].flatten()[rows] / (len(by_rank) * context.whole.ids.shape[1])
+        targets = sparse_attention.selected_targets(chosen, by_rank.sum(0), max(index.queries.shape[1:]))
+        own = index.queries[rows], index.keys, index.head_weights[rows]
+        return sparse_attention.indexer_kl(self.precision.kernels, *own, targets, counted)
+
+    def new_state(self, storage: Storage) -> dict[nn.Module, CachedPast]:
+        """Beside FP8 channels, the rotary ones stay BF16. The window is never quantised."""
+        size, rope_dim = self.head_dim, self.spec.model.qk_rope_head_dim
+        state: dict[nn.Module, CachedPast] = {
+            self: CachedPast(RecentInputs(storage, self.window - 1, size, self.precision.dtype))
+        }
+        if self.compressor is not None:
+            formats = {"fp8": size - rope_dim, "bf16": rope_dim} if storage.format == "fp8" else {storage.format: size}
+            state[self.compressor] = self.compressor.new_memory(storage, formats)
+        if (indexer := self.indexer) is not None:
+            format = "fp4" if indexer.element == "e2m1" else "fp32" if storage.format == "fp32" else "bf16"
+            state[indexer.compressor] = indexer.compressor.new_memory(storage, {format: indexer.head_dim})
+        return state
+
+
+def _window_rows(positions: Tensor, window: int) -> Tensor:
+    """[T, window]: the rows of each token's window among [runs · (window − 1 + C)], or -1 before its document."""
+    runs, length = positions.shape
+    rows = torch.arange(runs * (window - 1 + length), dtype=torch.int32, device=positions.device)
+    distances = torch.arange(window - 1, -1, -1, device=positions.device)
+    return rows.view(runs, -1).unfold(1, window, 1).where(distances <= positions[..., None], -1).flatten(0, 1)
+
+
+def _all_rows(visible: KeyRanges, queries: slice, longest: int) -> Tensor:
+    """[queries, longest]: every row in each query's range, and then -1."""
+    rows = visible.first[queries, None].int() + torch.arange(longest, dtype=torch.int32, device=visible.first.device)
+    return rows.where(rows < visible.stop[queries, None], -1)
