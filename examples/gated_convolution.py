@@ -21,7 +21,7 @@ from megatrain.model.layer import Layer, LayerOutput
 from megatrain.precision import RMSNorm
 from megatrain.schema.fields import Size
 from megatrain.schema.layer_keys import LayerKeys
-from megatrain.spec.costs import Footprint, Workload
+from megatrain.spec.costs import ContextTraffic, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerSpec, register_layer
 from megatrain.spec.parameters import FILTERS, Cut, Normal, ParameterSpec, linear_weight
 
@@ -63,6 +63,9 @@ class GatedConvolutionSpec(LayerSpec):
     def tensor_parallel_heads(self) -> Mapping[str, int]:
         return {"model.convolution_channels": self.channels}
 
+    def context_traffic(self, work: Workload) -> ContextTraffic:
+        return work.context_look_back(self.taps - 1, self.channels // work.tp)
+
     def mixing_flops(self, seq_len: int) -> float:
         return 0  # the filters are weights, and are counted as such
 
@@ -88,11 +91,14 @@ class GatedConvolution(Layer):
     def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:
         value, gate = self.in_proj(x, norm).unflatten(0, context.shape).chunk(2, -1)  # [B, S, channels]
         if context.window is None:
-            mixed = short_convolution(value, self.filters, context.documents)
+            mixed = context.look_back(self.convolve, value, self.filters.shape[1] - 1)
         else:
             recent = context.window.states[self]
-            mixed = short_convolution(recent.extend(value, context.window), self.filters, None)[:, recent.lag :]
+            mixed = self.convolve(recent.extend(value, context.window), None)[:, recent.lag :]
         return LayerOutput(self.out_proj((mixed * gate).flatten(0, 1)))
+
+    def convolve(self, value: Tensor, documents: Tensor | None) -> Tensor:
+        return short_convolution(value, self.filters, documents)
 
     def new_state(self, storage: Storage) -> RecentInputs:
         channels, taps = self.filters.shape

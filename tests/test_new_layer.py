@@ -37,9 +37,9 @@ def record(keys):
     return record_training(small_config(*f"{LAYER} {keys}".split()))
 
 
-def test_it_trains_under_tensor_pipeline_and_data_parallelism_as_on_one_process():
+def test_it_trains_under_tensor_pipeline_and_context_parallelism_as_on_one_process():
     (want,) = run_ranks(1, with_layer, record, "")
-    got = run_ranks(8, with_layer, record, "parallel.tp=2 parallel.pp=2 parallel.zero_stage=3")
+    got = run_ranks(8, with_layer, record, "parallel.tp=2 parallel.pp=2 parallel.cp=2 parallel.zero_stage=3")
     initial, final = assemble(want["initial"]), assemble(want["final"])
     own = [name for name in initial if name.startswith("layers.2.self_attn.")]
     assert [initial[name].shape for name in own] == [(20, 4), (40, 24), (24, 20)]

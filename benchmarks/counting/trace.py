@@ -67,7 +67,7 @@ def trace_step(config: Config, ranks: int, rank: int, rates: Rates, logged: bool
     """Traces step 1. A `logged` step also counts underflow."""
     config, traced, real = _shortened(config, ranks)
     model, sequences = config.model, config.train.micro_batch_size
-    tokens = sequences * config.data.seq_len // config.parallel.tp
+    tokens = sequences * config.data.seq_len // config.parallel.token_shares
     recorder = Recorder(Load(tokens * model.num_experts_per_tok, model.n_routed_experts // config.parallel.ep), rates)
     fake_tensors = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 

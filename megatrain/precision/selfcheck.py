@@ -57,13 +57,14 @@ class Shapes:
     vocabulary: int | None = None  # of this rank's part of the head, if it is known
     mlps: MlpOptions = USUAL_MLPS
     group_size: int = 1  # the query heads that share a head of keys and values
+    shares_queries: bool = False  # whether attention has only some of a sequence's queries
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
         """Those of a training run."""
         data, parallel = config.data, config.parallel
         shapes = cls.of_model(config.model, device, micro_batch_size, data.seq_len, parallel.tp, parallel.ep)
-        return replace(shapes, masks_documents=data.mask_documents)
+        return replace(shapes, masks_documents=data.mask_documents, shares_queries=parallel.cp > 1)
 
     @classmethod
     def of_model(
@@ -248,12 +249,17 @@ def torch_checks(precision: Precision, shapes: Shapes) -> Iterator[Check]:
     if not shapes.masks_documents:
         documents = torch.zeros_like(documents)
     unseen = ~(documents[:, None, :, None] == documents[:, None, None]).tril()
+    positions = None
+    if shapes.shares_queries:  # those of the first and the last quarter
+        every = torch.arange(length, device=precision.device)
+        positions = torch.cat([every[: length // 4], every[-length // 4 :]])
+        inputs[0], unseen = inputs[0][:, :, positions], unseen[:, :, positions]
 
     def textbook(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (x.repeat_interleave(shapes.group_size, 1) for x in (k, v))
         return (q @ k.mT / math.sqrt(qk_size)).masked_fill(unseen, -math.inf).softmax(-1) @ v
 
-    mask = document_mask(documents) if shapes.masks_documents else None
+    mask = document_mask(documents, positions) if shapes.masks_documents or shapes.shares_queries else None
     fused = partial(attention, scale=1 / math.sqrt(qk_size), mask=mask)
     grad = random(*inputs[0].shape[:3], v_size).to(precision.dtype)
     found = with_gradients(fused, inputs, grad)

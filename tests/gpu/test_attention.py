@@ -17,6 +17,12 @@ def test_matches_the_formula(masked, sizes, length):
     check((2, 1, length), sizes, masked, torch.bfloat16, 1e-2, "cuda", ends=2 / length)
 
 
+@pytest.mark.parametrize("chunk", [128, 75])
+def test_a_context_parallel_ranks_queries_match_the_formula(chunk):
+    positions = torch.arange(4 * chunk, device="cuda").view(4, -1)[::3].flatten()
+    check((1, 1, 4 * chunk), (48, 32), True, torch.bfloat16, 1e-2, "cuda", ends=0.5 / chunk, positions=positions)
+
+
 def test_without_gradients_at_a_length_that_128_does_not_divide():
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 2, 2, 200, 64, device="cuda").bfloat16()

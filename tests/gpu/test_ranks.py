@@ -29,6 +29,7 @@ def training(config):
     [
         (2, "zero_stage=3"),
         (2, "tp=2"),
+        (2, "cp=2"),
         (2, "ep=2 zero_stage=2"),
         (2, "pp=2 schedule=dualpipev train.micro_batch_size=2"),
         (4, "pp=2 ep=2 schedule=interleaved train.micro_batch_size=2"),

@@ -127,9 +127,8 @@ class LatentAttention(Layer):
 
     def rotate_queries(self, q: Tensor, context: Context) -> Tensor:
         """From the projection [T, H·qk_dim] to [B, H, S, qk_dim]."""
-        q_nope, q_rope = q.view(*context.shape, -1, self.nope_dim + self.rope_dim).tensor_split([self.nope_dim], 3)
-        rotated = (x.unflatten(0, context.shape) for x in context.rotate(q_rope.flatten(0, 1)))
-        return torch.cat([q_nope, *rotated], 3).transpose(1, 2)
+        q_nope, q_rope = q.view(len(q), -1, self.nope_dim + self.rope_dim).split([self.nope_dim, self.rope_dim], 2)
+        return torch.cat([q_nope, *context.rotate(q_rope)], 2).unflatten(0, context.shape).transpose(1, 2)
 
     def shared_keys(self, kv_latent: Tensor, k_rope: Tensor, context: Context) -> Tensor:
         """[B, S, kv_rank + rope_dim]: the normed latent and the rotated key of every context-parallel rank's tokens."""

@@ -239,10 +239,11 @@ def gemm_operations(config: Config, micro_batch_size: int, precision: Precision)
 
 
 def attention_operations(config: Config, micro_batch_size: int, precision: Precision) -> Iterator[AttentionOperation]:
-    """One, or none if there is no choice: with a document mask, in FP32, or without a layer of full attention."""
+    """One, or none if there is no choice: with a mask, as under `cp`; in FP32; or without a layer of full attention."""
     model, length, tp = config.model, config.data.seq_len, config.parallel.tp
     layers = [layer for layer in model_spec(model).layers if layer.layer_type == FULL_ATTENTION]
-    if layers and precision.dtype == torch.bfloat16 and not config.data.mask_documents:
+    is_masked = config.data.mask_documents or config.parallel.cp > 1
+    if layers and precision.dtype == torch.bfloat16 and not is_masked:
         heads = head_sizes(model)
         size = micro_batch_size, length, heads.queries // tp, heads.qk_dim, heads.v_dim
         forward_flops = layers[0].mixing_flops(length) * micro_batch_size * length / tp
@@ -267,7 +268,7 @@ def layer_operations(
 
 def _weights(config: Config, micro_batch_size: int) -> dict[tuple[int, int, bool], tuple[int, int]]:
     """By (out, in, whether it is routed): the rows that a rank multiplies with such a weight, and their count."""
-    tokens, tp = micro_batch_size * config.data.seq_len, config.parallel.tp
+    tokens, tp = micro_batch_size * config.data.seq_len // config.parallel.cp, config.parallel.tp
     rows, counts = {}, Counter[tuple[int, int, bool]]()
     for weight, inputs, outputs in quantised_weights(config.model, tp):
         key = outputs, inputs, bool(weight.experts)
