@@ -42,6 +42,7 @@ class Indexer(nn.Module):
         super().__init__()
         self.heads, self.head_dim, self.rope_dim = spec.index_heads, spec.index_head_dim, spec.model.qk_rope_head_dim
         self.precision, self.interleaved = build.precision, IndexerKeys.of(spec.model).indexer_rope_interleave
+        self._elements: dict[str, str | None] = {}
         self.wq_b = build.linear("wq_b")
         self.wk = build.linear("wk")
         self.k_norm = nn.LayerNorm(self.head_dim, eps=1e-6)
@@ -50,7 +51,10 @@ class Indexer(nn.Module):
     @property
     def element(self) -> str | None:
         """What its queries and keys are rounded to at this step, if anything."""
-        return indexer_element(self.precision.config, self.precision.recipe)
+        recipe = self.precision.recipe
+        if recipe.name not in self._elements:  # reading the config is slow, and compiled decoding cannot trace it
+            self._elements[recipe.name] = indexer_element(self.precision.config, recipe)
+        return self._elements[recipe.name]
 
     def forward(self, x: Tensor, q_latent: Tensor, context: Context) -> Index:
         """Both inputs are normed already."""
