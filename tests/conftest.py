@@ -64,6 +64,7 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     env = pyfuncitem._request.getfixturevalue("simulated_gpus")(*mark.args)
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", pyfuncitem.nodeid]
+    command += ["-m", "manual"] if pyfuncitem.get_closest_marker("manual") else []
     done = subprocess.run(command, cwd=pyfuncitem.config.rootpath, env=env, capture_output=True, text=True)
     if done.returncode or "1 passed" not in done.stdout:
         pytest.fail(done.stdout + done.stderr, pytrace=False)

@@ -25,9 +25,10 @@ def in_fp32(model):
 
 @pytest.mark.manual
 def test_it_has_transformers_logits_trains_on_and_exports_with_its_chat_template(tmp_path, capsys):
+    """transformers runs in FP64: over 30 blocks, its own FP32 logits are already 9e-6 from those."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     ids = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-    published = open_stock(NAME)(ids).logits
+    published = open_stock(NAME).double()(ids).logits
     imported = worst_error(in_fp32(megatrain.load(NAME))(ids).logits, published)
     assert imported < 1e-5
 
@@ -44,7 +45,7 @@ def test_it_has_transformers_logits_trains_on_and_exports_with_its_chat_template
     again = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert again.chat_template == tokenizer.chat_template
     assert again.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"] == ids[0].tolist()
-    stock = open_stock(tmp_path / "out")
+    stock = open_stock(tmp_path / "out").double()
     exported = worst_error(stock(ids).logits, in_fp32(megatrain.load(tmp_path / "run"))(ids).logits)
     assert exported < 1e-5 < worst_error(stock(ids).logits, published)
     assert "Paris" in again.decode(stock.generate(ids, max_new_tokens=10, do_sample=False)[0, ids.shape[1] :])
