@@ -10,6 +10,7 @@ ROUTING = "routing"
 HEAD = "head passes"
 LAYERS = "quantise, norm, SwiGLU, permute"
 ROPE = "RoPE and head assembly"
+CONNECTIONS = "residual connections"
 OPTIMIZER = "optimizer and weight casts"
 
 # A part of a file's path; the functions in it, or None for all; and their category. The innermost match decides.
@@ -30,6 +31,8 @@ SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("precision/heads.py", None, ROPE),
     ("model/layers/latent_attention.py", None, ROPE),
     ("model/layers/grouped_query_attention.py", None, ROPE),
+    ("/streams.py", None, CONNECTIONS),
+    ("model/connections/", None, CONNECTIONS),
     ("megatrain/optim/", None, OPTIMIZER),
     ("/fsdp/", None, "FSDP copies"),
     ("model/embedding.py", None, OTHER),

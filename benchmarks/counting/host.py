@@ -17,7 +17,7 @@ from triton.runtime import driver, jit
 
 from megatrain.config import Config, with_overrides
 from megatrain.config.layout import resolve_layout
-from megatrain.kernels.triton.launch import KERNELS, KernelLaunch
+from megatrain.kernels.triton.launch import KernelLaunch, find_kernel
 from megatrain.model.batch import Batch
 from megatrain.parallel.actions import StageWork
 from megatrain.parallel.pipeline import StageRunner
@@ -114,7 +114,7 @@ def _without_driver(launches: list[None]) -> Iterator[None]:
         return binary
 
     def run(job: KernelLaunch) -> None:
-        KERNELS[job.name][job.grid](**job.arguments())
+        find_kernel(job.name)[job.grid](**job.arguments())
 
     target = GPUTarget("cuda", 90, 32)
     driver.set_active(

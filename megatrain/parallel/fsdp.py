@@ -9,6 +9,7 @@ extensions. What FSDP takes for such a gathered weight is an FP32 stand-in witho
 the GEMM to the optimizer, where autograd would round that of a narrower parameter.
 """
 
+import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -45,6 +46,8 @@ class DataParallel:
             for name, parameter in part.model.named_parameters()
             if (expert_mesh if part.placements[name].cut_by == "ep" else dense_mesh) is None
         }
+        # A part of the residual state may pass through a module unchanged. Nothing ever changes it in place.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         reshard_after_forward = self.zero_stage == 3
         for _, block in part.model.blocks():
             if isinstance(block.mlp, MoE) and expert_mesh is not None and expert_mesh is not dense_mesh:

@@ -69,8 +69,12 @@ def test_long_rows_and_tall_results():
 
 def compiled(kernels, shape, folder, wanted=KERNELS, cases=cases):
     """Each distinct launch at this shape, with its binary, stack size and machine code."""
+    return compiled_cases(kernels, cases(kernels, torch.device("meta"), *shape), folder, wanted)
+
+
+def compiled_cases(kernels, some_cases, folder, wanted):
     seen = set()
-    for case in cases(kernels, torch.device("meta"), *shape):
+    for case in some_cases:
         with record_launches() as launches:
             case.run()
         for launch in (launch for launch in launches if launch.name in wanted):

@@ -1,31 +1,68 @@
 """A residual state that is wider than the model gives one process's result in each kind of layout."""
 
 import pytest
+import torch
 
-from tests.parallel.equivalence import assert_matches_one_process
+from tests.parallel.equivalence import assert_matches_one_process, record_awkward_documents_in_fp64
 from tests.parallel.fp64 import record_in_fp64
-from tests.small import HYPER, K3
+from tests.parallel.test_compiled import without_inductor
+from tests.small import HYPER, K3, assemble, new_trainer, share, small_config, snapshot, worst_error
 
-MODELS = {"hyper-connections": HYPER, "Kimi K3": K3}
-# With seven units, four stages have one boundary at the head or inside MTP, and six have nearly every boundary.
-LAYOUTS = [
-    (4, "pp=2 ep=2 schedule=dualpipev split=[2,2,1,2] train.recompute=blocks"),
-    *(
-        pytest.param(ranks, layout, marks=pytest.mark.manual)
-        for ranks, layout in [
-            (3, "pp=3 schedule=interleaved split=[1,2,1,1,1,1]"),
-            (4, "pp=2 tp=2 schedule=zero_bubble train.recompute=projections"),
-            (4, "pp=2 zero_stage=3 schedule=1f1b"),
-            (2, "ep=2 train.micro_batch_size=1"),
-            (2, "engine=deepspeed zero_stage=2 ep=2"),
-            (2, "engine=deepspeed zero_stage=3 train.recompute=blocks"),
-        ]
-    ),
-]
+manual = pytest.mark.manual
+each_kind = pytest.mark.parametrize("keys", [HYPER, K3], ids=["hyper-connections", "Kimi K3"])
+# In FP64, where gradients agree to 1e-11. While the streams are still alike, the way that they are mixed has almost no
+# gradient, and AdamW magnifies its rounding in the weights.
+BOUND = 1e-9
 
 
-@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
-@pytest.mark.parametrize("keys", MODELS.values(), ids=MODELS)
+# There are seven units. Four stages have a boundary inside MTP, and six have nearly every boundary.
+@each_kind
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (4, "pp=2 ep=2 schedule=dualpipev split=[2,2,2,1] train.recompute=blocks"),
+        pytest.param(3, "pp=3 schedule=interleaved split=[1,2,1,1,1,1] train.micro_batch_size=4", marks=manual),
+        pytest.param(4, "pp=2 tp=2 schedule=zero_bubble train.recompute=projections", marks=manual),
+        pytest.param(4, "pp=2 zero_stage=3 schedule=1f1b", marks=manual),
+        pytest.param(2, "ep=2 train.micro_batch_size=1", marks=manual),
+        pytest.param(2, "engine=deepspeed zero_stage=2 ep=2", marks=manual),
+        pytest.param(2, "engine=deepspeed zero_stage=3 train.recompute=blocks", marks=manual),
+    ],
+)
 def test_a_layout_matches_one_process(keys, ranks, layout):
-    """In FP64. While the streams are still alike, mixing them has almost no gradient, and AdamW magnifies its noise."""
-    assert_matches_one_process(ranks, layout, f"{keys} train.steps=2", record_in_fp64, bound=1e-9)
+    assert_matches_one_process(ranks, layout, f"{keys} train.steps=2", record_in_fp64, BOUND)
+
+
+@each_kind
+@pytest.mark.parametrize(("ranks", "layout"), [(2, "cp=2"), pytest.param(8, "cp=2 tp=2 pp=2", marks=manual)])
+def test_context_parallelism_with_muon_matches_one_process(keys, ranks, layout):
+    shared = f"{keys} data.seq_len=24 train.steps=1 train.global_batch_size=4 optimizer.name=muon"
+    assert_matches_one_process(ranks, layout, shared, record_awkward_documents_in_fp64, BOUND)
+
+
+def gradients(*keys):
+    shape = "model.num_hidden_layers=2 model.num_nextn_predict_layers=1 train.global_batch_size=1 data.seq_len=6"
+    trainer = new_trainer(small_config(*shape.split(), *keys))
+    torch.manual_seed(0)
+    for weight in trainer.model.parameters():
+        if weight.ndim == 1:  # at their initial values, some gradients are only rounding
+            weight.data.add_(torch.randn_like(weight), alpha=0.3)
+    trainer.forward_backward(share(trainer))
+    found = assemble(snapshot(trainer, grads=True))
+    # The first connection has only the embedding to read, so little of it has a gradient.
+    return {name: x for name, x in found.items() if not name.startswith("layers.0.attn_hc")}
+
+
+@each_kind
+@pytest.mark.parametrize(
+    "changes",
+    [
+        "precision.backend=triton",
+        pytest.param("train.compile=true train.recompute=blocks", marks=manual),
+        pytest.param("train.compile=true precision.backend=triton", marks=manual),
+    ],
+)
+def test_kernels_and_compiled_blocks_give_the_eager_definitions_gradients(keys, changes):
+    with without_inductor():
+        error, name = worst_error(gradients(*keys.split(), *changes.split()), gradients(*keys.split()))
+    assert error < 2e-4, name

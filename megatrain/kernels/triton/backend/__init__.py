@@ -14,6 +14,7 @@ from megatrain.kernels.triton.backend.linear import LinearLaunches
 from megatrain.kernels.triton.backend.logits import LogitLaunches
 from megatrain.kernels.triton.backend.loss import LossLaunches
 from megatrain.kernels.triton.backend.routing import RoutingLaunches
+from megatrain.kernels.triton.backend.streams import StreamLaunches
 from megatrain.kernels.triton.backend.weights import WeightLaunches
 
 
@@ -26,6 +27,7 @@ class TritonKernels(
     EmbeddingLaunches,
     LossLaunches,
     ExchangeLaunches,
+    StreamLaunches,
     WeightLaunches,
     LinearLaunches,
 ):
