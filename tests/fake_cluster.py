@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.counting.even_routing import even_sizes
 from megatrain.config import with_overrides
 from megatrain.kernels.torch_private import allocate
+from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.world import World
 from megatrain.train.trainer import Trainer
 from tests.ranks import CONTEXT, run_ranks
@@ -120,6 +121,7 @@ def fake_rank(config, ranks, rank):
             patch("torch._fused_adamw_", lambda *args, **kwargs: None),  # in place, and it has no rule for fake tensors
             patch("torch.addmm", lambda *args, out, **kwargs: out),  # so is this, and torch 2.11's rule fails on it
             patch("megatrain.parallel.routes.read_sizes", read_sizes),
+            patch.object(Mesh, "whole_stage", unset_fake_temporarily()(Mesh.whole_stage)),  # a mesh reads its ranks
         ):
             stack.enter_context(change)
         trainer = Trainer(config, World(rank, ranks, torch.device("cpu")))
