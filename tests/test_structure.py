@@ -17,6 +17,8 @@ LAYER_WORDS = {
     "delta attention": r"delta.?(attention|rule)|\bkda|linear_(attention|num_heads|head_dim|conv)|A_log|dt_bias",
     "sparse attention": r"sparse.?(attention|run)|indexer(?!ror)|\bindex_(topk|n_heads|head_dim)",
     "Engram": r"engram",
+    "hyper-connections": r"hyper.?connection|\bmhc|\bhc_|_hc\b",
+    "attention residuals": r"attention.?res(idual|\b)|attn_res|_res_",
     "grouped-query attention": r"grouped.?query|attention_type|qk_norm|qkv_bias",
     "compressed attention": r"compress(ed.?(sparse.?)?attention|or\b|_rate|_rope)|sliding.?attention|o_groups",
 }

@@ -19,12 +19,14 @@ from megatrain.kernels import attention, document_mask
 from megatrain.kernels.cases import USUAL_MLPS, Case, MlpOptions, cases
 from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape
 from megatrain.kernels.cases.routing import SMALL_RULE
+from megatrain.kernels.cases.streams import stream_cases
 from megatrain.kernels.definitions.routing import RoutingRule
 from megatrain.kernels.torch_private import is_traced
 from megatrain.precision.head import head_loss
 from megatrain.precision.layers import Linear, RMSNorm, routed_experts, swiglu_mlp
 from megatrain.precision.state import Precision
 from megatrain.spec.activation import Activation
+from megatrain.spec.connection import ONE_STREAM, StateShape
 from megatrain.spec.heads import head_sizes
 from megatrain.spec.layers.moe import MoESpec
 from megatrain.spec.model import model_spec
@@ -58,6 +60,7 @@ class Shapes:
     mlps: MlpOptions = USUAL_MLPS
     group_size: int = 1  # the query heads that share a head of keys and values
     shares_queries: bool = False  # whether attention has only some of a sequence's queries
+    state: StateShape = ONE_STREAM  # the residual state at its widest
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
@@ -97,13 +100,15 @@ class Shapes:
             vocabulary=model.vocab_size and math.ceil(model.vocab_size / tp),
             mlps=_mlp_options(model),
             group_size=min(sizes.queries // sizes.keys, MOST_HEADS // 2),
+            state=model_spec(model).widest_state,
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
         """Each kernel's case, at the experts' shape."""
         sizes = self.tokens, self.hidden, self.expert_width, self.experts, self.top_k
         others = self.heads, self.router, self.exchanges_tokens, self.vocabulary, self.mlps
-        return cases(precision.kernels, precision.device, *sizes, ragged, *others)
+        yield from cases(precision.kernels, precision.device, *sizes, ragged, *others)
+        yield from stream_cases(precision.kernels, precision.device, self.tokens, self.hidden, *self.state)
 
 
 def _mlp_options(model: ModelConfig) -> MlpOptions:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from megatrain.schema.model import ModelConfig
-from megatrain.spec.connection import Site, StateShape, connection_at
+from megatrain.spec.connection import ONE_STREAM, Site, connection_at
 from megatrain.spec.layer import LAYER_KINDS, LayerSpec, Slot
 from megatrain.spec.parameters import Exported, LogicalMatrix, Normal, ParameterSpec, linear_weight, norm_weight
 
@@ -27,7 +27,7 @@ class BlockSpec:
         sites = list(Site) if self.depth else [Site.ATTENTION, Site.MLP]
         self.connections = {site: found for site in sites if (found := connection_at(model, index, site))}
         """By site. The plain residual has none."""
-        self.state = self.connections[Site.ATTENTION].state if self.connections else StateShape()
+        self.state = self.connections[Site.ATTENTION].state if self.connections else ONE_STREAM
         """The residual state that enters the block."""
 
     @property

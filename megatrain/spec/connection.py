@@ -40,6 +40,10 @@ class StateShape(NamedTuple):
         return self.streams + self.kept
 
 
+ONE_STREAM = StateShape()
+"""That of the plain residual."""
+
+
 class ConnectionSpec(ABC):
     """The connection at one site of one block. The trunk's output counts as a site of its last block."""
 

@@ -14,7 +14,7 @@ import megatrain.spec.layers  # noqa: F401  (these two register the kinds of con
 from megatrain.schema.config import Config
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.block import BlockSpec
-from megatrain.spec.connection import ConnectionSpec, Site, StateShape, connection_at
+from megatrain.spec.connection import ONE_STREAM, ConnectionSpec, Site, StateShape, connection_at
 from megatrain.spec.layer import LayerSpec
 from megatrain.spec.parameters import EMBEDDINGS, ComputeFormat, Cut, Normal, ParameterSpec, norm_weight
 
@@ -40,7 +40,7 @@ class Unit:
     @property
     def state(self) -> StateShape:
         """The residual state that enters it."""
-        return self.connections[0].state if self.connections else StateShape()
+        return self.connections[0].state if self.connections else ONE_STREAM
 
     @property
     def input_width(self) -> int:
@@ -113,6 +113,11 @@ class ModelSpec:
         model, trunk = self.model, self.model.num_hidden_layers
         blocks = [self._unit_of(block) for block in self.blocks]
         return Unit(model, "embedding", embeds=True), *blocks[:trunk], self._head_unit(), *blocks[trunk:]
+
+    @property
+    def widest_state(self) -> StateShape:
+        """The residual state at the end of the trunk."""
+        return self._head_unit().state
 
     @property
     def mtp_width(self) -> int:
