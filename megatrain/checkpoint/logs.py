@@ -18,9 +18,11 @@ def json_line(row: dict[str, Any]) -> bytes:
     def strict(value: Any) -> Any:
         if isinstance(value, list):
             return [strict(item) for item in value]
+        if isinstance(value, dict):
+            return {key: strict(item) for key, item in value.items()}
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps({key: strict(value) for key, value in row.items()}).encode() + b"\n"
+    return json.dumps(strict(row)).encode() + b"\n"
 
 
 def parse_row(line: bytes) -> dict[str, Any] | None:

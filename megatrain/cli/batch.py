@@ -2,12 +2,17 @@
 
 import json
 import sys
-from typing import Annotated
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from megatrain.cli.output import printable
 from megatrain.errors import UserError
+
+if TYPE_CHECKING:
+    from megatrain.data import Tokenizer
+    from megatrain.data.loader.samples import Sample
 
 
 def batch(
@@ -34,12 +39,23 @@ def batch(
     corpus = open_data(resolved, say, tokenizer, verify=False)
     indices = corpus.reading.samples(step)
     samples = [
-        {"sample": index, **corpus.origin(index), "text": corpus.tokenizer.spell(ids), "tokens": ids}
-        for index, ids in zip(indices, corpus.train(indices).tolist(), strict=True)
+        {"sample": index, **corpus.origin(index), **_content(corpus.train_sample(index), corpus.tokenizer)}
+        for index in indices
     ]
     if as_json:
         print(json.dumps({"step": step, "samples": samples}))
         return
     for sample in samples:
         print("=== sample {sample}: {source}, epoch {epoch}, token {offset:,} of {file}".format(**sample))
-        print(printable(sample["text"]))
+        print(printable(sample.get("marked_text", sample["text"])))
+
+
+def _content(sample: "Sample", tokenizer: "Tokenizer") -> dict[str, Any]:
+    """A sample's text and ids. Conversations also get their masks, and a text with the targets in ⟦brackets⟧."""
+    content = {"text": tokenizer.spell(sample.tokens), "tokens": sample.tokens.tolist()}
+    if sample.documents is None or sample.is_target is None:
+        return content
+    runs = groupby(zip(sample.tokens, sample.is_target, strict=True), key=lambda pair: pair[1])
+    marked = [("⟦{}⟧" if counts else "{}").format(tokenizer.spell(i for i, _ in run)) for counts, run in runs]
+    masks = {"loss_mask": sample.is_target.astype(int).tolist(), "documents": sample.documents.tolist()}
+    return content | masks | {"marked_text": "".join(marked)}

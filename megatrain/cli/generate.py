@@ -30,6 +30,8 @@ def generate(
     model: Model,
     prompt: Annotated[list[str] | None, Option(help="Text to continue. Repeat it for a batch.")] = None,
     prompts: Annotated[Path | None, Option(help='A file with a prompt a line, or .jsonl of {"prompt": ...}.')] = None,
+    chat: Annotated[bool, Option("--chat", help="Reply to each prompt, by the model's chat template.")] = False,
+    system: Annotated[str | None, Option(help="With --chat, a system turn before each prompt.")] = None,
     max_new_tokens: Annotated[int | None, Option(min=1, help="For each prompt.  [default: 128]")] = None,
     temperature: Annotated[
         float | None, Option(help="0 is greedy.  [default: 0, or 1 with --top-k, --top-p or --seed]")
@@ -60,9 +62,11 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue prompts, with speculative decoding. Under torchrun the layers are pipelined over the ranks."""
-    texts = [*(prompt or ()), *(_read_prompts(expand_home(prompts)) if prompts else ())]
+    texts = [*(prompt or ()), *(_read_prompts(expand_home(prompts), chat) if prompts else ())]
     if not texts:
         raise UserError("there is no prompt; give --prompt TEXT, or --prompts FILE with one on each line")
+    if system is not None and not chat:
+        raise UserError("--system is a turn of a conversation; add --chat, or leave it out")
     if layers is not None and not re.fullmatch(r" *\d{1,9} *(, *\d{1,9} *)*", layers):
         raise UserError(f"--layers {layers} must be whole numbers and commas, such as 31,30")
     if cache_gib is not None and not cache_gib > 0:
@@ -72,7 +76,7 @@ def generate(
     from megatrain.infer.request import make_requests
     from megatrain.infer.sampling import Sampling
     from megatrain.infer.saved import open_model
-    from megatrain.infer.text import TextStream, encode_prompts
+    from megatrain.infer.text import TextStream, encode_chats, encode_prompts
     from megatrain.parallel.world import join
 
     if temperature is None:
@@ -83,22 +87,25 @@ def generate(
     options = Options(speculative, draft_depth, precision, cache, cache_gib, batch_size, split, compile, cuda_graphs)
     saved = open_model(model, backend)
     tokenizer = saved.tokenizer()
-    requests = make_requests(encode_prompts(texts, tokenizer), max_new_tokens, saved.model.max_position_embeddings)
+    if chat:
+        ids, stops = encode_chats(texts, system, tokenizer)
+    else:
+        ids, stops = encode_prompts(texts, tokenizer), {tokenizer.eos_id}
+    requests = make_requests(ids, max_new_tokens, saved.model.max_position_embeddings)
     streams = [TextStream(request, tokenizer) for request in requests]
-    on_tokens = None if as_json else _StreamPrinter(texts, streams).update
+    on_tokens = None if as_json else _StreamPrinter([""] * len(texts) if chat else texts, streams).update
 
     with join() as world:
-        eos_id = None if ignore_eos else tokenizer.eos_id
         generator = Generator(saved, world, options)
-        report = generator.run(requests, sampling, tokenizer.vocab_size, eos_id, on_tokens)
+        report = generator.run(requests, sampling, tokenizer.vocab_size, None if ignore_eos else stops, on_tokens)
     if report and as_json:
         print(json.dumps(_as_tree(report, [stream.read() for stream in streams])))
     elif report:
         print(_summary(report), file=sys.stderr)
 
 
-def _read_prompts(path: Path) -> list[str]:
-    """The prompts of a text or JSONL file, one for each line that is not blank."""
+def _read_prompts(path: Path, chat: bool) -> list[Any]:
+    """The prompts of a text or JSONL file, one for each line that is not blank. A chat's may be conversations."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_PROMPTS_CHARS + 1)
@@ -109,7 +116,8 @@ def _read_prompts(path: Path) -> list[str]:
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
         return list(lines.values())
-    return [_prompt_of_record(line, f"line {number} of {path}") for number, line in lines.items()]
+    read = _conversation_of_record if chat else _prompt_of_record
+    return [read(line, f"line {number} of {path}") for number, line in lines.items()]
 
 
 def _prompt_of_record(line: str, where: str) -> str:
@@ -117,6 +125,18 @@ def _prompt_of_record(line: str, where: str) -> str:
         if isinstance(prompt := json.loads(line)["prompt"], str):
             return prompt
     raise UserError(f'{where} is not of the form {{"prompt": "some text"}}')
+
+
+def _conversation_of_record(line: str, where: str) -> dict[str, Any]:
+    from megatrain.data.inputs.chat_records import conversation_of
+
+    try:
+        conversation = conversation_of(json.loads(line), None, with_completion=False)
+    except ValueError as error:
+        raise UserError(f"{where}: {error}") from None
+    if not conversation["messages"] or conversation["messages"][-1]["role"] == "assistant":
+        raise UserError(f"{where} has no turn to reply to; end its messages with the user's or a tool's")
+    return conversation
 
 
 class _StreamPrinter:

@@ -14,7 +14,8 @@ The packages are listed in the order in which data flows through them. Nothing h
 
 - A *document* is one text. Once tokenized, it ends in the *separator*, which is the tokenizer's end-of-text token.
 - A *shard* is one file of tokens, and a *source* is the shards behind one entry of `data.path`.
-- A *sample* is `seq_len + 1` consecutive tokens of one source, and the *corpus* is all of a run's sources, mixed.
+- A *sample* is `seq_len + 1` consecutive tokens of one source, or as many of its whole conversations as fit into those.
+- The *corpus* is all of a run's sources, mixed.
 - A *stamp* is a file's size and dates, and a *fingerprint* is a short hash that identifies a source by its tokens.
 - `earlier_rules` asks for files to be chosen and read as release 0.2 did, so that a run which it began keeps its data.
 """

@@ -1,11 +1,14 @@
 """Connects generation to text: encodes prompts, and decodes a request's tokens while they are still arriving."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from megatrain.data import Tokenizer
+from megatrain.data.tokenizer.chat import ChatEncoder
 from megatrain.errors import UserError
 from megatrain.infer.generation import Generator, Options
 from megatrain.infer.request import Request, make_requests
@@ -27,6 +30,29 @@ def encode_prompts(prompts: Sequence[str], tokenizer: Tokenizer) -> list[list[in
             raise UserError(f"{name} is empty{' once tokenized' if prompt else ''}; give some text to continue")
         encoded.append(ids)
     return encoded
+
+
+def encode_chats(
+    prompts: Sequence[str | dict[str, Any]], system: str | None, tokenizer: Tokenizer
+) -> tuple[list[list[int]], set[int]]:
+    """The ids after which the model replies to each user's text or conversation, and the ids that end a reply."""
+    if not tokenizer.chat_template:
+        raise UserError(
+            "the model has no chat template; fine-tune it on the output of `prepare --chat`, or drop --chat"
+        )
+    encoder = ChatEncoder(tokenizer)
+    encoded = []
+    for number, prompt in enumerate(prompts, 1):
+        conversation = {"messages": [{"role": "user", "content": prompt}]} if isinstance(prompt, str) else prompt
+        messages = conversation["messages"]
+        if system is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        try:
+            json.dumps(messages, ensure_ascii=False).encode()  # refuses what is not valid UTF-8
+            encoded.append(encoder.encode_prompt(conversation | {"messages": messages}))
+        except ValueError as error:
+            raise UserError(f"prompt {number}: {error}") from None
+    return encoded, encoder.stop_ids
 
 
 class TextStream:

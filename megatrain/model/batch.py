@@ -37,24 +37,36 @@ class Batch:
 
     @classmethod
     def from_samples(
-        cls, samples: Tensor, depths: int, eos_id: int | None = None, lengths: Tensor | None = None
+        cls,
+        samples: Tensor,
+        depths: int,
+        eos_id: int | None = None,
+        lengths: Tensor | None = None,
+        documents: Tensor | None = None,
+        is_target: Tensor | None = None,
     ) -> Self:
         """From samples [B, S + 1], whose last token is only a target.
 
         With `eos_id`, documents are kept apart, and a separator belongs to the document that it ends. `lengths` [B] has
         the real tokens of each sample, if some are filled up on the right.
+
+        Packed conversations bring two more, both [B, S + 1]: `documents` numbers them, in place of any separators, and
+        `is_target` says which tokens the loss counts, at whatever depth they are predicted.
         """
         sequences, length = samples.shape[0], samples.shape[1] - 1
         ids, positions = samples[:, :-1], torch.arange(length, device=samples.device)
         # [D + 1, 1, S]: the place in the sample of the newest token that a depth reads. It predicts the one after.
         newest = positions + torch.arange(depths + 1, device=samples.device)[:, None, None]
         real_tokens = samples.new_full((sequences, 1), length + 1) if lengths is None else lengths[:, None]
-        counts, documents = newest + 1 < real_tokens, None
-        if eos_id is not None:
+        counts = newest + 1 < real_tokens
+        if documents is None and eos_id is not None:
             ends = samples == eos_id
-            numbers = ends.cumsum(1) - ends.long()
-            documents = numbers[:, :-1]
-            counts &= _ahead(numbers, depths) == documents
+            documents = ends.cumsum(1) - ends.long()
+        if documents is not None:
+            counts &= _ahead(documents, depths) == documents[:, :-1]
+            documents = documents[:, :-1]
+        if is_target is not None:
+            counts &= _ahead(is_target, depths)
         future_ids = ids[:, newest[1:, 0] % length].transpose(0, 1).contiguous()
         targets = _ahead(samples, depths).masked_fill_(~counts, IGNORE)
         return cls(

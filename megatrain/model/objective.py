@@ -52,6 +52,8 @@ class MicroBatch:
     """The weight of one sequence, in the losses that are means over sequences."""
     tally: Tally
     """The global batch's, which all its micro-batches add to."""
+    sequence_losses: Tensor | None = None
+    """[B], in validation: each sequence's cross-entropy at depth 0 is added to it, as far as this rank has it."""
 
 
 class Objective(nn.Module):
@@ -94,6 +96,8 @@ class Objective(nn.Module):
         if self.z_weight:
             micro.tally.z_loss[depths] += z_losses.detach().view(count, -1).sum(1, dtype=torch.float64)
         micro.tally.loss[depths] += losses.detach().view(count, -1).sum(1, dtype=torch.float64)
+        if micro.sequence_losses is not None and 0 in head_inputs:
+            micro.sequence_losses.add_(losses.view(count, len(micro.batch), -1)[0].sum(1, dtype=torch.float64))
         micro.tally.correct[depths] += correct.view(count, -1).sum(1)
         return total
 

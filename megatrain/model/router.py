@@ -88,7 +88,7 @@ def balance_loss(shares: Tensor, counts: Tensor, sequences: int, top_k: int, ran
     layers, _, experts = counts.shape
     by_segment = ranks.stack(counts.float()).transpose(0, 1).reshape(layers, sequences, -1, experts)
     by_sequence = by_segment.sum(2, keepdim=True)
-    choices = by_sequence.sum(3, keepdim=True)  # top_k for each real token
-    f_over_length = by_sequence / choices.square_() * (experts * top_k)
+    choices = by_sequence.sum(3, keepdim=True)  # top_k for each real token, of which a padded sequence may have none
+    f_over_length = by_sequence / choices.square_().clamp_(min=1) * (experts * top_k)
     own = ranks.own(f_over_length.expand_as(by_segment).flatten(1, 2), dim=1)
     return (shares * own.unsqueeze(2)).sum()

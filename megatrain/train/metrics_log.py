@@ -40,7 +40,7 @@ class MetricsLog:
         self.tensorboard = _open_tensorboard(self.run_dir, purge_step=step + 1)
 
     def write(self, row: dict[str, Any]) -> None:
-        """Appends a row. Of its lists, those by MTP depth become scalars such as `mtp_loss/1`."""
+        """Appends a row. Its lists by MTP depth become scalars such as `mtp_loss/1`, and so do its maps."""
         if not self.writes:
             return
         with (self.run_dir / METRICS).open("ab") as file:
@@ -49,6 +49,8 @@ class MetricsLog:
         for key in row:
             if "mtp_" in key and isinstance(row[key], list):
                 scalars |= {f"{key}/{depth}": value for depth, value in enumerate(row[key], 1)}
+            elif isinstance(row[key], dict):
+                scalars |= {f"{key}/{name}": value for name, value in row[key].items() if isinstance(value, float)}
         self.log_scalars({"step": row["step"], **scalars})
         for tag, value in scalars.items():
             self.tensorboard.add_scalar(tag, value, row["step"])

@@ -110,14 +110,21 @@ class Trainer:
         self.update(outcome, torch.ones_like(self.skipped))
         return outcome
 
-    def forward_backward(self, batch: Batch) -> Outcome:
-        """Runs forward. With gradients enabled it also runs backward, and sums the gradients over the global batch."""
+    def forward_backward(self, batch: Batch, sequence_losses: Tensor | None = None) -> Outcome:
+        """Runs forward. With gradients enabled it also runs backward, and sums the gradients over the global batch.
+
+        Validation passes `sequence_losses` [B], for the micro-batches to add to.
+        """
         tally, targets = Tally(self.config.model, self.world.device), self._count_targets(batch)
         depths = len(targets) - 1
         loss_weights = torch.cat([self.mtp_weight.new_ones(1), self.mtp_weight.expand(depths) / depths])
         depth_weights, sequence_weight = loss_weights / targets.clamp(min=1), 1 / (len(batch) * self.layout.dp)
         parts = batch.split(self.layout.micro_batch_size)
-        micro_batches = [MicroBatch(part, depth_weights, sequence_weight, tally) for part in parts]
+        losses = [None] * len(parts) if sequence_losses is None else sequence_losses.split(self.layout.micro_batch_size)
+        micro_batches = [
+            MicroBatch(part, depth_weights, sequence_weight, tally, own)
+            for part, own in zip(parts, losses, strict=True)
+        ]
         self.graphs.prepare(micro_batches)
         self.guard.sums.zero_()
         if self.quantiles is not None:

@@ -1,26 +1,42 @@
-"""Validation during training: loss and accuracy on the first sequences of the held-out split, whatever the layout."""
+"""Validation during training: loss and accuracy on the first sequences of the held-out split, whatever the layout.
+
+The overall figures are those of the sources as step 1 mixes them. Each source is also scored by itself.
+"""
+
+from collections.abc import Sequence
 
 import torch
 
 from megatrain.data import Corpus
+from megatrain.data.loader.corpus import HeldOut
 from megatrain.model.objective import Tally
-from megatrain.train.batches import build_batch
+from megatrain.model.source_tally import SourceTally
+from megatrain.train.batches import batch_on
 from megatrain.train.trainer import Outcome, Trainer
 
 
 @torch.no_grad()
 def validate(trainer: Trainer, corpus: Corpus) -> Outcome:
-    """All ranks call this together. The last batch is filled up with samples that count for nothing."""
+    """All ranks call this together."""
+    mixed, _ = corpus.validation_plan(trainer.config.train.validation_sequences)
+    return _score(trainer, corpus, mixed, SourceTally(corpus.names, corpus.tokenizer.count_bytes))
+
+
+def _score(trainer: Trainer, corpus: Corpus, chosen: Sequence[HeldOut], by_source: SourceTally) -> Outcome:
+    """Totals these samples, and adds them to `by_source`. The last batch is filled up with ones that do not count."""
     config, device = trainer.config, trainer.world.device
-    count = min(config.train.validation_sequences, corpus.validation_samples)
     size = config.train.batch_sizes[0]  # one that the layout is known to take
     tally = Tally(config.model, device)
     targets = torch.zeros_like(tally.loss, dtype=torch.int64)
-    for start in range(0, count, size):
+    for start in range(0, len(chosen), size):
         indices = trainer.share(range(start, start + size))
-        samples = torch.from_numpy(corpus.validation([index % count for index in indices])).to(device)
-        lengths = samples.new_tensor([samples.shape[1] if index < count else 0 for index in indices])
-        outcome = trainer.forward_backward(build_batch(config, samples, corpus.tokenizer.eos_id, lengths))
+        sources = [chosen[index].source for index in indices if index < len(chosen)]
+        samples = corpus.stack([corpus.validation_sample(chosen[index % len(chosen)]) for index in indices])
+        samples.lengths[len(sources) :] = 0
+        batch = batch_on(device, config, samples, corpus.tokenizer.eos_id)
+        losses = tally.loss.new_zeros(len(batch))
+        outcome = trainer.forward_backward(batch, losses)
+        by_source.add(sources, batch, losses)
         tally.all += outcome.tally.all
         targets += outcome.targets
     return Outcome(tally, targets)

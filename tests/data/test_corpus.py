@@ -26,6 +26,7 @@ class Counting:
     """A tokenizer for shards in which every token is its own position."""
 
     vocab_size, eos_id, fingerprint = 2**31, 0, "counting"
+    pad_id = 0
 
     def decode(self, ids):
         return ""
@@ -208,7 +209,7 @@ def test_an_id_outside_the_vocabulary_never_reaches_the_model(tmp_path, wrong):
         ("shard-00001.bin", lambda b: b[::-1], "checksum"),
         ("shard-00000.idx", lambda b: b[:-8], "checksum"),
         ("manifest.json", lambda b: b[:-9], "truncated or not JSON"),
-        ("manifest.json", lambda b: b.replace(b'"format_version": 1', b'"format_version": 2'), "upgrade"),
+        ("manifest.json", lambda b: b.replace(b'"format_version": 1', b'"format_version": 3'), "upgrade"),
         ("tokenizer.model", lambda b: small_tokenizer(1)._model, "another tokenizer"),
     ],
 )

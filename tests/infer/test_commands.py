@@ -10,10 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatrain.data import load_tokenizer
+from megatrain.data.loader.samples import Sample
 from megatrain.infer.evaluation import evaluate
 from megatrain.infer.request import Request
 from megatrain.infer.saved import open_model
-from megatrain.infer.sequences import given_sequences
+from megatrain.infer.sequences import EvalData, EvalSample, given_sequences
 from megatrain.infer.text import TextStream, sample
 from megatrain.parallel.world import join
 from tests.infer.models import command, letters, refusal, result, save_model
@@ -180,7 +181,9 @@ def test_a_limit_on_sequences_is_shared_by_all_the_data(run, tmp_path, capsys):
 def evaluate_on_ranks(run, stages):
     with join() as world:
         sequences = list(given_sequences([str(run.parent / "documents.jsonl")], letters(), 12, "text", None))
-        return [evaluate(open_model(run), letters(), sequences[:n], 12, world, s) for s in stages for n in (1, 99)]
+        samples = [EvalSample(Sample(ids), n % 2, n % 3 < 2) for n, ids in enumerate(sequences)]
+        data = [EvalData(samples[:n], 12, ["even", "odd"]) for n in (1, 99)]
+        return [evaluate(open_model(run), letters(), some, world, s) for s in stages for some in data]
 
 
 def test_eval_is_the_same_on_many_ranks(run):
@@ -188,6 +191,7 @@ def test_eval_is_the_same_on_many_ranks(run):
     for got, want in zip(run_ranks(4, evaluate_on_ranks, run, [1, 2, 4])[0], wanted * 3, strict=True):
         assert (got.tokens, got.bytes, got.accuracy) == (want.tokens, want.bytes, want.accuracy)
         assert [got.loss, *got.mtp_loss] == pytest.approx([want.loss, *want.mtp_loss], rel=1e-6)
+        assert got.loss_by_source == pytest.approx(want.loss_by_source, rel=1e-6)
 
 
 def test_eval_of_a_run_gives_its_last_validation_loss(trained, capsys):

@@ -89,8 +89,10 @@ def rolled_back(tmp_path_factory):
 
 def passing(first, count):
     """Leaves some samples out of the data, and does nothing else."""
-    read = Corpus.train
-    return lambda patch: patch(Corpus, "train", lambda self, ids: read(self, [i + count * (i >= first) for i in ids]))
+    read = Corpus.train_samples
+    return lambda patch: patch(
+        Corpus, "train_samples", lambda self, ids: read(self, [i + count * (i >= first) for i in ids])
+    )
 
 
 def test_a_rollback_equals_a_run_that_never_saw_those_batches(rolled_back, run):

@@ -192,9 +192,14 @@ def terminate(*_):
 
 
 def test_a_signal_before_the_first_step_leaves_at_once(run):
-    train_on(1, run, "", before(setup, "open_corpus", terminate), before(Corpus, "train", crash), code=75)
+    train_on(1, run, "", before(setup, "open_corpus", terminate), before(Corpus, "train_samples", crash), code=75)
     train_on(
-        2, run, "", before(job, "Trainer", partial(on_rank, 1, terminate)), before(Corpus, "train", crash), code=75
+        2,
+        run,
+        "",
+        before(job, "Trainer", partial(on_rank, 1, terminate)),
+        before(Corpus, "train_samples", crash),
+        code=75,
     )
     assert saved(run) == []
 

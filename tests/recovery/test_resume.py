@@ -213,7 +213,7 @@ def test_the_stop_file_and_the_time_limit(calm, run):
 
 def test_the_next_batch_is_read_ahead_and_once(run):
     read = []
-    train(run, "train.steps=3", before(Corpus, "train", lambda _, samples: read.append(samples)))
+    train(run, "train.steps=3", before(Corpus, "train_samples", lambda _, samples: read.append(samples)))
     assert read[:3] == [range(4), range(4, 8), range(8, 12)] and read[3:] in ([], [range(12, 16)])
 
 

@@ -9,5 +9,6 @@
 | `duplicates.py` | Finds files that hold the same documents |
 | `hf_datasets.py` | Looks up and streams Hugging Face datasets |
 | `readers.py`, `csv_reader.py` | Read the documents of a part |
+| `chat_records.py` | Reads a record of a chat dataset as a conversation |
 | `format_checks.py` | Refuses files that are not what their names say |
 """

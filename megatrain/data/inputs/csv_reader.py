@@ -6,9 +6,10 @@ of cells, or quotes that can be read in two ways, is an error, since a guess wou
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
-from typing import NoReturn
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NoReturn
 
+from megatrain.data.inputs.chat_records import MESSAGE_FIELDS
 from megatrain.data.inputs.parts import MAX_DOCUMENT_BYTES, InputPart
 from megatrain.errors import UserError
 
@@ -16,11 +17,13 @@ ESCAPED_QUOTE = re.compile(r'(^|\t)"[^"\t]*""[^"\t]+""')
 LITERAL_QUOTES_ADVICE = "if its quotes are part of the text, add --quoting none (data.quoting when training)"
 
 
-def refuse_missing_field(where: str, field: str, fields: Iterable[str]) -> NoReturn:
+def refuse_missing_field(where: str, field: str, fields: Collection[str]) -> NoReturn:
     """Raises the error for a record or table without the text field, and lists the fields that it has."""
+    is_chat = field == "text" and not {*MESSAGE_FIELDS, "completion"}.isdisjoint(fields)
     raise UserError(
         f"{where} has no field {field!r}; its fields are: {', '.join(fields)[:1000]}. "
         "Name one with --text-field, or data.text_field when training"
+        + (". Conversations need `megatrain prepare --chat` first" if is_chat else "")
     )
 
 
@@ -72,11 +75,12 @@ class _QuotingCheck:
         return self._quoted_cell and self._bare_quote
 
 
-def table_documents(text: Iterable[str], part: InputPart) -> Iterator[str]:
-    """Yields the text cell of each row. `text` is the file's lines."""
+def table_documents(text: Iterable[str], part: InputPart) -> Iterator[Any]:
+    """Yields the text cell of each row, or for conversations the row as a record. `text` is the file's lines."""
     csv.field_size_limit(MAX_DOCUMENT_BYTES)
     lines = enumerate(text, 1)
     number, header_line, delimiter, header = _read_header(lines, part)
+    column = header.index(part.field) if header_line else 0
     row_lines: list[str] = []  # The lines of the current row, as a quoted cell may span several.
 
     def recorded_lines() -> Iterator[str]:
@@ -106,7 +110,10 @@ def table_documents(text: Iterable[str], part: InputPart) -> Iterator[str]:
             if not is_header and (len(row) == len(header) or not is_blank):
                 if len(row) < len(header) or any(row[len(header) :]):
                     raise csv.Error(f"the row has {len(row)} fields and the header {len(header)}")
-                yield "" if is_blank and not part.earlier_rules else row[header.index(part.field)]
+                if not part.chat:
+                    yield "" if is_blank and not part.earlier_rules else row[column]
+                elif not is_blank:
+                    yield dict(zip(map(str.lower, header), row, strict=False)) | {part.field: row[column]}
             number += len(row_lines)
             row_lines.clear()
     except csv.Error as error:

@@ -67,6 +67,12 @@ class Inputs:
         revisions = {part.path: part.revision for part in self.parts if part.revision}
         return notes + [f"{name} is read at revision {revision}" for name, revision in revisions.items()]
 
+    def as_conversations(self, encoder_key: str) -> "Inputs":
+        """The same inputs, to be read as `prepare --chat` reads them."""
+        if text := next((part for part in self.parts if part.kind == "text"), None):
+            raise UserError(f"{text.path} is plain text by its name, and --chat reads records, as of a .jsonl file")
+        return replace(self, parts=[replace(part, chat=encoder_key) for part in self.parts])
+
     def all_left_out(self, manifest: Manifest | None) -> LeftOut:
         """`left_out`, together with the copies that preparing found."""
         return self.left_out | dict.fromkeys(manifest.copies if manifest else (), COPY)

@@ -40,10 +40,15 @@ class InputPart:
     quoting: str | None = None
     earlier_rules: bool = False
     """Whether to read it as release 0.2 did, without the checks for likely misreads."""
+    chat: str | None = None
+    """Set if the records are conversations: the key of their `ChatEncoder`, as the tokens depend on the template."""
 
     def cut(self, size: int) -> list["InputPart"]:
-        """Divides the part into ranges of at most `size` bytes if it is uncompressed JSON. Any other stays whole."""
-        if self.kind != "json" or self.compression or self.size <= size:
+        """Divides the part into ranges of at most `size` bytes if it is uncompressed JSON. Any other stays whole.
+
+        So do conversations, since each has to know its line.
+        """
+        if self.kind != "json" or self.compression or self.chat or self.size <= size:
             return [self]
         return [replace(self, start=start, size=min(size, self.size - start)) for start in range(0, self.size, size)]
 
@@ -51,7 +56,7 @@ class InputPart:
     def selection(self) -> tuple[Any, ...]:
         """Which of the content is read, and how. It goes into saved hashes, so its form must not change."""
         selection = (self.start, self.size, self.field, self.split_on)
-        return (*selection, self.quoting) if self.quoting else selection
+        return (*selection, *filter(None, (self.quoting, self.chat)))
 
     def checksum(self) -> str:
         """Reads the part, and hashes all that decides its documents."""

@@ -2,7 +2,7 @@
 
 `read_part` picks the reader for the part's kind. JSONL, the usual format of a large corpus, is only cut into blocks of
 whole lines here; a block is parsed when its batch is loaded, which `prepare` does in a worker process. The other
-formats are parsed here, and their batches hold finished strings.
+formats are parsed here, and their batches hold finished strings. So do batches of conversations, each as JSON.
 
 All text is decoded strictly as UTF-8, with or without a byte-order mark. An error names the file and the line or
 record.
@@ -14,11 +14,12 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
 from megatrain.data.file_formats import open_unpacked
+from megatrain.data.inputs.chat_records import conversation_of
 from megatrain.data.inputs.csv_reader import refuse_missing_field, table_documents
 from megatrain.data.inputs.format_checks import check_downloaded, check_plain_text, refuse_encoding
 from megatrain.data.inputs.hf_datasets import dataset_records
@@ -38,6 +39,8 @@ class TextBatch:
     """Returns the texts, with None or "" for a record that has none. It can be pickled, to run in a worker."""
     position: int
     """How many bytes of the part have been read, up to the end of this batch."""
+    places: Sequence[str] = ()
+    """For conversations, the file and the line or record of each."""
 
 
 def _refuse_too_large(where: str, advice: str = "cut it into smaller documents") -> NoReturn:
@@ -100,31 +103,37 @@ def _text_documents(stream: Any, part: InputPart) -> Iterator[str]:
 
 
 def _arrow_documents(file: Any, part: InputPart) -> Iterator[Any]:
-    """The text column of a Parquet file, or of an Arrow file in either its file or its stream format."""
+    """The text column of a Parquet file, or of an Arrow file in either its file or its stream format.
+
+    Conversations come as whole records.
+    """
     import pyarrow as pa
     import pyarrow.parquet
 
     try:
         if part.kind == "parquet":
             table = pa.parquet.ParquetFile(file, buffer_size=BATCH_BYTES, pre_buffer=False)
-            names, batches = table.schema_arrow.names, table.iter_batches(256, columns=[part.field], use_threads=False)
+            columns = None if part.chat else [part.field]
+            names, batches = table.schema_arrow.names, table.iter_batches(256, columns=columns, use_threads=False)
         elif file.peek(6).startswith(b"ARROW1"):
             table = pa.ipc.open_file(file)
             names, batches = table.schema.names, map(table.get_batch, range(table.num_record_batches))
         else:
             batches = pa.ipc.open_stream(file)
             names = batches.schema.names
-        if part.field not in names:
+        if part.field not in names and not part.chat:
             refuse_missing_field(part.path, part.field, names)
         for batch in batches:
             for start in range(0, len(batch), 256):
-                yield from batch.column(part.field).slice(start, 256).to_pylist()
+                yield from (batch if part.chat else batch.column(part.field)).slice(start, 256).to_pylist()
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"cannot read {part.path} as {part.kind}: {error}") from None
 
 
 def _text_field(record: Any, part: InputPart, where: Callable[[], str]) -> Any:
-    """The value of a record's text field. `where` names the record, and is called only for an error."""
+    """The value of a record's text field, or a conversation's whole record. `where` names it in an error."""
+    if part.chat:
+        return record
     if not isinstance(record, dict):
         raise UserError(f'{where()} is not a record such as {{"{part.field}": "..."}}')
     if part.field not in record:
@@ -181,13 +190,15 @@ def _parse_jsonl(block: bytes, part: InputPart, offset: int) -> Texts:
         raise
     except UnicodeDecodeError:
         refuse_encoding(part)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{where()}: broken JSON at column {error.colno}: {error.msg}. Write one record a line"
-        ) from None
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{where()}: {error}") from None
+        _refuse_record(where(), error)
     return texts
+
+
+def _refuse_record(where: str, error: Exception) -> NoReturn:
+    if isinstance(error, json.JSONDecodeError):
+        raise UserError(f"{where}: broken JSON at column {error.colno}: {error.msg}. Write one record a line") from None
+    raise UserError(f"{where}: {error}") from None
 
 
 def _jsonl_loaders(stream: Any, part: InputPart) -> Iterator[Loader]:
@@ -226,6 +237,51 @@ def _value_loaders(values: Iterable[Any], part: InputPart) -> Iterator[Loader]:
         yield partial(list, texts)
 
 
+def _is_json_list(stream: Any) -> bool:
+    """Datasets use the name .json both for one list of records and for a record on each line."""
+    return stream.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+
+
+def _chat_records(stream: Any, part: InputPart) -> Iterator[tuple[str, Any]]:
+    """Yields the place and the content of each record of conversations, in any format."""
+    if part.kind == "json" and not _is_json_list(stream):
+        for number, line in enumerate(_decoded(stream, part, by_line=True), 1):
+            if record := line.removeprefix("\ufeff").strip():
+                try:
+                    yield f"{part.path}, line {number}", json.loads(record)
+                except (ValueError, RecursionError) as error:
+                    _refuse_record(f"{part.path}, line {number}", error)
+        return
+    if part.kind == "dataset":
+        records = _dataset_documents(part)
+    elif part.kind == "csv":  # its header is known by one column
+        field = "prompt" if part.field == "text" else part.field
+        records = table_documents(_decoded(stream, part, by_line=True), replace(part, field=field))
+    else:
+        records = _json_list_documents(stream, part) if part.kind == "json" else _arrow_documents(stream, part)
+    name = f"{part.path}, shard {part.start}" if part.kind == "dataset" else part.path
+    yield from ((f"{name}, record {number}", record) for number, record in enumerate(records, 1))
+
+
+def _chat_batches(stream: Any, part: InputPart, position: Callable[[], int]) -> Iterator[TextBatch]:
+    texts: Texts = []
+    places: list[str] = []
+    size = 0
+    for place, record in _chat_records(stream, part):
+        try:
+            conversation = conversation_of(record, None if part.field == "text" else part.field)
+            texts.append(_checked_text(text := json.dumps(conversation, ensure_ascii=False, default=str)))
+        except (ValueError, RecursionError) as error:
+            _refuse_record(place, error)
+        places.append(place.encode(errors="backslashreplace").decode())  # a file's name need not be UTF-8
+        size += len(text)
+        if size >= BATCH_BYTES:
+            yield TextBatch(partial(list, texts), position(), places)
+            texts, places, size = [], [], 0
+    if texts:
+        yield TextBatch(partial(list, texts), position(), places)
+
+
 def _file_loaders(stream: Any, part: InputPart) -> Iterator[Loader]:
     """Chooses the reader for a file's format. `stream` has the file's unpacked bytes."""
     if part.kind == "text":
@@ -234,9 +290,7 @@ def _file_loaders(stream: Any, part: InputPart) -> Iterator[Loader]:
         return _value_loaders(table_documents(_decoded(stream, part, by_line=True), part), part)
     if part.kind != "json":
         return _value_loaders(_arrow_documents(stream, part), part)
-    # Datasets use the name .json both for one list of records and for a record on each line.
-    is_list = stream.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
-    if not is_list:
+    if not _is_json_list(stream):
         return _jsonl_loaders(stream, part)
     # A list cannot be read by ranges, so the file's first range reads all of it.
     return _value_loaders(() if part.start else _json_list_documents(stream, part), part)
@@ -244,13 +298,22 @@ def _file_loaders(stream: Any, part: InputPart) -> Iterator[Loader]:
 
 def read_part(part: InputPart) -> Iterator[TextBatch]:
     """The part's documents in batches. The same bytes always give the same batches, so a reader can resume by count."""
+    if part.kind == "dataset" and part.chat:
+        yield from _chat_batches(None, part, lambda: 0)
+        return
     if part.kind == "dataset":
         yield from (TextBatch(load, 0) for load in _value_loaders(_dataset_documents(part), part))
         return
     check_downloaded(part)
     with open_unpacked(part.path, part.compression) as (file, stream):
-        for load in _file_loaders(stream, part):
-            yield TextBatch(load, min(max(file.tell() - part.start, 0), part.size))
+
+        def position() -> int:
+            return min(max(file.tell() - part.start, 0), part.size)
+
+        if part.chat:
+            yield from _chat_batches(stream, part, position)
+        else:
+            yield from (TextBatch(load, position()) for load in _file_loaders(stream, part))
 
 
 def read_texts(parts: Sequence[InputPart]) -> Iterator[str]:

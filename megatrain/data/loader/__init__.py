@@ -1,7 +1,7 @@
 """Serves the samples of each training step from memory-mapped shards.
 
 A sample follows from the seed, the data and its index by arithmetic. So there is no index to build and no cursor to
-save, and any rank can read any sample.
+save, and any rank can read any sample. Only conversations are packed first, when their source is opened.
 
 | File | Job |
 |---|---|
@@ -11,6 +11,8 @@ save, and any rank can read any sample.
 | `sample_order.py` | Says which source and which of its samples an index stands for |
 | `token_source.py` | Opens the shards behind one entry of `data.path` |
 | `token_stream.py` | Reads shards as one array of tokens, and finds documents in it |
+| `packing.py` | Packs whole conversations into samples |
+| `samples.py` | Pads and stacks samples, with their masks |
 | `validation_split.py` | Holds out documents of a source for validation |
 | `tokenizer_checks.py`, `verification.py` | Refuse tokens of another tokenizer, and damaged shards |
 """

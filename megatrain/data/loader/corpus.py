@@ -5,22 +5,31 @@ source gave before it. That count gives the epoch and the place in it. A permuta
 then gives the sample, which is read from the source's stream of tokens.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megatrain.config import Config
+from megatrain.data.loader.packing import PackedConversations
 from megatrain.data.loader.reading_schedule import ReadingSchedule, source_key
 from megatrain.data.loader.sample_order import MAX_WEIGHT_RATIO, Mixture, integer_weights, permute
+from megatrain.data.loader.samples import Sample, Samples, stack_samples
 from megatrain.data.loader.token_source import TokenSource
-from megatrain.data.loader.token_stream import TokenStream
 from megatrain.data.loader.tokenizer_checks import check_ids
-from megatrain.data.loader.validation_split import split_source
+from megatrain.data.loader.validation_split import Stream, split_source
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.errors import UserError
 from megatrain.files import digest
 from megatrain.schema.training import TrainConfig
+
+
+class HeldOut(NamedTuple):
+    """Names a validation sample: the source's number, and the sample's among that source's."""
+
+    source: int
+    number: int
 
 
 class Corpus:
@@ -28,16 +37,22 @@ class Corpus:
 
     A sample has `seq_len + 1` tokens. Neighbours in a source share one token, so each token is a target once an epoch.
     `reading` says which sample indices each step takes, and `validation_samples` is the number of validation samples.
+    A sample of conversations has whole ones and padding instead. `names` tells the sources apart in metrics.
     """
 
     def __init__(self, config: Config, tokenizer: Tokenizer, sources: Sequence[TokenSource], notes: list[str]) -> None:
         self.tokenizer = tokenizer
         self.sources = sources
-        self._notes = notes
+        self.has_conversations = any(source.chat for source in sources)
+        names = [source.name for source in sources]
+        self.names = [name if names.count(name) == 1 else f"{name} ({n})" for n, name in enumerate(names, 1)]
+        self._separator = tokenizer.eos_id if config.data.mask_documents else None
         self._seq_len = config.data.seq_len
         self._seed = config.run.seed
         self._train_config = config.train
         self._splits = [split_source(source, self._seq_len, config.data.validation_tokens) for source in sources]
+        self._notes = [f"{name}: {note}" for name, part in zip(names, self._splits, strict=True) for note in part.notes]
+        self._notes += notes
         self._train = [part.train for part in self._splits]
         self._validation = [part.validation for part in self._splits]
         sizes = [self._sample_count(stream) for stream in self._train]
@@ -91,49 +106,87 @@ class Corpus:
         before = phases[max(start for start in phases if start < first)]
         return any(n * sum(before.values()) >= 2 * before.get(key, 0) * sum(now.values()) for key, n in now.items())
 
-    def _sample_count(self, stream: TokenStream) -> int:
-        return (stream.tokens - 1) // self._seq_len
+    def _sample_count(self, stream: Stream) -> int:
+        return stream.samples if isinstance(stream, PackedConversations) else (stream.tokens - 1) // self._seq_len
 
-    def _locate(self, index: int, mixture: Mixture, streams: list[TokenStream], seed: int) -> tuple[int, int, int]:
-        """The source's number, the epoch from 0, and the sample's place in that source's stream."""
-        key, number = mixture.locate(int(index))
+    def _locate(self, index: int) -> tuple[int, int, int]:
+        """A training sample's source by number, its epoch from 0, and its place in that source's stream."""
+        key, number = self._mixture.locate(int(index))
         if (source := self._source_numbers.get(key)) is None:
             raise UserError(f"sample {index} is of a source that data.path no longer has; ask the run that read it")
-        size = self._sample_count(streams[source])
+        size = self._sample_count(self._train[source])
         epoch, place = divmod(number, size)
-        return source, epoch, permute(place, size, (seed, epoch, size))
+        return source, epoch, permute(place, size, (self._seed, epoch, size))
 
-    def _read(self, indices: Sequence[int], mixture: Mixture, streams: list[TokenStream], seed: int) -> np.ndarray:
-        batch = np.empty((len(indices), self._seq_len + 1), np.int64)
-        places = [self._locate(index, mixture, streams, seed) for index in indices]
-        for row, (source, _, sample) in zip(batch, places, strict=True):
-            streams[source].read(sample * self._seq_len, row)
+    def _read(self, source: int, stream: Stream, place: int) -> Sample:
+        if isinstance(stream, PackedConversations):
+            sample = stream.read(place)
+        else:
+            sample = Sample(np.empty(self._seq_len + 1, np.int64))
+            stream.read(place * self._seq_len, sample.tokens)
         # As unsigned numbers, negative ids are too large as well.
-        if batch.view(np.uint64).max(initial=0) >= self.tokenizer.vocab_size:
-            for row, (source, _, _) in zip(batch, places, strict=True):
-                check_ids(row, self.sources[source], self.tokenizer)
-        return batch
+        if sample.tokens.view(np.uint64).max() >= self.tokenizer.vocab_size:
+            check_ids(sample.tokens, self.sources[source], self.tokenizer)
+        return sample
+
+    def stack(self, rows: Sequence[Sample]) -> Samples:
+        """Pads samples to the full length. If any source has conversations, all samples get masks."""
+        return stack_samples(rows, self._seq_len + 1, self.has_conversations, self._separator)
+
+    def _ids(self, rows: Sequence[Sample]) -> np.ndarray:
+        ids = np.full((len(rows), self._seq_len + 1), self.tokenizer.pad_id, np.int64)
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row.tokens)] = row.tokens
+        return ids
+
+    def train_sample(self, index: int) -> Sample:
+        """The training sample of this index. It depends only on the seed, the data, `reading` and the index."""
+        source, _, place = self._locate(index)
+        return self._read(source, self._train[source], place)
+
+    def train_samples(self, indices: Sequence[int]) -> Samples:
+        """These training samples, as a step takes them."""
+        return self.stack([self.train_sample(index) for index in indices])
 
     def train(self, indices: Sequence[int]) -> np.ndarray:
-        """The training samples of these indices, as int64 [len(indices), seq_len + 1].
+        """The ids of these training samples, as int64 [len(indices), seq_len + 1]. Conversations end in `pad_id`s."""
+        return self._ids([self.train_sample(index) for index in indices])
 
-        A sample depends only on the seed, the data, `reading` and its index.
-        """
-        return self._read(indices, self._mixture, self._train, self._seed)
+    def validation_sample(self, held: HeldOut) -> Sample:
+        """A validation sample. Each source's are shuffled once, whatever the seed, so any first few are a fair draw."""
+        stream = self._validation[held.source]
+        size = self._sample_count(stream)
+        return self._read(held.source, stream, permute(held.number % size, size, (-1, held.number // size, size)))
+
+    def _in_validation_mixture(self, index: int) -> HeldOut:
+        key, number = self._validation_mixture.locate(int(index))
+        return HeldOut(self._source_numbers[key], number)
 
     def validation(self, indices: Sequence[int]) -> np.ndarray:
-        """The validation samples of these indices, shaped as in `train`.
-
-        They are shuffled once, whatever the seed, so any prefix is a fair sample.
-        """
+        """The ids of these samples of the validation mixture, shaped as in `train`."""
         if not all(0 <= index < self.validation_samples for index in indices):
             raise IndexError(f"there are {self.validation_samples} validation samples")
-        return self._read(indices, self._validation_mixture, self._validation, -1)
+        return self._ids([self.validation_sample(self._in_validation_mixture(index)) for index in indices])
+
+    def validation_plan(self, limit: int) -> tuple[list[HeldOut], list[HeldOut]]:
+        """The first `limit` samples of the validation mixture, and the rest of each source's own first `limit`.
+
+        The overall loss is that of the former. With the latter, a source's loss does not depend on the mixture.
+        """
+        mixed = [self._in_validation_mixture(index) for index in range(min(limit, self.validation_samples))]
+        taken = Counter(held.source for held in mixed)
+        rest = [
+            HeldOut(source, number)
+            for source, stream in enumerate(self._validation)
+            for number in range(taken[source], min(limit, self._sample_count(stream)))
+        ]
+        return mixed, rest
 
     def origin(self, index: int) -> dict[str, Any]:
         """Where a training sample comes from: its source, epoch (from 1), shard, file and offset in tokens."""
-        source, epoch, sample = self._locate(index, self._mixture, self._train, self._seed)
-        shard, offset = self._train[source].place(sample * self._seq_len)
+        source, epoch, sample = self._locate(index)
+        stream = self._train[source]
+        shard, offset = stream.place(sample if isinstance(stream, PackedConversations) else sample * self._seq_len)
         place = {"shard": shard.prefix, "file": shard.path, "offset": offset}
         return {"source": self.sources[source].name, "epoch": epoch + 1, **place}
 

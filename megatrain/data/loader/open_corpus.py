@@ -14,7 +14,13 @@ from megatrain.config import Config
 from megatrain.data.inputs.find import Inputs, check_quoting, check_split_on, embedded_inputs, find_inputs, join_inputs
 from megatrain.data.inputs.parts import place_of
 from megatrain.data.loader.corpus import Corpus
-from megatrain.data.loader.token_source import EARLIER_RULES_NOTE, TokenSource, open_token_source, same_shards
+from megatrain.data.loader.token_source import (
+    EARLIER_RULES_NOTE,
+    TokenSource,
+    joined_chat,
+    open_token_source,
+    same_shards,
+)
 from megatrain.data.loader.tokenizer_checks import check_tokenizer
 from megatrain.data.loader.verification import recall_verified
 from megatrain.data.prepare.run_cache import RunCache
@@ -190,4 +196,9 @@ def open_corpus(
         for shard in (shard for source in sources for shard in source.shards):
             shard.verified = True
     notes += [f"{source.name}: {note}" for source in sources for note in source.notes]
+    # The template travels with the tokenizer into checkpoints and exports, so that prompts look as training did.
+    if chat := joined_chat([source.chat for source in sources], "data.path"):
+        if tokenizer.chat_template not in (None, chat.template):
+            notes.append("the chat template with which the conversations were prepared replaces the tokenizer's")
+        tokenizer = tokenizer.with_chat_template(chat.template, chat.end_of_turn)
     return Corpus(config, tokenizer, sources, notes)

@@ -20,8 +20,18 @@ from megatrain.data.inputs.file_selection import (
     describe_left_out,
     matching_paths,
 )
+from megatrain.data.shards.conversations import ChatShard
 from megatrain.data.shards.flat import open_flat
-from megatrain.data.shards.manifest import MANIFEST, MARKER, UNFINISHED, Manifest, is_prepared, read_manifest
+from megatrain.data.shards.manifest import (
+    MANIFEST,
+    MARKER,
+    OUTPUT_FILE,
+    UNFINISHED,
+    ChatEntry,
+    Manifest,
+    is_prepared,
+    read_manifest,
+)
 from megatrain.data.shards.megatron import TokenShard
 from megatrain.errors import UserError
 
@@ -42,6 +52,8 @@ class TokenSource:
     """The fingerprint of the tokenizer, or None for tokens that another program wrote."""
     notes: list[str] = field(default_factory=list)
     """What the user should know, such as the files that were left out."""
+    chat: ChatEntry | None = None
+    """Set if it holds conversations."""
 
 
 def _sampled_hash(shards: Sequence[TokenShard], blocks: int = 1024) -> str:
@@ -86,16 +98,35 @@ def _open_shards(paths: Sequence[Path], manifests: dict[Path, Manifest], left_ou
             left_out |= {stray: BESIDE_TOKENS for stray in strays if stray not in listed[path]}
         elif shard := listed.get(path.parent, {}).get(f"{path.parent}/{path.name}"):
             shards.append(shard)
+        elif path.with_suffix(".mask").exists() and OUTPUT_FILE.fullmatch(path.name):
+            raise UserError(
+                f"{path} holds conversations, and needs the {MANIFEST} that was prepared with it; copy that"
+            )
         elif path.suffix == ".bin" and path.with_suffix(".idx").exists():
             shards.append(TokenShard.open(str(path.with_suffix(""))))
         else:
             shards.append(open_flat(path))
+    if len({isinstance(shard, ChatShard) for shard in shards}) > 1:
+        chats = next(shard.path for shard in shards if isinstance(shard, ChatShard))
+        raise UserError(f"{chats} holds conversations, and other shards under the same name do not; list them apart")
     # A .bin file that looks flat among indexed ones has lost its index.
     if len({type(shard) for shard in shards}) > 1:
         raise UserError(f"{next(s.prefix for s in shards if len(s.files) == 1)}.idx is missing; copy it again")
     for shard in shards:
         shard.check_size()
     return shards
+
+
+def joined_chat(entries: Sequence[ChatEntry | None], name: str) -> ChatEntry | None:
+    """The totals of those entries that are set. They must have one template, since a model learns one."""
+    if not (chats := [entry for entry in entries if entry]):
+        return None
+    if any(chat.template != chats[0].template for chat in chats):
+        raise UserError(f"the conversations in {name} have different chat templates; prepare them with the same one")
+    total = chats[0].model_copy(deep=True)
+    for chat in chats[1:]:
+        total.add(chat)
+    return total
 
 
 def _check_none_unfinished(paths: Sequence[Path]) -> None:
@@ -129,11 +160,14 @@ def _open_source(name: str, earlier_rules: bool, with_held_out: bool = False) ->
         selection.left_out |= {copy.path: COPY for copy in copies}
         shards = [shard for shard in shards if shard not in copies]
     fingerprint = manifests[chosen[0]].fingerprint if is_one_folder else _sampled_hash(shards)
-    notes = [note for manifest in manifests.values() for note in manifest.notes() if manifest.unknown_tokens]
+    notes = [
+        note for manifest in manifests.values() for note in manifest.notes() if manifest.unknown_tokens or manifest.chat
+    ]
     notes += describe_left_out(selection.left_out)
     if earlier_rules:
         notes.append(EARLIER_RULES_NOTE)
-    return TokenSource(name, folders[0], shards, fingerprint, hashes.pop() if hashes else None, notes)
+    chat = joined_chat([manifest.chat for manifest in manifests.values()], name)
+    return TokenSource(name, folders[0], shards, fingerprint, hashes.pop() if hashes else None, notes, chat)
 
 
 def open_token_source(name: str, trained_on: Collection[str] = (), with_held_out: bool = False) -> TokenSource | None:

@@ -5,25 +5,30 @@ with it. Like the order of samples, this choice is part of the format: a change 
 resumed run.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
+
+from megatrain.data.loader.packing import Conversations, PackedConversations
 from megatrain.data.loader.token_source import TokenSource
 from megatrain.data.loader.token_stream import DocumentFinder, Span, TokenStream
 from megatrain.errors import UserError
 
 MAX_VALIDATION_TOKENS = 1 << 24
+Stream = TokenStream | PackedConversations
 
 
 @dataclass(frozen=True)
 class SourceSplit:
     """The two streams of a source, which together hold each of its tokens once."""
 
-    train: TokenStream
-    validation: TokenStream
-    held_out: list[Span]
-    """The spans of the source that make up `validation`."""
+    train: Stream
+    validation: Stream
+    held_out: list[Span] | list[int]
+    """The spans of the source that make up `validation`, or the numbers of its conversations."""
     whole_documents: bool
     """False if validation is just the source's end, as it had no document to spare."""
+    notes: list[str] = field(default_factory=list)
 
 
 def _choose_documents(documents: DocumentFinder, target: int, sample: int) -> list[Span]:
@@ -44,6 +49,17 @@ def _choose_documents(documents: DocumentFinder, target: int, sample: int) -> li
     return sorted(held)
 
 
+def _split_conversations(source: TokenSource, seq_len: int, tokens: int) -> SourceSplit:
+    conversations = Conversations(source, seq_len)
+    held = conversations.held_out(tokens)
+    train, validation = PackedConversations(conversations, ~held), PackedConversations(conversations, held)
+    if not validation.samples:
+        raise UserError(f"{source.name} has too few conversations to hold one out for validation; give it more")
+    full = train.tokens / (train.samples * conversations.capacity)
+    notes = [f"its conversations are packed into {train.samples:,} samples, which are {full:.1%} full"]
+    return SourceSplit(train, validation, np.flatnonzero(held).tolist(), True, notes + conversations.notes)
+
+
 def split_source(source: TokenSource, seq_len: int, validation_tokens: int | None) -> SourceSplit:
     """Holds out about `validation_tokens`, by default 2% of the source, and leaves each stream at least one sample.
 
@@ -53,6 +69,8 @@ def split_source(source: TokenSource, seq_len: int, validation_tokens: int | Non
     total = documents.tokens
     sample = seq_len + 1
     target = max(sample, validation_tokens or min(total // 50, MAX_VALIDATION_TOKENS))
+    if source.chat:
+        return _split_conversations(source, seq_len, target)
     if total < target + sample:
         raise UserError(
             f"{source.name} has {total:,} tokens and needs {target + sample:,}: {sample:,} for one sequence of "

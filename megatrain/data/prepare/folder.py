@@ -27,11 +27,13 @@ from megatrain.data.prepare.shard_writer import ShardWriter, contents_hash
 from megatrain.data.prepare.tokenizer_training import train_tokenizer
 from megatrain.data.prepare.workers import cores, encoder
 from megatrain.data.shards.manifest import (
-    FORMAT_VERSION,
+    CHAT_FORMAT,
     MANIFEST,
     MARKER,
     OUTPUT_FILE,
+    PLAIN_FORMAT,
     UNFINISHED,
+    ChatEntry,
     Manifest,
     TokenizerEntry,
     is_prepared,
@@ -39,6 +41,7 @@ from megatrain.data.shards.manifest import (
 )
 from megatrain.data.shards.megatron import token_dtype
 from megatrain.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_file
+from megatrain.data.tokenizer.chat import ChatEncoder
 from megatrain.errors import TemporaryError, UserError
 from megatrain.files import digest, read_json, write_json
 from megatrain.removal import WORK_MARKER, is_work_folder, make_work_folder, remove_work
@@ -178,17 +181,28 @@ def _cached_copies(inputs: Inputs, work: Path) -> list[int]:
 
 
 def _build_manifest(
-    inputs: Inputs, copies: list[int], writers: Sequence[ShardWriter], tokenizer: Tokenizer, asked: Tokenizer | int
+    inputs: Inputs,
+    copies: list[int],
+    writers: Sequence[ShardWriter],
+    tokenizer: Tokenizer,
+    asked: Tokenizer | int,
+    chat: ChatEncoder | None,
 ) -> Manifest:
     """The manifest of the written shards. `asked` is the tokenizer as the caller gave it, which may be just a size."""
     states = [writer.state() for writer in writers]
     empty = sum(state.entry.empty_documents for state in states)
+    totals = ChatEntry(template=tokenizer.chat_template, end_of_turn=chat.end_of_turn) if chat else None
+    for state in states:
+        if totals and state.entry.chat:
+            totals.add(state.entry.chat)
     if not (entries := [state.entry for state in states if state.entry.documents]):
+        if totals:
+            raise UserError(": ".join(["there is no conversation to train on", *totals.notes()]))
         raise UserError(f"there is no text in the input: {empty:,} empty documents and no other")
     for number, entry in enumerate(entries):
         entry.name = f"shard-{number:05}"
     return Manifest(
-        format_version=FORMAT_VERSION,
+        format_version=CHAT_FORMAT if chat else PLAIN_FORMAT,
         documents=sum(entry.documents for entry in entries),
         tokens=sum(entry.tokens for entry in entries),
         empty_documents=empty,
@@ -206,6 +220,7 @@ def _build_manifest(
         copies=[inputs.parts[number].path.encode(errors="backslashreplace").decode() for number in copies],
         revisions={part.path: part.revision for part in inputs.parts if part.revision},
         shards=entries,
+        chat=totals,
     )
 
 
@@ -216,6 +231,8 @@ def _publish(manifest: Manifest, writers: Sequence[ShardWriter], tokenizer: Toke
     filled = [writer for writer in writers if writer.state().entry.documents]
     for writer, entry in zip(filled, manifest.shards, strict=True):
         moves |= {writer.tokens.name: f"{entry.name}.bin", writer.index.name: f"{entry.name}.idx"}
+        if entry.chat:
+            moves[writer.mask.name] = f"{entry.name}.mask"
     remove_work(work / "output")
     tokenizer.save(work / "output")
     moves |= {f"output/{name}": name for name in sorted(os.listdir(work / "output"))}
@@ -229,14 +246,18 @@ def _publish(manifest: Manifest, writers: Sequence[ShardWriter], tokenizer: Toke
 
 
 def _tokenize(
-    writers: Sequence[ShardWriter], tokenizer: Tokenizer, workers: int | None, progress: ProgressCallback
+    writers: Sequence[ShardWriter],
+    tokenizer: Tokenizer,
+    chat: ChatEncoder | None,
+    workers: int | None,
+    progress: ProgressCallback,
 ) -> None:
     """Completes the writers' shards, one after another, with one pool of workers."""
     total = sum(writer.size for writer in writers)
     done = 0
     try:
         # Starting a worker costs about as much as a megabyte of text.
-        with encoder(tokenizer, workers or min(cores(), 1 + total // (4 * BATCH_BYTES))) as encode:
+        with encoder(tokenizer, workers or min(cores(), 1 + total // (4 * BATCH_BYTES)), chat) as encode:
             for writer in writers:
                 with FileLock(writer.lock):
                     for position in writer.write(encode):
@@ -258,12 +279,17 @@ def prepare(
     task: int = 0,
     tasks: int = 1,
     progress: ProgressCallback = lambda *_: None,
+    chat: ChatEncoder | None = None,
 ) -> Manifest | None:
     """Tokenizes the inputs into `out` with `tokenizer`, or with a new one of that size, and returns the manifest.
 
     In a job array, this is number `task` of `tasks`, and the result is None while others still have shards to write.
     Calling it again goes on with unfinished work, and changes nothing in a finished folder.
+
+    With `chat`, which is made of the same tokenizer, the records are conversations.
     """
+    if chat:
+        inputs = inputs.as_conversations(chat.key)
     with writing_to(out):
         if manifest := _finished_manifest(inputs, out, tokenizer, progress):
             return manifest
@@ -285,10 +311,10 @@ def prepare(
                 used = _cached_tokenizer(parts, tokenizer, work, progress) if isinstance(tokenizer, int) else tokenizer
                 writers = [ShardWriter(shard, used, work) for shard in plan_shards(parts)]
                 own_writers = [writer for writer in writers[task::tasks] if not writer.is_done()]
-            _tokenize(own_writers, used, workers, progress)
+            _tokenize(own_writers, used, chat, workers, progress)
             with lock:
                 manifest = _finished_manifest(inputs, out, tokenizer, progress)
                 if not manifest and all(writer.is_done() for writer in writers):
-                    manifest = _build_manifest(inputs, copies, writers, used, tokenizer)
+                    manifest = _build_manifest(inputs, copies, writers, used, tokenizer, chat)
                     _publish(manifest, writers, used, out)
                 return manifest

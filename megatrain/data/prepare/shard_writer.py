@@ -1,8 +1,8 @@
 """Tokenizes the parts of one shard into the work folder, and saves its place so that a rerun goes on from there.
 
-Tokens and document lengths are appended to two files. Every `SAVE_SECONDS` both are synced, and a state file records
-how many batches they hold. A rerun cuts the files back to that state and skips those batches. The index and the
-checksums are written last.
+Tokens, document lengths and the masks of conversations are appended to a file each. Every `SAVE_SECONDS` these are
+synced, and a state file records how many batches they hold. A rerun cuts the files back to that state and skips those
+batches. The index and the checksums are written last.
 """
 
 import os
@@ -18,7 +18,7 @@ from megatrain.data.file_formats import stamp
 from megatrain.data.inputs.parts import InputPart, parts_key
 from megatrain.data.inputs.readers import BATCH_BYTES, TextBatch, read_part
 from megatrain.data.prepare.workers import Encoder
-from megatrain.data.shards.manifest import ShardEntry
+from megatrain.data.shards.manifest import MaskEntry, ShardEntry
 from megatrain.data.shards.megatron import index_bytes, token_dtype
 from megatrain.data.tokenizer import Tokenizer
 from megatrain.errors import UserError
@@ -72,7 +72,7 @@ class ShardWriter:
     """Writes one shard into the work folder. Hold the lock file `lock` while calling `write`.
 
     Its files are named after the parts and the tokenizer, so the tasks of a job array find them without talking to each
-    other. `tokens` and `index` become the shard's .bin and .idx files.
+    other. `tokens`, `index` and, for conversations, `mask` become the shard's .bin, .idx and .mask files.
     """
 
     def __init__(self, parts: Sequence[InputPart], tokenizer: Tokenizer, work: Path) -> None:
@@ -83,6 +83,7 @@ class ShardWriter:
         name = digest(places, tokenizer.checksum, BATCH_BYTES)
         self.tokens = work / f"{name}.tokens"
         self.index = work / f"{name}.index"
+        self.mask = work / f"{name}.mask"
         self.lock = work / f"{name}.lock"
         self._lengths = work / f"{name}.lengths"
         self._state = work / f"{name}.state"
@@ -114,20 +115,26 @@ class ShardWriter:
         if self.is_done():
             return
         entry = state.entry
-        with self.tokens.open("ab") as tokens, self._lengths.open("ab") as lengths:
+        if self.parts[0].chat:
+            entry.chat = entry.chat or MaskEntry()
+        with self.tokens.open("ab") as tokens, self._lengths.open("ab") as lengths, self.mask.open("ab") as mask:
 
             def save() -> None:
-                for file in (tokens, lengths):
+                for file in (tokens, lengths, mask):
                     file.flush()
                     os.fsync(file.fileno())
                 write_json(self._state, state.model_dump())
 
             tokens.truncate(entry.tokens * self._dtype.itemsize)
             lengths.truncate(entry.documents * 4)
+            mask.truncate(entry.tokens if entry.chat else 0)
             remaining = islice(_batches(self.parts), state.batches, None)
             for result in encode(_jobs(remaining)):
                 tokens.write(result.tokens.data)
                 lengths.write(result.lengths.data)
+                if entry.chat and result.chat:
+                    mask.write(result.mask)
+                    entry.chat.add(result.chat)
                 state.batches += result.batches
                 entry.documents += len(result.lengths)
                 entry.tokens += len(result.tokens)
@@ -140,4 +147,6 @@ class ShardWriter:
             save()
         write_atomically(self.index, index_bytes(self._lengths, self._dtype))
         entry.bin_sha256, entry.idx_sha256 = checksum(self.tokens), checksum(self.index)
+        if entry.chat:
+            entry.chat.mask_sha256 = checksum(self.mask)
         write_json(self._state, state.model_dump())

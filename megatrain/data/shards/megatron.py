@@ -61,7 +61,7 @@ def _memory_map(path: str) -> mmap.mmap:
     return memory
 
 
-def _read_index(prefix: str) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+def read_index(prefix: str) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
     """The tokens' type, each sequence's length and byte offset, and each document's first sequence."""
     try:
         memory = _memory_map(f"{prefix}.idx")
@@ -97,8 +97,8 @@ class TokenShard:
     path: str
     dtype: np.dtype
     tokens: int
-    checksums: tuple[str, str] | None = None
-    """The SHA-256 sums of the two files, if a manifest gives them."""
+    checksums: tuple[str, ...] | None = None
+    """The SHA-256 sums of its files, if a manifest gives them."""
     header_bytes: int = 0
     """The bytes before the first token, which only flat files have."""
     verified: bool = field(default=False, init=False)
@@ -107,7 +107,7 @@ class TokenShard:
     @classmethod
     def open(cls, prefix: str) -> "TokenShard":
         """Opens `prefix.bin`, and takes its type and length from `prefix.idx`."""
-        dtype, lengths, offsets, _ = _read_index(prefix)
+        dtype, lengths, offsets, _ = read_index(prefix)
         tokens = int(offsets[-1]) // dtype.itemsize + int(lengths[-1]) if len(lengths) else 0
         return cls(f"{prefix}.bin", dtype, tokens)
 
@@ -131,7 +131,7 @@ class TokenShard:
             raise UserError(f"{self.path} has {size:,} bytes and should have {expected:,}; copy it again")
 
     def check_checksums(self) -> None:
-        """Reads both files whole and refuses a mismatch, unless the shard is verified already or has no checksums."""
+        """Reads its files whole and refuses a mismatch, unless the shard is verified already or has no checksums."""
         if self.verified or not self.checksums:
             return
         for file, expected in zip(self.files, self.checksums, strict=True):
@@ -144,7 +144,7 @@ class TokenShard:
 
     def boundary(self, position: int) -> int:
         """The position of the first document that starts at or after token `position`, or else the shard's end."""
-        _, _, offsets, documents = _read_index(self.prefix)
+        _, _, offsets, documents = read_index(self.prefix)
 
         def start(sequence: int) -> int:
             return int(offsets[sequence]) // self.dtype.itemsize if 0 <= sequence < len(offsets) else self.tokens

@@ -7,6 +7,7 @@ dict of settings.
 |---|---|
 | `interface.py` | `Tokenizer`: special tokens, encoding, identity and export |
 | `sentencepiece_backend.py`, `json_backend.py` | Run the two kinds of model. The first also trains one |
+| `chat.py` | Applies a chat template, and finds the assistant's tokens |
 | `word_cache.py`, `split_rules.py` | Speed up encoding by caching words, and say when that is exact |
 | `files.py`, `settings.py` | Read a folder as one model and its settings, and write those |
 | `tiktoken_conversion.py` | Converts a tiktoken.model to a tokenizer.json |

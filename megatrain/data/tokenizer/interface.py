@@ -4,6 +4,7 @@ A back end turns plain text into ids and back. This class adds what is the same 
 frames documents and prompts with them, identifies the tokenizer by hashes, and saves and exports it.
 """
 
+import copy
 import hashlib
 import json
 import re
@@ -83,6 +84,39 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self._model, self._settings)
+
+    @property
+    def chat_template(self) -> Any:
+        """A Jinja template, a list of named ones, or None."""
+        return self._settings.get("chat_template")
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """The tokens that have a role, by names such as `eos_token`. A chat template has them as variables."""
+        named = {key: name for key, name in self._settings.items() if key.endswith("_token") and isinstance(name, str)}
+        return named | {"pad_token": self._backend.names[self.pad_id]}
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens at which an export stops generating: the separator, and those of the generation config."""
+        return _as_list(self.generation_config(self.vocab_size)["eos_token_id"])
+
+    def with_chat_template(self, template: Any, end_of_turn: int | None = None) -> "Tokenizer":
+        """A copy that saves and exports this template, and stops generating at `end_of_turn` too."""
+        changed = copy.copy(self)
+        # An export must find the template's markers in a text.
+        changed._settings = self._settings | {"chat_template": template, "split_special_tokens": False}
+        if end_of_turn is not None and end_of_turn not in self.stop_ids:
+            stops = {"eos_token_id": [*self.stop_ids, end_of_turn]}
+            changed._settings[GENERATION] = self._settings.get(GENERATION, {}) | stops
+        return changed
+
+    def to_tokenizers(self) -> tokenizers.Tokenizer:
+        """A copy for the `tokenizers` library, which finds special tokens in a text as an export does."""
+        converted = self._backend.to_tokenizers()
+        if isinstance(self._backend, SentencePieceBackend):
+            self._check_conversion(converted, self._backend)
+        return converted
 
     def encode(self, text: str) -> list[int]:
         """The ids of plain text. It adds no special token, and text that spells one stays text."""

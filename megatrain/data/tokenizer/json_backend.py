@@ -24,7 +24,7 @@ def leading_token(tokenizer: tokenizers.Tokenizer) -> str | None:
     return marked.tokens[0] if marked.special_tokens_mask[:1] == [1] else None
 
 
-def _plain_text_encoder(tree: dict[str, Any]) -> Any:
+def plain_text_encoder(tree: dict[str, Any]) -> Any:
     """Builds a tokenizer that is deterministic and gives no special token for any text. It edits `tree`."""
     if tree["model"].get("dropout"):
         tree["model"]["dropout"] = None
@@ -70,7 +70,7 @@ class JsonBackend:
         self.byte_level = "ByteLevel" in str(tree["pre_tokenizer"])
         unknown = tree["model"].get("unk_token")
         self.unknown_id: int | None = original.token_to_id(unknown) if unknown else tree["model"].get("unk_id")
-        self._encoder = _plain_text_encoder(tree)
+        self._encoder = plain_text_encoder(tree)
         self._words = WordCache(self._encode) if splits_at_words(tree) else None
         self._normalises = tree["normalizer"] is not None and tree["normalizer"].get("normalizers") != []
         # Added tokens are found before the text is split, and may span words, so a text with one bypasses the cache.
