@@ -5,8 +5,8 @@
     python benchmarks/count_step.py small --host        # time the host's side instead
 
 The real Trainer runs as one rank of torch's `fake` process group, on tensors that hold no data but take a GPU's
-branches. A few micro-batches are traced, and the second stands for all that were left out. Routing is even. Sparse
-attention, delta attention and Engram have no categories of their own.
+branches. A few micro-batches are traced, and the second stands for all that were left out. Routing is even, and
+every slot of sparse attention holds a key. Delta attention and Engram have no categories of their own.
 
 Launches, bytes and FLOPs are COUNTS. An eager operation is one launch (a sort or an attention backward is really
 several) that reads each input and writes each output once; L2 is ignored. `floor_ms` is a roofline at the peaks.

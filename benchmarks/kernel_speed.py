@@ -4,7 +4,8 @@ Kernels run at DeepSeek-V3's expert shape, 8 experts of 7168 x 2048 with about 4
 random. A time is the median of 20 calls between CUDA events, after 5 to warm up; every call moves far more than L2
 holds. FLOPs count real tokens, not padding. Bytes are the least that an operation must read and write. The whole
 layer is forward and backward with sorting, quantisation and FP32 accumulation; its weights are already quantised, as
-in all but the first micro-batch of a step. A GPU without FP8 is timed in `bf16`.
+in all but the first micro-batch of a step. A GPU without FP8 is timed in `bf16`. Sparse attention runs at
+DeepSeek-V3.2's shape, for 1,024 queries that select among 32,768 keys.
 
 Then each candidate for the GEMMs and for attention is checked and timed as a run would do it, and the whole layer runs
 on the fastest. The GEMMs' targets are for those.
@@ -19,12 +20,13 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from megatrain.kernels import sparse_attention
 from megatrain.kernels.cases import cases
 from megatrain.kernels.gemm_variant import GemmShape
 from megatrain.precision import Linear, Precision, routed_experts
@@ -45,6 +47,7 @@ GEMM_TARGETS = {"forward": 1200, "dgrad": 1200, "wgrad": 950}  # of the fastest 
 LAYER_TARGET, BANDWIDTH_TARGET = 850, 2.5
 ATTENTION_SIZE = 1, 4096, 128, 192, 128  # DeepSeek-V3's sequences, their length, its heads, and their two sizes
 DEEPSEEK_V3, TOY = (4096, 7168, 2048, 8, 8), (8, 128, 128, 2, 2)
+SPARSE_SIZES = {DEEPSEEK_V3: (128, 576, 512, 2048, False, 64, 128, 2048), TOY: (2, 16, 16, 4, False, 0, 0, 0)}
 
 
 def median_seconds(warm_up: int, timed: int, call: Callable[[], Any]) -> float:
@@ -62,7 +65,8 @@ def row(name: str, rate: float, unit: str = "TFLOP/s", target: float | None = No
 
 def time_kernels(precision: Precision, shape: Shape, seconds: Timer) -> Iterator[Row]:
     kernels: Any = precision.kernels
-    for case in cases(kernels, precision.device, *shape, ragged=False):
+    sparse = sparse_attention.cases(kernels, precision.device, shape[0], SPARSE_SIZES[shape])
+    for case in chain(cases(kernels, precision.device, *shape, ragged=False), sparse):
         error = case.error()
         verdict = {"error": min(error, 1e9), "right": error <= case.tolerance}  # JSON has no infinity
         if not case.flops:

@@ -14,7 +14,7 @@ from typing import Any
 
 from triton import JITFunction
 
-from megatrain.kernels.triton.launch import KERNELS, KernelLaunch
+from megatrain.kernels.triton.launch import KernelLaunch, find_kernel
 from megatrain.spec.sizes import TILE
 
 from .categories import OPTIMIZER
@@ -29,7 +29,9 @@ WITHOUT_SPARE_ROWS = {
 # Grouped kernels that are counted at their tensors' full size.
 TOUCHES_EVERY_ROW = {"scatter"}
 # Tensors that a kernel passes over twice: outputs that it also reads, and inputs too large to stay in the cache.
-PASSED_TWICE: dict[str, set[str]] = {"add_rows": {"TABLE"}}
+PASSED_TWICE: dict[str, set[str]] = {"add_rows": {"TABLE"}, "top_k": {"VALUES"}}
+# Scratch that is sized for the worst case, and hardly touched.
+UNTOUCHED = {"top_k": {"CANDIDATES"}}
 # Kernels that touch one row of their TABLE for each of their IDS, as torch's gathers and scatters are counted.
 INDEXED = {"look_up", "add_rows"}
 
@@ -58,7 +60,7 @@ def kernel_cost(job: KernelLaunch, category: str, load: Load, rates: Rates) -> C
     """Prices a launch that was made by code of this category."""
     if job.name in MULTIPLYING:
         return MULTIPLYING[job.name](job, load, rates)
-    if multiplies(KERNELS[job.name]):
+    if multiplies(find_kernel(job.name)):
         raise NotImplementedError(f"the kernel {job.name} multiplies matrices: give it a rule in {__file__}")
     moved = bytes_moved(job, load)
     category = OPTIMIZER if job.name in ("cast_weight", "transpose_codes") else category
@@ -68,10 +70,11 @@ def kernel_cost(job: KernelLaunch, category: str, load: Load, rates: Rates) -> C
 def bytes_moved(job: KernelLaunch, load: Load) -> float:
     """The bytes that a launch reads and writes."""
     tensors = [*job.reads.items(), *job.writes.items()]
+    tensors = [(key, x) for key, x in tensors if key not in UNTOUCHED.get(job.name, ())]
     tensors += [(key, x) for key, x in tensors if key in PASSED_TWICE.get(job.name, ())]
     if job.name in INDEXED:
         rows = len(job.reads["IDS"])
-        return sum(bytes_of(x) * (rows / len(x) if key == "TABLE" else 1) for key, x in tensors)
+        return sum(bytes_of(x) * (min(1, rows / len(x)) if key == "TABLE" else 1) for key, x in tensors)
     moved = sum(bytes_of(x) for _, x in tensors)
     if not _is_grouped(job) or job.name in TOUCHES_EVERY_ROW:
         return moved
@@ -148,8 +151,39 @@ def _merged_weight_gradient(job: KernelLaunch, load: Load, rates: Rates) -> Cost
     return Cost(name, "weight gradients", moved, seconds, 2 * rows * m * n, "fp8" if fp8 else "bf16", triton=True)
 
 
+def _index_scores(job: KernelLaunch, load: Load, rates: Rates) -> Cost:
+    """A run of causal queries ends at its last key, so a triangle of its scores is skipped."""
+    (queries, keys), fp8 = job.writes["SCORES"].shape, "KEY_SCALES" in job.reads
+    flops, moved = job.reads["Q"].numel() * max(2 * keys - queries + 1, keys), bytes_moved(job, load)
+    seconds = max(flops / (rates.product if fp8 else rates.bf16_triton), moved / rates.memory) / 1e12
+    return Cost(job.name, "attention", moved, seconds, flops, "fp8" if fp8 else "bf16", triton=True)
+
+
+def _over_selected_keys(*widths: str) -> Callable[[KernelLaunch, Load, Rates], Cost]:
+    """The rule of a kernel that has a GEMM of each of these widths, and gathers the first's channels of each key.
+
+    Every slot counts as filled, and every gathered key as read from memory, though queries share many in L2.
+    """
+
+    def cost(job: KernelLaunch, load: Load, rates: Rates) -> Cost:
+        keys, slots, sizes = job.reads["KEYS"], job.reads["SELECTION"].numel(), job.numbers
+        moved = bytes_moved(job, load) - bytes_of(keys) + slots * sizes[widths[0]] * keys.itemsize
+        if "WEIGHTS" in job.reads:
+            moved -= bytes_of(job.reads["WEIGHTS"]) * (1 - sizes["H"] / sizes["HEIGHT"])
+        flops = 2 * slots * sizes["H"] * sum(sizes[width] for width in widths)
+        seconds = max(flops / rates.bf16_triton, moved / rates.memory) / 1e12
+        return Cost(job.name, "attention", moved, seconds, flops, "bf16", triton=True)
+
+    return cost
+
+
 MULTIPLYING: dict[str, Callable[[KernelLaunch, Load, Rates], Cost]] = {
     "gemm": _gemm,
+    "index_scores": _index_scores,
+    "selected_logits": _over_selected_keys("W"),
+    "weighted_keys": _over_selected_keys("V"),
+    "logit_gradients": _over_selected_keys("W", "V"),
+    "selected_kl": _over_selected_keys("W", "W", "W", "W"),
     "largest_logits": _largest_logits,
     "weight_gradient": _weight_gradient,
     "merged_weight_gradient": _merged_weight_gradient,

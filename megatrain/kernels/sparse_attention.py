@@ -6,15 +6,20 @@ Attention then reads only those (`attend`). The indexer learns to predict attent
 Queries are [T, H, W] and keys [N, W], for all sequences of a micro-batch; all heads share the keys. A selection [T, k]
 holds the keys' row numbers, and -1 in any slot that is empty. Everything goes a *run* of queries at a time, so nothing
 here is as large as S × S.
+
+On the Triton back end, each operation hands its runs to `triton/sparse_attention.py`. `cases` compares the two.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from megatrain.kernels.cases.case import Case, random_inputs, tolerance_of
 from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.gemm_variant import Gpu
 from megatrain.kernels.matmul import compute_dtype
 from megatrain.kernels.rows import add_rows
 from megatrain.quant import mxfp4, quantize
@@ -61,6 +66,13 @@ def causal_ranges(
     return KeyRanges(first.flatten(), (origins + positions + 1).flatten(), sequences, reach)
 
 
+def _launches() -> Any:
+    """The Triton back end's module. Only its use imports Triton, which may be missing."""
+    from megatrain.kernels.triton import sparse_attention
+
+    return sparse_attention
+
+
 def hadamard(x: Tensor) -> Tensor:
     """An orthonormal rotation of the last dimension. It keeps every q·k, and spreads outliers over the channels."""
     size = x.shape[-1]
@@ -70,13 +82,15 @@ def hadamard(x: Tensor) -> Tensor:
     return x * size**-0.5
 
 
-def rotate_and_round(x: Tensor, element: str) -> Tensor:
+def rotate_and_round(kernels: TorchKernels, x: Tensor, element: str) -> Tensor:
     """The indexer's queries or keys after `hadamard`, rounded with a straight-through gradient, in x's dtype.
 
     `e2m1` is MXFP4, and `e4m3` is FP8 with a power of two as each head's scale. BF16 holds either exactly.
     """
-    rotated = hadamard(x.float())
     block = mxfp4.BLOCK if element == "e2m1" else (1, x.shape[-1])
+    if isinstance(kernels, Gpu):
+        return _launches().RotateAndRound.apply(x, block[1], element == "e2m1")
+    rotated = hadamard(x.float())
     rounded = quantize(rotated.detach().flatten(0, -2), element, block).dequantize().view(x.shape)
     return (rounded + (rotated - rotated.detach())).to(x.dtype)
 
@@ -95,8 +109,8 @@ def _runs_with_keys(q: Tensor, keys: Tensor, visible: KeyRanges, per_pair: int) 
     for rows in _runs(q, length, per_pair * count):
         sequence, start = divmod(rows.start, length)
         reach = count if visible.reach is None else max(visible.reach[start : start + rows.stop - rows.start])
-        if reach:
-            yield rows, slice(sequence * count, sequence * count + min(reach, count))
+        if reach := min(reach, count):
+            yield rows, slice(sequence * count, sequence * count + reach)
 
 
 def _masked(visible: KeyRanges, queries: slice, keys: slice) -> Tensor:
@@ -167,6 +181,14 @@ def select(
     `in_fp8` promises that q and the keys come from `rotate_and_round`, so that FP8 tensor cores can multiply them.
     """
     selection = torch.full((len(q), min(k, len(keys) // visible.sequences)), -1, dtype=torch.int32, device=q.device)
+    if isinstance(kernels, Gpu) and _launches().takes_indexer(q):
+        q, keys, head_weights = q.detach(), keys.detach().to(q.dtype).contiguous(), head_weights.detach()
+        for rows, seen in _runs_with_keys(q, keys, visible, 1):
+            ends = visible.first, visible.stop
+            ranges = [(x[rows] - seen.start).clamp(0, seen.stop - seen.start).int() for x in ends]
+            run = q[rows], keys[seen], head_weights[rows]
+            _launches().select(kernels, *run, ranges, seen.start, in_fp8, selection[rows])
+        return selection
     q, keys = _widen(q, keys)
     for rows, seen in _runs_with_keys(q, keys, visible, q.shape[1]):
         scores = index_scores(q[rows], keys[seen], head_weights[rows].detach())
@@ -189,6 +211,9 @@ def attend(
     `sink` [H] is one more logit in each head's softmax, which has no value. A query without keys gives zeros. The keys
     are multiplied in q's dtype; if they come in FP32, their gradient is never rounded from that.
     """
+    if isinstance(kernels, Gpu):  # which holds half as many bytes for each query
+        runs = list(_runs(q, len(q), selection.shape[1] * max(q.shape[2], 2 * q.shape[1]) // 2))
+        return Attended(*_launches().AttendByKernels.apply(q, keys, selection, sink, width, scale, kernels, runs))
     return Attended(*_Attend.apply(q, keys, selection, sink, width, scale))
 
 
@@ -250,6 +275,8 @@ def dense_targets(q: Tensor, keys: Tensor, scale: float, visible: KeyRanges, hea
 
 def selected_targets(selection: Tensor, probabilities: Tensor, width: int) -> Iterator[Target]:
     """The probabilities that `attend` gave, in runs that suit `width` values for each selected key."""
+    if not selection.shape[1]:
+        return
     for rows in _runs(probabilities, len(probabilities), selection.shape[1] * width):
         yield rows, selection[rows], selection[rows] < 0, probabilities[rows]
 
@@ -261,19 +288,30 @@ def indexer_kl(
 
     A query whose target is all zeros adds nothing. The gradients are computed on the way, so no scores are kept.
     """
-    return _IndexerKl.apply(q, keys, head_weights, targets, counted)
+    return _IndexerKl.apply(q, keys, head_weights, targets, counted, kernels)
 
 
 class _IndexerKl(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, keys: Tensor, head_weights: Tensor, targets: Iterator[Target], counted: Tensor
+        ctx: Any,
+        q: Tensor,
+        keys: Tensor,
+        head_weights: Tensor,
+        targets: Iterator[Target],
+        counted: Tensor,
+        kernels: TorchKernels,
     ) -> Tensor:
         total, keys_dtype = head_weights.new_zeros(()), keys.dtype
         q_grad, head_weights_grad = q.new_zeros(q.shape), head_weights.new_zeros(head_weights.shape)
         keys_grad = keys.new_zeros(keys.shape, dtype=torch.float32)
-        q, keys = _widen(q, keys)
+        has_kernel = isinstance(kernels, Gpu) and _launches().takes_indexer(q)
+        q, keys = (q, keys.to(q.dtype).contiguous()) if has_kernel else _widen(q, keys)
         for rows, seen, masked, probabilities in targets:
+            if has_kernel and not isinstance(seen, slice):  # where all queries share their keys, cuBLAS serves
+                inputs, grads = (q[rows], keys, head_weights[rows]), (q_grad[rows], keys_grad, head_weights_grad[rows])
+                total += _launches().indexer_kl(kernels, inputs, seen, probabilities, counted[rows], grads)
+                continue
             taken = keys[seen] if isinstance(seen, slice) else _gather_keys(keys, seen)
             dots = (q[rows] @ taken.mT).relu_().float()  # [t, H, keys]
             scores = (head_weights[rows, None] @ dots)[:, 0]
@@ -294,4 +332,83 @@ class _IndexerKl(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(x * grad.to(x.dtype) for x in ctx.saved_tensors), None, None
+        return *(x * grad.to(x.dtype) for x in ctx.saved_tensors), None, None, None
+
+
+def cases(kernels: TorchKernels, device: torch.device, tokens: int, sizes: Sequence[int]) -> Iterator[Case]:
+    """Each operation for the last few queries of a long sequence. The first of them has no key, and the second few.
+
+    `sizes` are attention's heads, key width, value width, slots and whether it has a sink; then the indexer's heads,
+    which are 0 without one, its head size and its k.
+    """
+    heads, key_width, width, slots, has_sink, index_heads, index_width, k = sizes
+    queries, count = max(4, tokens // 4), 8 * tokens
+    random, generator = random_inputs(kernels, device)
+    place = torch.arange(queries, device=device)
+    # The definitions round each logit to BF16, and the kernels do not.
+    tolerance = 1e-5 if kernels.dtype == torch.float32 else 2e-2
+
+    def draw(*shape: int) -> Tensor:
+        return torch.rand(shape, device=device, generator=generator)
+
+    def listed(slots: int) -> Tensor:
+        """A selection with empty slots anywhere, in which a few keys are frequent."""
+        used = torch.arange(slots, device=device) < (place.clamp(max=2) * slots)[:, None] // 2
+        return (draw(queries, slots) ** 2 * (count - 1)).int().where(used & (draw(queries, slots) < 0.95), -1)
+
+    def with_gradients(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
+        with torch.enable_grad():
+            leaves = [x.detach().requires_grad_() for x in inputs]
+            out = function(*leaves)
+            return out.detach(), *torch.autograd.grad(out, leaves, grad)
+
+    selection, grad = listed(min(slots, count)), random(queries, heads, width)
+    inputs = [random(queries, heads, key_width), random(count, key_width)]
+    inputs += [random(heads, dtype=torch.float32)] * has_sink
+
+    def forward(each: TorchKernels, q: Tensor, keys: Tensor, sink: Tensor | None = None) -> Attended:
+        return attend(each, q, keys, selection, width, 0.25 * key_width**-0.5, sink)
+
+    def both_passes(each: TorchKernels) -> tuple[Tensor, ...]:
+        return with_gradients(lambda *leaves: forward(each, *leaves).out, inputs, grad)
+
+    case, pairs = partial(Case, kernels=kernels, bytes=0, is_gemm=False), 2 * heads * selection.numel()
+    flops = pairs * (key_width + width), pairs * (4 * key_width + 3 * width)
+    yield case("attend", call=lambda each: forward(each, *inputs), tolerance=tolerance, flops=flops[0])
+    yield case("attend, both passes", call=both_passes, tolerance=tolerance, flops=flops[1])
+    if not index_heads:
+        return
+
+    def whole(*shape: int) -> Tensor:
+        """Rows of 0 and ±1, or twice that. All sums are then exact, ties are common, and selections must be equal."""
+        return ((3 * draw(*shape)).floor() - 1).mul_((2 * draw(*shape[:-1], 1)).floor() + 1).to(kernels.dtype)
+
+    index = whole(queries, index_heads, index_width), whole(count, index_width), whole(queries, index_heads).float()
+    stop = count - queries + 1 + place
+    visible = KeyRanges(torch.where(place < 2, (stop - place * (k // 2)).clamp(min=0), place), stop, 1)
+    for in_fp8 in (False, True)[: 1 + kernels.quantized]:
+        yield case(
+            "select" + " in FP8" * in_fp8,
+            call=lambda each, in_fp8=in_fp8: select(each, *index, k, visible, in_fp8).sort().values,
+            timed_call=lambda each, in_fp8=in_fp8: select(each, *index, k, visible, in_fp8),
+            tolerance=0.0,
+            flops=2 * index[0].numel() * (count - queries),
+        )
+
+    chosen, counted = listed(min(k, count)), draw(queries)
+    target = draw(*chosen.shape) ** 4 * (chosen >= 0)
+    head_weights = random(queries, index_heads, dtype=torch.float32) / (4 * (index_heads * index_width) ** 0.5)
+    learner = random(queries, index_heads, index_width), random(count, index_width), head_weights
+
+    def loss(each: TorchKernels) -> tuple[Tensor, ...]:
+        targets = selected_targets(chosen, target, max(index_heads, index_width))
+        return with_gradients(lambda *x: indexer_kl(each, *x, targets, counted)[None], learner, counted.new_ones(1))
+
+    yield case("indexer_kl", call=loss, tolerance=tolerance, flops=6 * learner[0].numel() * chosen.shape[1])
+    if index_width.bit_count() == 1:
+        for element in ("e4m3", "e2m1"):
+
+            def rounded(each: TorchKernels, element: str = element) -> tuple[Tensor, ...]:
+                return with_gradients(lambda x: rotate_and_round(each, x, element), learner[:1], index[0])
+
+            yield Case(f"rotate_and_round, {element}", kernels, rounded, tolerance_of(kernels), 0, 4 * index[0].nbytes)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from megatrain.precision.state import Precision
 from megatrain.spec.activation import Activation
 from megatrain.spec.connection import ONE_STREAM, StateShape
 from megatrain.spec.heads import head_sizes
+from megatrain.spec.layer import LayerCases
 from megatrain.spec.layers.moe import MoESpec
 from megatrain.spec.model import model_spec
 from megatrain.spec.parameters import ComputeFormat, Cut, ParameterSpec
@@ -61,6 +63,7 @@ class Shapes:
     group_size: int = 1  # the query heads that share a head of keys and values
     shares_queries: bool = False  # whether attention has only some of a sequence's queries
     state: StateShape = ONE_STREAM  # the residual state at its widest
+    layers: tuple[LayerCases, ...] = ()  # of the layers that have kernels of their own
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
@@ -101,6 +104,7 @@ class Shapes:
             mlps=_mlp_options(model),
             group_size=min(sizes.queries // sizes.keys, MOST_HEADS // 2),
             state=model_spec(model).widest_state,
+            layers=tuple(dict.fromkeys(filter(None, (layer.kernel_cases(tp) for layer in model_spec(model).layers)))),
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
@@ -109,6 +113,12 @@ class Shapes:
         others = self.heads, self.router, self.exchanges_tokens, self.vocabulary, self.mlps
         yield from cases(precision.kernels, precision.device, *sizes, ragged, *others)
         yield from stream_cases(precision.kernels, precision.device, self.tokens, self.hidden, *self.state)
+        yield from self.layer_cases(precision)
+
+    def layer_cases(self, precision: Precision) -> Iterator[Case]:
+        """Those of the kernels that only some kind of layer runs."""
+        for function, sizes in self.layers:
+            yield from resolve_name(function)(precision.kernels, precision.device, self.tokens, sizes)
 
 
 def _mlp_options(model: ModelConfig) -> MlpOptions:

@@ -58,7 +58,7 @@ class EntryIndexer(nn.Module):
         q = rotate_heads(self.precision.kernels, self.q_b_proj(q_latent).unflatten(1, (self.heads, -1)), rotate)
         q, keys = q.squeeze(0), self.compressor(x, runs)
         if self.element:
-            q, keys = (sparse_attention.rotate_and_round(each, self.element) for each in (q, keys))
+            q, keys = (sparse_attention.rotate_and_round(self.precision.kernels, y, self.element) for y in (q, keys))
         head_weights = self.weights_proj(x).float() * (self.heads * self.head_dim) ** -0.5
         return Index(q, runs.all_entries(keys, self.compressor)[0], head_weights)
 

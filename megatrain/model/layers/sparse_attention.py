@@ -64,7 +64,7 @@ class Indexer(nn.Module):
         rotate = replace(context.rotate, interleaved=self.interleaved)
         both = torch.cat([*rotate(both[..., : self.rope_dim]), both[..., self.rope_dim :]], -1)
         if self.element:
-            both = sparse_attention.rotate_and_round(both, self.element)
+            both = sparse_attention.rotate_and_round(self.precision.kernels, both, self.element)
         return Index(both[:, :-1], both[:, -1], self.weights_proj(x).float() * (self.heads * self.head_dim) ** -0.5)
 
 
@@ -141,7 +141,7 @@ class SparseAttention(LatentAttention):
             (queries, keys, unseen, self.sequence_parallel.stack(probabilities).sum(0))
             for queries, keys, unseen, probabilities in targets
         )
-        weight = own_heads / self.all_heads / (context.whole.ids.shape[1] - self.depth)
+        weight = own_heads / self.all_heads / max(1, context.whole.ids.shape[1] - self.depth)
         counted = ~context.padding[self.depth].flatten() * weight
         return sparse_attention.indexer_kl(self.precision.kernels, *index, over_all_heads, counted)
 
@@ -187,7 +187,9 @@ class _UpProjection(torch.autograd.Function):
 
         def wgrad(out: Tensor, accumulate: bool) -> None:
             by_head = (out if accumulate else out.zero_()).unflatten(0, (x.shape[1], -1))
-            by_head[:, rows] += head_side.float().permute(1, 2, 0) @ latent_side.float().transpose(0, 1)
+            a, b = head_side.permute(1, 2, 0), latent_side.transpose(0, 1)
+            from_bf16 = x.is_cuda and x.dtype == torch.bfloat16  # only cuBLAS can write FP32 from those
+            by_head[:, rows] += torch.bmm(a, b, out_dtype=torch.float32) if from_bf16 else a.float() @ b.float()
 
         weight_grad = layer.precision.deliver_gradient(ctx.weight, wgrad) if ctx.needs_input_grad[1] else None
         return _gemm_by_head(grad, layer, rows, from_latent=not ctx.of_values), weight_grad, None, None, None

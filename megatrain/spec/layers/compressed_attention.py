@@ -18,7 +18,7 @@ from megatrain.schema.fields import Size, nearest_divisor
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import FULL_ATTENTION, ModelConfig, RopeParameters
 from megatrain.spec.costs import FP32_BYTES, NO_FOOTPRINT, ContextTraffic, Footprint, Workload
-from megatrain.spec.layer import Collective, LayerSpec
+from megatrain.spec.layer import Collective, LayerCases, LayerSpec
 from megatrain.spec.layers.sparse_attention import IndexedAttentionSpec
 from megatrain.spec.parameters import (
     SCALARS,
@@ -158,6 +158,17 @@ class SlidingAttentionSpec(LayerSpec):
     def tensor_parallel_heads(self) -> Mapping[str, int]:
         return {"model.o_groups": self.keys.o_groups}
 
+    def kernel_cases(self, tp: int) -> LayerCases:
+        """The lists are those of a sequence of 8,192 tokens. Longer ones run the same kernels."""
+        slots = self.keys.sliding_window + self.entries_read(8192)
+        sizes = self.model.num_attention_heads // tp, self.head_dim, self.head_dim, slots, True, *self.indexer_sizes
+        return LayerCases("megatrain.kernels.sparse_attention:cases", sizes)
+
+    @property
+    def indexer_sizes(self) -> tuple[int, int, int]:
+        """Its heads, their size and its k; or zeros."""
+        return 0, 0, 0
+
     @property
     def chunk_multiple(self) -> int:
         return self.rate or 1
@@ -262,6 +273,10 @@ class IndexedCompressedAttentionSpec(IndexedAttentionSpec, CompressedSparseAtten
 
     def entries_read(self, length: int) -> int:
         return min(self.topk, length // self.rate)
+
+    @property
+    def indexer_sizes(self) -> tuple[int, int, int]:
+        return self.index_heads, self.index_head_dim, self.topk
 
     def collectives(self) -> Sequence[tuple[str, Collective]]:
         gathered = ["indexer.weights_proj", "indexer.compressor.kv_gate_proj"]

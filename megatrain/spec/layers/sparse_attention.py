@@ -17,7 +17,7 @@ from megatrain.schema.model import ModelConfig
 from megatrain.schema.precision import PrecisionConfig
 from megatrain.schema.training import TrainConfig
 from megatrain.spec.costs import FP32_BYTES, ContextTraffic, Footprint, Workload
-from megatrain.spec.layer import LAYER_KINDS, Addition, Collective, LayerSpec
+from megatrain.spec.layer import LAYER_KINDS, Addition, Collective, LayerCases, LayerSpec
 from megatrain.spec.layers.latent_attention import LatentAttentionSpec
 from megatrain.spec.parameters import (
     SCALARS,
@@ -30,7 +30,8 @@ from megatrain.spec.parameters import (
 )
 
 SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU = 1 << 20, 1 << 28
-"""The kernels take a run of queries at a time, so that their largest temporary has at most this many values."""
+"""The definitions take a run of queries at a time, so that their largest temporary has at most this many values. All
+temporaries together have about 8 bytes for each, and so do the Triton kernels' in their longer runs."""
 
 
 class IndexerKeys(LayerKeys):
@@ -174,6 +175,12 @@ class SparseAttentionSpec(IndexedAttentionSpec, LatentAttentionSpec):
         """What the KV cache would hold, which includes the indexer's keys. Nothing is expanded."""
         return work.context_gather(work.tokens * self.cache_width)
 
+    def kernel_cases(self, tp: int) -> LayerCases:
+        heads, rank = self.model.num_attention_heads // tp, self.model.kv_lora_rank
+        attention = heads, rank + self.model.qk_rope_head_dim, rank, self.topk, False
+        indexer = self.index_heads, self.index_head_dim, self.topk
+        return LayerCases("megatrain.kernels.sparse_attention:cases", (*attention, *indexer))
+
     def mixing_flops(self, seq_len: int) -> float:
         """The indexer scores every earlier key. The heads then read the selected ones in the latent space."""
         model, top = self.model, min(self.topk, seq_len)
@@ -213,11 +220,14 @@ class SparseAttentionSpec(IndexedAttentionSpec, LatentAttentionSpec):
         saved += work.own_tokens * model.hidden_size * (2 * value + (work.saved_bytes if work.quantized else 0))
 
         # The kernels take a run of queries at a time, and hold its selected keys and two copies of their gradient.
-        run = min(SPARSE_RUN_ON_GPU if work.gpu else SPARSE_RUN_ON_CPU, tokens * top * max(heads, key_width))
+        # Selecting holds a run's scores instead.
+        per_query = max(top * heads, top * key_width, work.seq_len)
+        run = min(SPARSE_RUN_ON_GPU if work.gpu else SPARSE_RUN_ON_CPU, tokens * per_query)
         selected_keys = run * (2 * (work.widened_bytes or value) + FP32_BYTES)
         head_gradients = tokens * heads * (key_width + kv_rank) * value  # of the queries and the summed latents
-        in_indexer_loss = tokens * (index_width * (FP32_BYTES + 3 * value) + FP32_BYTES * top)
-        peak = saved + selected_keys + max(head_gradients, in_indexer_loss)
+        keys_gradient = work.cp * tokens * key_width * FP32_BYTES
+        in_indexer_loss = tokens * (index_width * (value + work.widened_bytes) + FP32_BYTES * top)
+        peak = saved + selected_keys + keys_gradient + max(head_gradients, in_indexer_loss)
         return Footprint(saved, peak, super().footprint(work).delayed + head_gradients)
 
     def extra_tensor_bytes(self, work: Workload) -> float:
