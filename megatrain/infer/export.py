@@ -21,6 +21,7 @@ from megatrain.hf.writer import Written, write_model
 from megatrain.infer.saved import SavedModel
 from megatrain.removal import make_work_folder, remove_if_empty, remove_recorded, remove_work
 
+SHARD_BYTES = 5 * 10**9
 STAGING = ".unfinished-export"  # the work folder, which holds these two:
 LOCK = "lock"
 NEW = "new"
@@ -29,9 +30,12 @@ ORIGIN = "megatrain_origin"  # which model this is
 SMALL_FILES = "megatrain_files"  # the checksum of each file that is neither a shard nor the index
 
 
-def export(saved: SavedModel, out: Path, format: str, shard_bytes: int) -> Written:
-    """Writes the model into `out`, in shards of at most `shard_bytes`. If writing fails, the last export stays."""
-    origin = _origin(saved)
+def export(saved: SavedModel, out: Path, format: str, shard_bytes: int = SHARD_BYTES, origin: str = "") -> Written:
+    """Writes the model into `out`, in shards of at most `shard_bytes`. If writing fails, the last export stays.
+
+    It replaces only an export of the same `origin`, which by default is the run or the folder that `saved` came from.
+    """
+    origin = origin or origin_of(saved)
     staging = out / STAGING
     created = not out.exists()
     try:
@@ -46,7 +50,7 @@ def export(saved: SavedModel, out: Path, format: str, shard_bytes: int) -> Writt
                 if created:
                     remove_if_empty(out)
     except Timeout:
-        raise UserError(f"another export is writing to {out}; wait for it, or choose another --out") from None
+        raise UserError(f"another export is writing to {out}; wait for it, or choose another folder") from None
     except OSError as error:
         raise UserError(f"cannot write to {out}: {error}") from None
     return written
@@ -75,7 +79,7 @@ def _read_finite(saved: SavedModel, name: str, rows: range) -> Tensor:
     return values
 
 
-def _origin(saved: SavedModel) -> str:
+def origin_of(saved: SavedModel) -> str:
     """Returns an id that the exports of one run have in common, and no export of another model has."""
     if saved.checkpoint:
         return run_id(saved.checkpoint)
@@ -88,9 +92,9 @@ def _origin(saved: SavedModel) -> str:
 
 def _replaceable_files(out: Path, origin: str) -> set[str]:
     """Returns the files in `out` if they are an unedited export with this origin, and otherwise raises UserError."""
-    advice = "and is left as it is; give --out a new or empty folder"
+    advice = "and is left as it is; choose a new or empty folder"
     if out.exists() and not out.is_dir():
-        raise UserError(f"{out} is a file; give --out a new or empty folder")
+        raise UserError(f"{out} is a file; choose a new or empty folder")
     found = {path.name for path in out.iterdir()} - {STAGING} if out.exists() else set()
     index = read_json(out / INDEX) if INDEX in found else {}
     metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}

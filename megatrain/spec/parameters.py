@@ -212,6 +212,11 @@ class ParameterSpec:
     def is_optimized(self) -> bool:
         return self.group != NOT_OPTIMIZED
 
+    @property
+    def holds_ids(self) -> bool:
+        """Whether its values are numbers of tokens or of experts, on which arithmetic makes no sense."""
+        return isinstance(self.init, MergedVocabulary | DistinctIds)
+
     def logical_matrices(self) -> Iterator[tuple[str, range]]:
         """The published name and the rows of each logical matrix, over all experts."""
         start = 0
