@@ -23,6 +23,7 @@ def shortened(command, **keys):
     command = command.partition("  #")[0]
     if "megatrain train" not in command:
         return command
+    command = re.sub(r" train\.tokens=\S+", "", command)
     for key, value in keys.items():
         key = key.replace("__", ".")
         command = re.sub(rf" {re.escape(key)}=\S+", "", command) + f" {key}={value}"

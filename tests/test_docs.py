@@ -41,7 +41,7 @@ def test_the_readme_lists_every_page():
 def execute(line, folder):
     """A plain command runs in this process, which saves its start-up."""
     line = shortened(line, train__steps=2, train__validation_sequences=2)
-    if line.startswith("megatrain ") and ">" not in line:
+    if line.startswith("megatrain ") and not re.search(r"[>*]", line):
         ended = command(*shlex.split(line)[1:])
         assert ended.code == 0, f"{line}\n{ended.text}"
     else:

@@ -158,16 +158,29 @@ def read_saved_config(file: Path) -> Config:
 
     Keys that this release has dropped are left out, except under `model`, where they may shape the weights.
     """
-    tree = parse_yaml(read_bytes(file), str(file))
-    known = set(known_keys(Config))
-    if not isinstance(tree, dict):
-        raise UserError(f"{file} is not the config of a run; choose another run.dir")
+    tree, known = read_saved_keys(file), set(known_keys(Config))
     kept = {
         name: {key: value for key, value in section.items() if name == "model" or f"{name}.{key}" in known}
         for name, section in tree.items()
         if name in known and isinstance(section, dict)
     }
-    return validate(Config, kept)
+    try:
+        return validate(Config, kept)
+    except UserError as error:
+        if not (plugins := kept.get("run", {}).get("plugins")):
+            raise
+        raise UserError(
+            f"{error}\n{file.parent} was trained with the plugins {plugins}, and plugins are imported only if you name "
+            "them. If you trust them, give them to `train` as run.plugins, and to other commands with --plugin"
+        ) from None
+
+
+def read_saved_keys(file: Path) -> dict[str, Any]:
+    """Reads the config that a run saved as a tree of text, without checking its keys."""
+    tree = parse_yaml(read_bytes(file), str(file))
+    if not isinstance(tree, dict):
+        raise UserError(f"{file} is not the config of a run; choose another run.dir")
+    return tree
 
 
 def new_partial(run_dir: Path) -> Path:

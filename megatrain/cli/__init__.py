@@ -6,19 +6,33 @@ keeps `--help` and refusals quick.
 
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
+import megatrain
 from megatrain.cli.shutdown import prepare_exit
 from megatrain.errors import TemporaryError, UserError
 
-COMMANDS = ("train", "prepare", "batch", "eval", "generate", "export", "plan", "place", "report", "doctor")
+COMMANDS = ("train", "prepare", "batch", "eval", "generate", "average", "export", "plan", "place", "report", "doctor")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"megatrain {megatrain.__version__}")
+        raise typer.Exit
+
+
+def _top_level(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Pretrain DeepSeek-style models (MLA, MoE, MTP) in fine-grained FP8."""
 
 
 def build_app(commands: tuple[str, ...]) -> typer.Typer:
     """Returns the Typer application with just these commands."""
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback(help="Pretrain DeepSeek-style models (MLA, MoE, MTP) in fine-grained FP8.")(lambda: None)
+    app.callback()(_top_level)
     for name in commands:
         app.command(name)(getattr(import_module(f"megatrain.cli.{name}"), name))
     return app

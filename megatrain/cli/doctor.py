@@ -14,10 +14,12 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check and time each back end, on CONFIG's shapes if given; under a launcher, the collectives too."""
-    from megatrain.config import load_config
+    from megatrain.config import Config
+    from megatrain.config.loading import validate
     from megatrain.parallel.world import join
+    from megatrain.train.resolve import read_command
 
-    config = load_config(arguments) if arguments else None
+    config = validate(Config, read_command(arguments).tree) if arguments else None
 
     from megatrain.parallel.diagnosis import diagnose
 

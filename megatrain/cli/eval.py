@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from megatrain.cli.options import AsJson, Backend, Model, SplitOn
+from megatrain.cli.options import AsJson, Backend, Model, Plugins, SplitOn
 from megatrain.cli.output import printable
 from megatrain.errors import UserError
 from megatrain.files import expand_home
@@ -38,6 +38,7 @@ def eval(
     precision: Annotated[RecipeName | None, Option(case_sensitive=False, help="[default: the model's]")] = None,
     stages: Annotated[int, Option(min=1, help="Under torchrun, split the layers over this many ranks.")] = 1,
     backend: Backend = "auto",
+    plugin: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
     """Print loss, perplexity, bits per byte, and accuracy at each MTP depth, and the scores of each source."""

@@ -7,19 +7,17 @@ from typing import Annotated
 
 from typer import Option
 
-from megatrain.cli.options import AsJson, Model
+from megatrain.cli.options import AsJson, Format, Model, Plugins
 from megatrain.errors import UserError
-from megatrain.export_formats import ExportFormatName
 from megatrain.files import expand_home
 
 
 def export(
     model: Model,
     out: Annotated[Path, Option(help="A new or empty folder, or an earlier export of the same run.")],
-    format: Annotated[
-        ExportFormatName, Option(case_sensitive=False, help="mxfp4 is fp8 with FP4 experts; vLLM needs mxfp4-vllm.")
-    ] = "bf16",
+    format: Format = "bf16",
     shard_gb: Annotated[float, Option(help="Most gigabytes in one file, unless one tensor is larger.")] = 5,
+    plugin: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a model in DeepSeek-V3's published form, for transformers, vLLM and SGLang."""

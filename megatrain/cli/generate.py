@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from megatrain.cli.options import AsJson, Backend, Model
+from megatrain.cli.options import AsJson, Backend, Model, Plugins
 from megatrain.cli.output import printable
 from megatrain.errors import UserError
 from megatrain.files import expand_home
@@ -59,6 +59,7 @@ def generate(
     ] = False,
     cuda_graphs: Annotated[bool, Option(help="On a GPU, replay the decode passes as CUDA graphs.")] = True,
     backend: Backend = "auto",
+    plugin: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
     """Continue prompts, with speculative decoding. Under torchrun the layers are pipelined over the ranks."""

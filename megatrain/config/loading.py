@@ -50,6 +50,8 @@ class ConfigRequest:
     """The keys of `file` itself."""
     overrides: Tree
     """The keys given on the command line."""
+    files: tuple[tuple[Path, Tree], ...] = ()
+    """The files that make up `bases` and `own`, each with its keys. The deepest base comes first."""
     names_folder: bool = False
     """Whether CONFIG was a run's folder or a checkpoint, and `file` is the config that was saved in it."""
 
@@ -84,7 +86,8 @@ def read_request(arguments: Sequence[str], read_published: Callable[[Path], Tree
     files = list(_read_files(top, (), read_published))
     preset_paths = set(presets().values())
     preset_files = [(path, tree) for path, tree in files if path in preset_paths]
-    *bases, own = [tree for path, tree in files if path not in preset_paths] or [{}]
+    user_files = tuple((path, tree) for path, tree in files if path not in preset_paths)
+    *bases, own = [tree for _, tree in user_files] or [{}]
     run_name = top.absolute().parent.name if top.name == HF_CONFIG else top.stem
     return ConfigRequest(
         file=None if top in preset_paths else top,
@@ -93,6 +96,7 @@ def read_request(arguments: Sequence[str], read_published: Callable[[Path], Tree
         bases=merge(*bases),
         own=own,
         overrides=_read_overrides(arguments[1:] if named else arguments),
+        files=user_files,
     )
 
 
@@ -180,6 +184,8 @@ def _read_overrides(overrides: Sequence[str]) -> Tree:
         texts.pop(key, None)
         texts[key] = text
     tree: Tree = {}
+    if texts.keys() >= {"train.steps", "train.tokens"} and "null" not in texts["train.tokens"].lower():
+        raise UserError("train.steps and train.tokens both set the run's length; give one of them")
     for key, text in texts.items():
         # Only lists, mappings and null are YAML, so a path may hold `#` or `: `.
         value: Any = parse_yaml(text, key) if text[0] in "[{\"'" or text.lower() == "null" else text
@@ -195,16 +201,24 @@ def _is_section(value: Any) -> bool:
 
 
 def merge(*trees: Tree) -> Tree:
-    """Lays each tree over those before it. Sections are merged key by key, and any other value is replaced whole."""
+    """Lays each tree over those before it. Sections are merged key by key, and any other value is replaced whole.
+
+    `train.steps` and `train.tokens` are two ways to give the run's length, so either replaces the other.
+    """
     merged: Tree = {}
     for tree in trees:
         for key, value in tree.items():
             is_empty_section = value == {} and key in Config.model_fields
             if _is_section(merged.get(key)) and (_is_section(value) or is_empty_section):
-                merged[key] = merge(merged[key], value)
+                merged[key] = merge(_without_other_length(merged[key], value) if key == "train" else merged[key], value)
             else:
                 merged[key] = value
     return merged
+
+
+def _without_other_length(lower: Tree, upper: Tree) -> Tree:
+    gives_length = "steps" in upper or upper.get("tokens") is not None
+    return {key: value for key, value in lower.items() if not (gives_length and key in ("steps", "tokens"))}
 
 
 def sections_in(annotation: Any) -> Iterator[type[Section]]:

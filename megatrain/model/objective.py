@@ -4,6 +4,7 @@ Each term is a sum over the tokens in hand, divided by a count over the global b
 micro-batches, stages and ranks therefore gives the same loss and gradient however the work was split.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,10 @@ class MicroBatch:
     """[B], in validation: each sequence's cross-entropy at depth 0 is added to it, as far as this rank has it."""
 
 
+FurtherLoss = Callable[[Model, Tensor, MicroBatch], Tensor]
+"""Gives a rank's part of the user's own terms, from the trunk's output for its tokens."""
+
+
 class Objective(nn.Module):
     """A model with its loss. This is the module that the engines shard and call."""
 
@@ -63,6 +68,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.recompute, self.balance_weight = model, recompute, balance_weight
         self.z_weight = z_weight
+        self.further_loss: FurtherLoss | None = None
 
     def forward(
         self, micro: MicroBatch, span: range | None = None, hidden: Tensor | None = None
@@ -73,6 +79,8 @@ class Objective(nn.Module):
         loss = torch.zeros((), device=out.hidden.device)
         if out.head_inputs:
             loss = loss + self.cross_entropy(out.head_inputs, micro)
+        if self.further_loss and trains and 0 in out.head_inputs:
+            loss = loss + self.further_loss(self.model, out.head_inputs[0], micro)
         if out.routings and trains:
             loss = loss + self.balance_weight * micro.sequence_weight * self.balance(out.routings, micro)
         for name, terms in out.losses.items():

@@ -10,6 +10,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from megatrain.checkpoint import folder
 from megatrain.checkpoint.folder import METRICS, Checkpoint
@@ -57,6 +58,8 @@ class CheckpointManager:
         self.world = world
         self.journal = journal
         self.watchdog = watchdog
+        self.further_state: dict[str, Any] = {}
+        """What else each checkpoint records."""
         if world.rank == 0:
             folder.remove_partial(self.run_dir)
         self.writer = CheckpointWriter(self.run_dir, self._describe_checkpoint, self._committed, identity.ids)
@@ -92,7 +95,7 @@ class CheckpointManager:
         step = progress.step
         self.watchdog.expect(f"saving step {step}", LONG)
         self._update_anchors(progress)
-        state = asdict(progress) | self.trainer.counters()
+        state = asdict(progress) | self.trainer.counters() | self.further_state
         state["data"] = self.corpus.identity(self.config.train.samples_before(step + 1))
         state["reading"] = self.corpus.reading.to_json()
         request = SaveRequest(

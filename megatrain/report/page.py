@@ -1,8 +1,10 @@
 """Chooses the report's tables and figures, and writes them into the template. Every cell and heading is escaped here.
 
-The page has a summary, the curves of all runs together, each run's heat maps and events, and the settings.
+The page has the keys in which the runs differ, a summary, the curves of all runs together, each run's heat maps and
+events, and all settings.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from html import escape
@@ -31,6 +33,10 @@ NUMBER_FORMATS = {
 }
 # Any other metric that ends in `_loss` is a layer's auxiliary loss, and gets a figure of its own.
 COMMON_LOSSES = ("val_loss", "mtp_loss", "val_mtp_loss", "balance_loss")
+KNOWN_METRICS = re.compile(
+    r"step|tokens|batch_size|lr|grad_norm|skipped_steps|rollbacks|tokens_per_s|mfu|peak_memory_gb|max_expert_load|"
+    r"max_attention_logit|clipped_heads|fp8_underflow|(.*_)?loss|(val_)?(mtp_)?accuracy|.*_by_(layer|source).*"
+)
 
 
 def summarise(run: Run) -> dict[str, Any]:
@@ -71,13 +77,17 @@ def _is_report_or_empty(path: Path, template: str) -> bool:
 
 
 def _sections(runs: Sequence[Run]) -> Iterator[str]:
+    header, settings = ["key", *(run.name for run in runs)], _settings(runs)
+    if differing := [row for row in settings if len(set(row[1:])) > 1]:
+        yield f"<h2>Settings that differ</h2>{_table(header, differing)}<h2>Summary</h2>"
     yield _summary(runs)
     yield _loss_figures(runs)
     yield _health_figures(runs)
+    yield _other_figures(runs)
     for number, run in enumerate(runs):
         yield _figures(_label(number, run), *_heat_maps(run))
         yield _events(run)
-    yield from _settings(runs)
+    yield _details("All settings", _table(header, settings))
 
 
 def _summary(runs: Sequence[Run]) -> str:
@@ -120,9 +130,15 @@ def _health_figures(runs: Sequence[Run]) -> str:
     )
 
 
+def _other_figures(runs: Sequence[Run]) -> str:
+    """Plots each metric that the page does not know, such as those of callbacks."""
+    keys = dict.fromkeys(key for run in runs for key in run.series if not KNOWN_METRICS.fullmatch(key))
+    return _figures("Your metrics", *((key, curves(runs, _metric(runs, key))) for key in keys)) if keys else ""
+
+
 def _heat_maps(run: Run) -> Iterator[tuple[str, str]]:
     """Yields the title and the SVG of each heat map for which the run has data."""
-    first_moe = run.config.get("model.first_k_dense_replace", 0)
+    first_moe = int(run.config.get("model.first_k_dense_replace", 0))
     if run.recent_loads:
         load = np.mean(run.recent_loads, 0).T  # [experts, layers]
         title = f"Expert load over the mean, in the last {len(run.recent_loads)} logged steps"
@@ -154,13 +170,10 @@ def _events(run: Run) -> str:
     return _details(heading, _table(("time", "event", "step", "message"), rows))
 
 
-def _settings(runs: Sequence[Run]) -> Iterator[str]:
+def _settings(runs: Sequence[Run]) -> list[tuple[str, ...]]:
+    """Returns a row for each key: its name, and each run's value."""
     keys = dict.fromkeys(key for run in runs for key in run.config if key != "run.dir")
-    settings = [(key, *(str(run.config.get(key, "")) for run in runs)) for key in keys]
-    header = ["key", *(run.name for run in runs)]
-    if differing := [row for row in settings if len(set(row[1:])) > 1]:
-        yield f"<h2>Settings that differ</h2>{_table(header, differing)}"
-    yield _details("All settings", _table(header, settings))
+    return [(key, *(str(run.config.get(key, "")) for run in runs)) for key in keys]
 
 
 def _metric(runs: Sequence[Run], *keys: str, factor: float = 1) -> list[Series | None]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic_core import from_json
 
-from megatrain.checkpoint.folder import CONFIG, JOURNAL, METRICS, read_saved_config
+from megatrain.checkpoint.folder import CONFIG, JOURNAL, METRICS, read_saved_config, read_saved_keys
 from megatrain.checkpoint.logs import read_journal
 from megatrain.config.loading import flatten
 from megatrain.errors import UserError
@@ -67,12 +67,22 @@ def read_run(name: Path) -> Run:
     journal = [row for row in read_journal(folder) if row["event"] != "saved"]
     ending = ENDINGS.get(journal[-1]["event"]) if journal else None
     state = ending or ("running" if has_heartbeat(folder) else "not running")
-    config = flatten(read_saved_config(folder / CONFIG).model_dump(mode="json")) if (folder / CONFIG).exists() else {}
+    config = _settings(folder / CONFIG) if (folder / CONFIG).exists() else {}
     try:
         series, recent_loads = _read_metrics(folder / METRICS)
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"cannot read {folder / METRICS}: {error}") from None
     return Run(str(name), state, config, _events(journal), series, recent_loads)
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    """Returns a run's config by dotted key. One that needs a plugin's layers is shown as it was saved."""
+    try:
+        return flatten(read_saved_config(file).model_dump(mode="json"))
+    except UserError:
+        if not (saved := flatten(read_saved_keys(file))).get("run.plugins"):
+            raise
+        return saved
 
 
 def _read_metrics(path: Path) -> tuple[dict[str, Series], deque[np.ndarray]]:

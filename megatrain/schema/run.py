@@ -2,9 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from megatrain.schema.fields import Amount, Count, Section, Size
+
+
+def _as_list(names: object) -> object:
+    return [names] if isinstance(names, str) else [] if names is None else names
 
 
 class RunConfig(Section):
@@ -18,6 +22,8 @@ class RunConfig(Section):
     """Let this start resume with another optimizer, batch size, loss weight or recipe, or with a jump in the rate."""
     wandb_project: Annotated[str | None, Field(pattern=r"^[^/\\#?%:]{1,128}$")] = None
     """Also log the metrics to this Weights & Biases project. It needs the `wandb` install extra."""
+    plugins: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(default=[])
+    """[Modules or `.py` files](python.md#plugins) that every rank imports first, for their layers and callbacks."""
 
 
 class CheckpointConfig(Section):

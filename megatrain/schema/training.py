@@ -4,9 +4,11 @@ Each schedule is a pure function of the step, which counts from 1, so a resumed 
 """
 
 import math
+import re
+from bisect import bisect_left
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from megatrain.schema.fields import (
     Amount,
@@ -35,9 +37,18 @@ class BatchRamp(Section):
     """Steps between rises, until `global_batch_size` is reached."""
 
 
+def _with_suffix(value: object) -> object:
+    """Reads 500M, 10B and 14.8T."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) ?([KMBT])", value.upper())):
+        return f"{match[1]}e{3 + 3 * 'KMBT'.index(match[2])}"
+    return value
+
+
 class TrainConfig(ExtensibleSection):
     steps: Size = 300
     """Optimizer steps in the whole run."""
+    tokens: Annotated[OptionalSize, BeforeValidator(_with_suffix)] = None
+    """A budget such as `10B`, in place of `steps`: the run ends with the step that reaches it."""
     global_batch_size: Size = 8
     """Sequences in one step, over all ranks."""
     micro_batch_size: OptionalSize = None
@@ -98,6 +109,12 @@ class TrainConfig(ExtensibleSection):
     def samples(self, step: int) -> range:
         """Indices of the sequences in this step's global batch."""
         return range(self.samples_before(step), self.samples_before(step + 1))
+
+    def step_that_reaches(self, samples: int, after: int = 0) -> int:
+        """The first step by whose end this many more sequences are consumed than by the end of step `after`."""
+        total = self.samples_before(after + 1) + samples
+        steps = range(after, after + max(samples, 0) + 1)
+        return steps[bisect_left(steps, total, key=lambda step: self.samples_before(step + 1))]
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]

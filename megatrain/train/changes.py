@@ -39,6 +39,7 @@ FREE = (
     "precision.backend",
     "precision.hardware_scales",
     "train.steps",
+    "train.tokens",
     "train.log_every",
     "train.micro_batch_size",
     "train.recompute",
@@ -141,6 +142,16 @@ def rate_jump(checkpoint: Checkpoint, config: Config) -> str | None:
     if step <= config.train.steps and max(was, now) > JUMP * min(was, now):
         return f"the learning rate jumps from {was:.3g} to {now:.3g} at step {step}"
     return None
+
+
+def review_loss_terms(earlier: EarlierRun | None, config: Config, terms: list[str]) -> None:
+    """Raises UserError if a resume has other loss terms from callbacks than the run had, and no permission."""
+    before = earlier.checkpoint.state.get("loss_terms", []) if earlier and earlier.checkpoint else terms
+    if set(before) != set(terms) and not config.run.allow_changes:
+        raise UserError(
+            f"{config.run.dir} was trained with the callbacks' loss terms {before}, and this start has {terms}. Give "
+            "it the same callbacks, or add run.allow_changes=true"
+        )
 
 
 def review_data(checkpoint: Checkpoint, corpus: Corpus, trained: Path) -> None:

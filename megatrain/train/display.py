@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
@@ -38,12 +39,14 @@ class Display:
         if self.bar:
             self.bar.update(self.bar.task_ids[0], completed=step)
 
-    def show(self, row: dict[str, Any]) -> None:
-        """Prints the main values of a row of metrics."""
+    def show(self, row: dict[str, Any], seconds_left: float = 0) -> None:
+        """Prints the main values of a row of metrics, and the time left if that is known."""
         parts = [f"step {row['step']}", f"loss {row['loss']:.4f}"]
         if row["mtp_loss"]:
             parts.append("mtp " + " ".join(f"{loss:.3f}" for loss in row["mtp_loss"]))
         parts += [f"grad {row['grad_norm']:.2f}", f"lr {row['lr']:.2e}", f"{row['tokens_per_s']:,.0f} tok/s"]
         if "val_loss" in row:
             parts.append(f"val {row['val_loss']:.4f}")
+        if seconds_left:
+            parts.append(f"{timedelta(seconds=round(seconds_left))} left")
         self.say("  ".join(parts))

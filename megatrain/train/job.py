@@ -6,7 +6,7 @@ the disk and the data, the loop takes over. The watchdog covers all of it.
 """
 
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from megatrain.callbacks import Callback
 from megatrain.checkpoint.folder import MILESTONE, Checkpoint, checkpoint_path, open_checkpoint
 from megatrain.checkpoint.logs import read_journal
 from megatrain.config import Config
@@ -30,6 +31,7 @@ from megatrain.precision.tuning.tuner import TuningOptions
 from megatrain.recovery.checkpoint_manager import CheckpointManager
 from megatrain.recovery.journal import Journal, gave_up
 from megatrain.recovery.progress import Progress
+from megatrain.recovery.refusal import refuse_once
 from megatrain.recovery.run_folder import find_earlier_run
 from megatrain.recovery.run_lock import lock_run
 from megatrain.recovery.stops import FILE, STOP_FILE, Stop, StopRequests, first_stop
@@ -37,6 +39,7 @@ from megatrain.recovery.watchdog import LONG, Watchdog
 from megatrain.removal import remove_recorded
 from megatrain.spec.model import count_parameters
 from megatrain.train import changes
+from megatrain.train.callback_runner import CallbackRunner, collect_callbacks
 from megatrain.train.display import Display
 from megatrain.train.initial_weights import load_weights
 from megatrain.train.loop import Loop
@@ -49,9 +52,11 @@ PROFILED_STEPS = 3
 PROFILER_WARM_UP = 3  # steps, if the run has so many to spare
 
 
-def run(setup: Setup, stop_requests: StopRequests, display: Display) -> Stop | None:
+def run(setup: Setup, stop_requests: StopRequests, display: Display, callbacks: Sequence[Callback] = ()) -> Stop | None:
     """Trains until the last step and returns None, or saves and stops early and returns the reason."""
     launch = read_launch()
+    with refuse_once(launch):
+        callbacks = collect_callbacks(setup.config, callbacks)
     limit_nccl(setup.config, launch.size)
     watchdog = Watchdog(launch, setup.run_dir, setup.config.recovery.hang_minutes)
     with ExitStack() as held, watchdog, watchdog.join_ranks() as world:  # after an error, the lock goes last
@@ -61,7 +66,7 @@ def run(setup: Setup, stop_requests: StopRequests, display: Display) -> Stop | N
         if world.rank == 0:
             held.enter_context(lock_run(setup.run_dir, display.say))
             setup = _look_again(setup)
-        job = TrainingJob(setup, world, watchdog, stop_requests, display)
+        job = TrainingJob(setup, world, watchdog, stop_requests, display, callbacks)
         held.callback(job.checkpoints.writer.close)
         stop = job.train()
         watchdog.disconnect(world)
@@ -89,7 +94,13 @@ class TrainingJob:
     """The work of one rank, once the ranks have met and rank 0 holds the lock. All call each method together."""
 
     def __init__(
-        self, setup: Setup, world: World, watchdog: Watchdog, stop_requests: StopRequests, display: Display
+        self,
+        setup: Setup,
+        world: World,
+        watchdog: Watchdog,
+        stop_requests: StopRequests,
+        display: Display,
+        callbacks: Sequence[Callback] = (),
     ) -> None:
         self.config = setup.config
         self.resolved = setup.resolved
@@ -107,6 +118,12 @@ class TrainingJob:
         self.checkpoints = CheckpointManager(
             self.config, self.identity, self.trainer, self.corpus, world, self.journal, watchdog
         )
+        self.callbacks = CallbackRunner(callbacks, world)
+        if terms := list(self.callbacks.losses):
+            self.trainer.add_loss(self.callbacks.loss)
+            self.checkpoints.further_state["loss_terms"] = terms
+        if callbacks:
+            display.say(f"callbacks: {', '.join(type(callback).__name__ for callback in callbacks)}")
 
     def train(self) -> Stop | None:
         """Does all that is left of the run, and returns the reason if it stopped early."""
@@ -114,6 +131,7 @@ class TrainingJob:
         if progress.step >= self.config.train.steps:
             self._tell_that_it_is_finished()
             return None
+        changes.review_loss_terms(self.resolved.earlier, self.config, list(self.callbacks.losses))
         self.checkpoints.check_space(progress.step)
         self._verify_data()
         self._record_start(progress)
@@ -121,7 +139,7 @@ class TrainingJob:
             wandb_log(self.config, self.run_dir, self.world.rank, self.display.say) as log_scalars,
             closing(MetricsLog(self.run_dir, self.is_first_rank, log_scalars)) as log,
         ):
-            loop = Loop(self.trainer, self.checkpoints, progress, log, self.display, self._stop_votes)
+            loop = Loop(self.trainer, self.checkpoints, progress, log, self.display, self._stop_votes, self.callbacks)
             if self.resolved.is_branching:  # from here on, the branch needs its source no more
                 self.checkpoints.save(progress)
                 self.checkpoints.writer.wait()

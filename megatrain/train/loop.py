@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from megatrain.checkpoint.folder import checkpoint_path
 from megatrain.recovery.checkpoint_manager import CheckpointManager
 from megatrain.recovery.progress import Progress
 from megatrain.recovery.rank_checks import ReplicaCheck, SlowRankCheck, rank_names
@@ -21,6 +22,7 @@ from megatrain.recovery.stops import Stop
 from megatrain.recovery.watchdog import LONG
 from megatrain.train import metrics
 from megatrain.train.batches import BatchLoader
+from megatrain.train.callback_runner import CallbackRunner
 from megatrain.train.display import Display
 from megatrain.train.hardware import hardware_metrics, peak_flops_of
 from megatrain.train.metrics_log import MetricsLog
@@ -46,6 +48,7 @@ class Loop:
         log: MetricsLog,
         display: Display,
         stop_votes: Callable[[], list[bool]],
+        callbacks: CallbackRunner,
     ) -> None:
         self.trainer = trainer
         self.checkpoints = checkpoints
@@ -53,6 +56,7 @@ class Loop:
         self.log = log
         self.display = display
         self.stop_votes = stop_votes
+        self.callbacks = callbacks
         self.config = trainer.config
         self.world = trainer.world
         self.corpus = checkpoints.corpus
@@ -73,6 +77,7 @@ class Loop:
         self.batch_size = 0  # of the last step
         self.last_row_at = time.perf_counter()
         self.tokens_since_row = 0
+        self.first_row: tuple[float, int] | None = None  # this start's: its time, and the step
 
     def run(self, after_step: Callable[[], None]) -> Stop | None:
         """Returns the reason if it stopped early. Either way, the last step is safely saved."""
@@ -83,7 +88,7 @@ class Loop:
             is_first_or_last = step in (1, train.steps)
             validates = bool(train.validate_every) and (is_first_or_last or step % train.validate_every == 0)
             logs = is_first_or_last or validates or step % train.log_every == 0
-            with ExitStack() as stack:
+            with self.callbacks.during(step), ExitStack() as stack:
                 underflow = stack.enter_context(self.trainer.model.precision.watch_underflow()) if logs else {}
                 outcome = self._step(step)
             after_step()
@@ -99,18 +104,23 @@ class Loop:
                     self._roll_back(f"{self.progress.streak} steps in a row were skipped", self.verdict.finite)
                     continue
 
-            val_loss = self._log(outcome, underflow, validates).get("val_loss") if logs else None
+            row = self._measure(outcome, underflow, validates) if logs else {}
+            val_loss, evaluates = row.get("val_loss"), validates and bool(self.callbacks.evaluating)
+            if logs and not evaluates:
+                self.log.write(row)
             if step == train.steps and self.progress.anchors and val_loss is not None and not math.isfinite(val_loss):
                 self._roll_back("the last validation loss is not finite")  # no later step would find that out
                 continue
             is_kept_as_best = self._note_validation(val_loss) and self.config.checkpoint.keep_best
 
-            saves = is_scheduled or is_kept_as_best or self.save_wanted or self.stop is not None
+            saves = is_scheduled or evaluates or is_kept_as_best or self.save_wanted or self.stop is not None
             if recovery.compare_every and (saves or step % recovery.compare_every == 0):
                 self.replicas.compare(step)
             if saves:
                 self.checkpoints.save(self.progress, val_loss)
                 self.save_wanted = False
+            if evaluates:
+                self._evaluate(row)
             if self.stop:
                 break
         self.checkpoints.writer.wait()
@@ -230,8 +240,8 @@ class Loop:
         self.log.rewind(self.progress.step)
         self.save_wanted = True  # or a restart would have to find all this out again
 
-    def _log(self, outcome: Outcome, underflow: dict[str, Any], validates: bool) -> metrics.Row:
-        """Writes and shows the metrics of the step just taken, with a validation if one is due, and returns them."""
+    def _measure(self, outcome: Outcome, underflow: dict[str, Any], validates: bool) -> metrics.Row:
+        """Shows and returns the metrics of the step just taken, with a validation if one is due."""
         progress = self.progress
         elapsed = time.perf_counter() - self.last_row_at
         row = metrics.training_metrics(self.config, progress, outcome)
@@ -242,9 +252,30 @@ class Loop:
         if validates:
             self.watchdog.expect(f"validating step {progress.step}", LONG)
             row |= metrics.loss_metrics(validate(self.trainer, self.corpus), "val_")
-        self.log.write(row)
-        self.display.show(row)
+        self.callbacks.add_metrics(self.config, row)
+        self.display.show(row, self._seconds_left())
         self.last_row_at = time.perf_counter()
         self.tokens_since_row = 0
         self.batches.waited = 0.0
         return row
+
+    def _seconds_left(self) -> float:
+        """Estimates them from the pace since this start's first row, validations and saves included. 0 is unknown."""
+        now, step, train = time.perf_counter(), self.progress.step, self.config.train
+        if self.first_row is None or step <= self.first_row[1]:
+            self.first_row = now, step
+            return 0
+        began, first_step = self.first_row
+        first, reached, last = (train.samples_before(each + 1) for each in (first_step, step, train.steps))
+        return (now - began) * (last - reached) / (reached - first)
+
+    def _evaluate(self, row: metrics.Row) -> None:
+        """Gives the callbacks the checkpoint that is being saved, and writes the step's row with what they find."""
+        step = self.progress.step
+        self.checkpoints.writer.wait()
+        self.watchdog.expect(f"evaluating step {step} in a callback", LONG)
+        try:
+            self.callbacks.add_evaluations(self.config, row, checkpoint_path(self.checkpoints.run_dir, step))
+        finally:  # a resume will begin after this step
+            self.log.write(row)
+        self.last_row_at = time.perf_counter()

@@ -13,13 +13,16 @@ from megatrain.checkpoint.folder import Checkpoint
 from megatrain.checkpoint.identity import Identity, new_identity, settle_identity
 from megatrain.config import Config
 from megatrain.config.loading import ConfigRequest, flatten, merge, names_config, read_request, validate
+from megatrain.config.plugins import import_plugins
 from megatrain.errors import UserError
 from megatrain.files import expand_home
 from megatrain.hf import read_model_config
 from megatrain.recovery import ownership
+from megatrain.recovery.progress import Progress
 from megatrain.recovery.run_folder import EarlierRun, find_earlier_run
 from megatrain.train import changes, init_from, notices
 from megatrain.train.continuation import continued_config, given_keys, protect_checkpoints, without_what_the_run_saved
+from megatrain.train.plugins import named_plugins, refuse_unnamed_plugins
 
 Say = Callable[[str], None]
 MOST_SAMPLES = 2**62
@@ -92,7 +95,8 @@ class Resolved:
 def read_command(arguments: Sequence[str]) -> ConfigRequest:
     """Reads `[CONFIG] [section.key=value ...]`. CONFIG may also be a run folder, a checkpoint or a config.json.
 
-    A config that a run saved means that run, wherever its folder lies now.
+    A config that a run saved means that run, wherever its folder lies now. The plugins that the user named are
+    imported here, since they may add keys.
     """
     named = expand_home(arguments[0]) if names_config(arguments) else None
     names_folder = named is not None and (named / folder.CONFIG).is_file()
@@ -101,6 +105,7 @@ def read_command(arguments: Sequence[str]) -> ConfigRequest:
         arguments = [str(named / folder.CONFIG), *arguments[1:]]
         named_run = None if folder.is_checkpoint(named) else named
     request = read_request(arguments, lambda file: read_model_config(file).model_dump(mode="json"))
+    import_plugins(named_plugins(replace(request, names_folder=names_folder)))
     if request.file and (run_dir := ownership.run_that_saved(request.file) or named_run):
         return replace(request, own=merge(request.own, {"run": {"dir": str(run_dir)}}), names_folder=names_folder)
     return request
@@ -115,6 +120,7 @@ def resolve(
     hub is fetched. With `anew`, the folder is taken to be empty.
     """
     run = validate(Config, {"run": request.tree["run"]}).run
+    refuse_unnamed_plugins(run.plugins, request)
     run_dir = expand_home(run.dir)
     earlier = None if anew else find_earlier_run(run_dir)
     branch_point = flatten(request.given).get("train.resume_from")
@@ -135,6 +141,7 @@ def resolve(
         config = validate(Config, request.tree)
         preset = request.preset or (None if request.file else "tiny")
 
+    refuse_unnamed_plugins(config.run.plugins, request)
     given = given_keys(request)
     if config.train.init_from and checkpoint and checkpoint.config.train.init_from:
         # The checkpoint has all that came from train.init_from, which may be gone by now.
@@ -147,11 +154,26 @@ def resolve(
     elif not (earlier or source):
         notices.explain_random_weights(request, say)
 
+    config = _with_steps_of_budget(config, checkpoint, request)
     if not (earlier or anew):
         notices.explain_unused_start(request, config, run_dir, say)
     if config.train.samples_before(config.train.steps + 1) > MOST_SAMPLES:
         raise UserError(f"train.steps={config.train.steps} would read more than 2^62 sequences; try fewer steps")
     return Resolved(config, request, earlier, source, preset)
+
+
+def _with_steps_of_budget(config: Config, checkpoint: Checkpoint | None, request: ConfigRequest) -> Config:
+    """Sets `train.steps` from `train.tokens`. What a checkpoint has trained on counts, in whatever batches it did."""
+    train = config.train
+    if train.tokens is None:
+        return config
+    done = Progress.of(checkpoint) if checkpoint else Progress()
+    steps = train.step_that_reaches(-(-train.tokens // config.data.seq_len) - done.trained_samples, done.step)
+    if steps != train.steps and "train.steps" in flatten(request.given):
+        raise UserError(
+            f"train.tokens={train.tokens} takes {steps} steps, but train.steps is {train.steps}; leave one of them out"
+        )
+    return config.with_keys("train", steps=steps)
 
 
 def resolve_to_look_at(request: ConfigRequest, say: Say, weights: bool = True, allow_changes: bool = False) -> Resolved:

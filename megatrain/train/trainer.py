@@ -15,7 +15,7 @@ from megatrain.config import Config
 from megatrain.config.layout import resolve_layout
 from megatrain.model.batch import IGNORE, Batch
 from megatrain.model.initialisation import MergedIds, initialise
-from megatrain.model.objective import MicroBatch, Tally
+from megatrain.model.objective import FurtherLoss, MicroBatch, Tally
 from megatrain.model.pieces import Piece
 from megatrain.optim.optimizer import Optimizer
 from megatrain.optim.qk_clip import QKClip
@@ -69,6 +69,7 @@ class Trainer:
         precision = checked_precision(config, self.layout.micro_batch_size, world.device, world.gather, tuning)
         precision.reserve_multiprocessors(multiprocessors_for_nccl(config, world.size))
         part = build_part(config, self.layout, self.mesh, precision)
+        self.objective = part.objective
         self.model, self.engine = part.model, _start_engine(config, part, world)
         if lookup_tables(self.model):
             self.engine = WithTables(self.engine, self.model)
@@ -84,6 +85,11 @@ class Trainer:
         self.guard = Guard(config, self.model, world.device)
         self.skipped = torch.zeros((), dtype=torch.bool, device=world.device)
         """Whether the last step was skipped."""
+
+    def add_loss(self, loss: FurtherLoss) -> None:
+        """Adds the user's terms to the objective. A CUDA graph would freeze their Python."""
+        self.objective.further_loss = loss
+        self.graphs.enabled = False
 
     def schedule(self, step: int) -> None:
         """Sets the recipe and the rates that hold at this step."""
