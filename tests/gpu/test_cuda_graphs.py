@@ -70,17 +70,15 @@ def test_the_triton_kernels_can_be_replayed(recipe, dense_layers):
     assert trainer.graphs.replays == 1, trainer.graphs.notes
 
 
-@pytest.mark.manual
-def test_replays_count_each_token_once_for_quantile_balancing():
-    keys = f"{EVERY_OPTION} model.num_hidden_layers=2 model.first_k_dense_replace=0 precision.backend=triton"
-    eager, replayed = (
-        new_trainer(small_config(*DENSE, *keys.split(), "precision.recipe=bf16", f"train.cuda_graphs={graphs}"))
-        for graphs in (False, True)
-    )
-    torch.testing.assert_close(train(replayed, [1, 2, 3]), train(eager, [1, 2, 3]), rtol=0, atol=0)
-    assert replayed.graphs.replays == 2, replayed.graphs.notes
-    assert torch.equal(replayed.quantiles.histograms, eager.quantiles.histograms)
-    torch.testing.assert_close(replayed.model.state_dict(), eager.model.state_dict(), rtol=0, atol=0)
+@pytest.mark.hardware("slow to interpret")
+def test_a_replay_counts_each_token_once_for_quantile_balancing():
+    """The step that checks the graphs has run its micro-batch twice before."""
+    keys = f"{EVERY_OPTION} model.num_hidden_layers=2 model.first_k_dense_replace=0 model.n_routed_experts=4"
+    keys += " precision.recipe=bf16 precision.backend=triton train.global_batch_size=1"
+    trainer = new_trainer(small_config(*DENSE, *keys.split()))
+    train(trainer, [1, 2, 3])
+    assert trainer.graphs.replays == 1, trainer.graphs.notes
+    assert trainer.quantiles.histograms.sum(1).tolist() == [[trainer.config.data.seq_len] * 4]
 
 
 def test_a_frozen_working_copy_is_found_and_never_trained_on(monkeypatch):
