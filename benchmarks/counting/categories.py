@@ -22,6 +22,7 @@ SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("kernels/groups.py", None, ROUTING),
     ("/routing.py", None, ROUTING),
     ("model/router.py", None, ROUTING),
+    ("optim/quantile_balance.py", ("count_shortfalls",), ROUTING),
     ("model/objective.py", ("balance",), ROUTING),
     ("precision/head.py", None, HEAD),
     ("model/objective.py", ("cross_entropy",), HEAD),

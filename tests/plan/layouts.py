@@ -58,6 +58,7 @@ ON_CPU = [
     Case("tiny-frontier", 1, "layers=2 recipe=bf16 micro=4"),
 ]
 ONLY_EXPERTS = "layers=2 model.first_k_dense_replace=0 model.vocab_size=1024"
+LATENT = "model.routed_expert_hidden_size=1024 model.scoring_func=sigmoid train.bias_update_rule=quantile"
 AS_ON_GPU = [
     Case("deepseek-v2-lite", 16, "layers=5 batch=64 micro=1 ep=2", 0),
     Case("deepseek-v2-lite", 16, "layers=3 batch=32 micro=1 ep=2 zero_stage=3", 0),
@@ -65,7 +66,7 @@ AS_ON_GPU = [
     # The dense MLP, whose width 128 does not divide, sets the first one's peak, and the experts the second one's.
     Case("deepseek-v2-lite", 1, "layers=1 batch=4 micro=4 model.vocab_size=1024", 0),
     Case("deepseek-v2-lite", 32, f"{ONLY_EXPERTS} batch=128 micro=4 ep=32 node_size=8", 0),
-    Case("deepseek-v2-lite", 8, f"{ONLY_EXPERTS} batch=32 micro=4 ep=8 model.routed_expert_hidden_size=1024", 0),
+    Case("deepseek-v2-lite", 8, f"{ONLY_EXPERTS} {LATENT} batch=32 micro=4 ep=8", 0),
     Case("deepseek-v2-lite", 16, "layers=3 batch=32 zero_stage=3 shard_size=8 recompute=blocks", 0),
     # With no dense block and a small head, the peak lies inside a pair.
     Case("deepseek-v2-lite", 8, "layers=3 batch=24 ep=8 model.vocab_size=1024 model.first_k_dense_replace=0", 0),
