@@ -68,6 +68,7 @@ class Trainer:
         self.mesh = Mesh(self.layout, world)
         precision = checked_precision(config, self.layout.micro_batch_size, world.device, world.gather, tuning)
         precision.reserve_multiprocessors(multiprocessors_for_nccl(config, world.size))
+        stage = self.mesh.whole_stage() if balances_by_quantiles(config) else None
         part = build_part(config, self.layout, self.mesh, precision)
         self.objective = part.objective
         self.model, self.engine = part.model, _start_engine(config, part, world)
@@ -76,9 +77,7 @@ class Trainer:
         parameters, shards = self.model.spec.parameters, self.engine.shards()
         self.optimizer = Optimizer(config.optimizer, parameters, shards, world, self.mesh, precision.dtype)
         self.qk_clip = QKClip(config.optimizer.qk_clip, self.model, world) if config.optimizer.qk_clip else None
-        self.quantiles = None
-        if balances_by_quantiles(config):
-            self.quantiles = QuantileBalance(self.model, self.mesh.whole_stage(), world.device)
+        self.quantiles = None if stage is None else QuantileBalance(self.model, stage, world.device)
         # On the device, so that a captured CUDA graph follows the schedules.
         self.lr, self.mtp_weight, self.bias_speed = (torch.zeros((), device=world.device) for _ in range(3))
         self.graphs = CudaGraphs(config, world, self.model, self.engine)

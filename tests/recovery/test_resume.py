@@ -38,11 +38,11 @@ from tests.recovery.runs import (
 from tests.small import ENGRAM, LINEAR, SPARSE
 
 FRONTIER = f"model.num_hidden_layers=3 {SPARSE} {LINEAR} {ENGRAM} precision.recipe=fp4_qat precision.fp4_from_step=7"
-EXPERTS = f"{EVERY_OPTION} model.topk_group=1"
+FRONTIER += f" {EVERY_OPTION} model.topk_group=1"
 
 
 @pytest.mark.parametrize(
-    "settings", ["precision.recipe=fp8", "optimizer.moments=bf16 train.freeze_trunk=true", FRONTIER, EXPERTS]
+    "settings", ["precision.recipe=fp8", "optimizer.moments=bf16 train.freeze_trunk=true", FRONTIER]
 )
 def test_twelve_steps_equal_three_times_four_across_an_epoch(tmp_path, run, settings):
     settings += " train.global_batch_size=16"  # an epoch has 183 samples
