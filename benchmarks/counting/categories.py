@@ -11,6 +11,7 @@ HEAD = "head passes"
 LAYERS = "quantise, norm, SwiGLU, permute"
 ROPE = "RoPE and head assembly"
 CONNECTIONS = "residual connections"
+COMPRESSORS = "compressors and lists of rows"
 OPTIMIZER = "optimizer and weight casts"
 
 # A part of a file's path; the functions in it, or None for all; and their category. The innermost match decides.
@@ -32,6 +33,9 @@ SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("precision/heads.py", None, ROPE),
     ("model/layers/latent_attention.py", None, ROPE),
     ("model/layers/grouped_query_attention.py", None, ROPE),
+    ("/head_rotation.py", None, ROPE),
+    ("precision/grouped.py", None, LAYERS),
+    ("model/layers/compress", None, COMPRESSORS),
     ("/streams.py", None, CONNECTIONS),
     ("model/connections/", None, CONNECTIONS),
     ("megatrain/optim/", None, OPTIMIZER),

@@ -12,13 +12,22 @@ from torch import Tensor
 
 from megatrain.config import ModelConfig
 from megatrain.kernels.rotation import Rotation
+from megatrain.schema.model import RopeParameters
 from megatrain.spec.heads import head_sizes
 
 
 def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
     """The rotation of tokens at these positions [T]."""
-    rope, dim = config.rope_parameters, head_sizes(config).rotated
-    pair = torch.arange(dim // 2, dtype=torch.float32, device=positions.device)
+    frequency, gain = frequencies(config.rope_parameters, head_sizes(config).rotated, positions.device)
+    if config.mla_use_nope:
+        frequency = torch.zeros_like(frequency)
+    angle = positions[:, None, None].float() * frequency
+    return Rotation(angle.cos() * gain, angle.sin() * gain, config.rope_interleave)
+
+
+def frequencies(rope: RopeParameters, dim: int, device: torch.device) -> tuple[Tensor, float]:
+    """Each pair's angle for one position, if `dim` channels are rotated; and YaRN's factor on their length."""
+    pair = torch.arange(dim // 2, dtype=torch.float32, device=device)
     frequency, gain = 1.0 / rope.rope_theta ** (2 * pair / dim), 1.0
     if rope.rope_type == "yarn":
         # The pairs that turn beta_fast and beta_slow times over the original context bound a linear blend.
@@ -35,10 +44,7 @@ def rotation(config: ModelConfig, positions: Tensor) -> Rotation:
         turns = frequency * (rope.original_max_position_embeddings / (2 * math.pi))
         kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
         frequency = torch.lerp(frequency / rope.factor, frequency, kept.clamp(0, 1))
-    if config.mla_use_nope:
-        frequency = torch.zeros_like(frequency)
-    angle = positions[:, None, None].float() * frequency
-    return Rotation(angle.cos() * gain, angle.sin() * gain, config.rope_interleave)
+    return frequency, gain
 
 
 def softmax_scale(config: ModelConfig) -> float:

@@ -191,7 +191,7 @@ def test_the_planners_flops_count_what_each_query_reads():
         ("model.rope_parameters={rope_type: yarn, factor: 2, mscale_all_dim: 1}", "without a temperature"),
         ("model.layer_types=[sliding_attention]", "index_topk has no effect"),
         (
-            "model.layer_types=[compressed_sparse_attention,linear_attention]",
+            "model.layer_types=[linear_attention,compressed_sparse_attention]",
             "cannot share a model with full_attention",
         ),
         ("optimizer.qk_clip=100", "qk_clip has no effect"),

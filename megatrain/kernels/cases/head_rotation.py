@@ -9,7 +9,7 @@ from megatrain.kernels.definitions import TorchKernels
 
 
 def head_rotation_cases(
-    kernels: TorchKernels, device: torch.device, tokens: int, heads: int = 4, dim: int = 512, rope_dim: int = 64
+    kernels: TorchKernels, device: torch.device, tokens: int, heads: int, dim: int, rope_dim: int
 ) -> Iterator[Case]:
     """Each pass as queries take it, with the norm; and as attention's output does, in groups."""
     random, _ = random_inputs(kernels, device)

@@ -9,6 +9,7 @@ The indexer learns as DeepSeek-V3.2's does, from the KL divergence of its scores
 the entries count in it, and not the window or the sink. `compressor.py` says how entries are made and found.
 """
 
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -17,16 +18,19 @@ from torch.utils.checkpoint import checkpoint
 
 from megatrain.config import Config
 from megatrain.kernels import sparse_attention
+from megatrain.kernels.cases import Case
+from megatrain.kernels.cases.head_rotation import head_rotation_cases
+from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.rotation import Rotation
 from megatrain.kernels.sparse_attention import KeyRanges
 from megatrain.model.builder import Builder
 from megatrain.model.context import Context
 from megatrain.model.kv_cache import RecentInputs, Storage
 from megatrain.model.layer import Layer, LayerOutput
-from megatrain.model.layers.compressor import CachedPast, CachedRuns, Compressor, Runs
-from megatrain.model.layers.sparse_attention import Index
+from megatrain.model.layers.compressor import CachedPast, CachedRuns, Compressor, Runs, rotation_at
+from megatrain.model.layers.sparse_attention import Index, LightningIndexer
 from megatrain.model.recompute import attend_recomputing_inputs
-from megatrain.model.rope import rotation
+from megatrain.model.rope import frequencies
 from megatrain.precision import RMSNorm
 from megatrain.precision.grouped import grouped_linear, rotate_heads
 from megatrain.spec.layers.compressed_attention import (
@@ -34,29 +38,23 @@ from megatrain.spec.layers.compressed_attention import (
     IndexedCompressedAttentionSpec,
     SlidingAttentionSpec,
 )
-from megatrain.spec.layers.sparse_attention import indexer_element, warms_up
+from megatrain.spec.layers.sparse_attention import warms_up
 
 
-class EntryIndexer(nn.Module):
-    """The lightning indexer, with one key for each entry."""
+class EntryIndexer(LightningIndexer):
+    """With one key for each entry."""
 
     def __init__(self, spec: IndexedCompressedAttentionSpec, build: Builder) -> None:
-        super().__init__()
-        self.heads, self.head_dim, self.topk = spec.index_heads, spec.index_head_dim, spec.topk
-        self.precision = build.precision
+        super().__init__(spec, build)
+        self.topk = spec.topk
         self.q_b_proj = build.linear("q_b_proj")
         self.weights_proj = build.linear("weights_proj")
         self.compressor = Compressor(spec, build.under("compressor"))
 
-    @property
-    def element(self) -> str | None:
-        """What its queries and keys are rounded to at this step, if anything."""
-        return indexer_element(self.precision.config, self.precision.recipe)
-
-    def forward(self, x: Tensor, q_latent: Tensor, rotate: Rotation, runs: Runs) -> Index:
+    def forward(self, x: Tensor, q_latent: Tensor, rotate: Rotation, runs: Runs, frequency: Tensor) -> Index:
         """Both inputs are normed already."""
         q = rotate_heads(self.precision.kernels, self.q_b_proj(q_latent).unflatten(1, (self.heads, -1)), rotate)
-        q, keys = q.squeeze(0), self.compressor(x, runs)
+        q, keys = q.squeeze(0), self.compressor(x, runs, frequency)
         if self.element:
             q, keys = (sparse_attention.rotate_and_round(self.precision.kernels, y, self.element) for y in (q, keys))
         head_weights = self.weights_proj(x).float() * (self.heads * self.head_dim) ** -0.5
@@ -72,7 +70,7 @@ class CompressedAttention(Layer):
     def __init__(self, spec: SlidingAttentionSpec, build: Builder) -> None:
         super().__init__(spec, build)
         self.head_dim, self.window = spec.head_dim, spec.keys.sliding_window
-        self.rotary = spec.model.replace(rope_parameters=spec.rope)
+        self.rope, self.rope_dim = spec.rope, spec.model.qk_rope_head_dim
         self.sinks = build.tensor("sinks")
         self.latent_proj = build.linear("latent_proj")
         self.q_a_norm = build.norm("q_a_norm")
@@ -92,7 +90,8 @@ class CompressedAttention(Layer):
     def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:
         kernels, x = self.precision.kernels, norm(x)
         runs = Runs(context) if context.window is None else CachedRuns(context.window, context.window.states[self])
-        rotate = rotation(self.rotary, runs.positions.flatten())
+        frequency, _ = frequencies(self.rope, self.rope_dim, x.device)
+        rotate = rotation_at(runs.positions, frequency)
         q_latent, key = self.latent_proj(x).split_with_sizes([self.spec.q_rank, self.head_dim], 1)
         key = rotate_heads(kernels, self.kv_norm(key)[:, None], rotate).view(key.shape)
         tokens = runs.with_past(key, self.window - 1, self).flatten(0, 1)
@@ -101,12 +100,12 @@ class CompressedAttention(Layer):
         if self.indexer is not None:
             with torch.no_grad():
                 normed_latent = self.q_a_norm(q_latent)
-            index = self.indexer(x.detach(), normed_latent, rotate, runs)
+            index = self.indexer(x.detach(), normed_latent, rotate, runs, frequency)
             if not self.warms_up:
                 visible, in_fp8 = runs.visible(self.spec.rate), bool(self.indexer.element)
                 selection = sparse_attention.select(kernels, *index, self.indexer.topk, visible, in_fp8)
         if self.compressor is not None:
-            entries, selection = runs.all_entries(self.compressor(x, runs), self.compressor, selection)
+            entries, selection = runs.all_entries(self.compressor(x, runs, frequency), self.compressor, selection)
 
         def queries(q_latent: Tensor) -> tuple[Tensor]:
             q = self.q_b_proj(q_latent, self.q_a_norm).view(len(q_latent), -1, self.head_dim)
@@ -180,7 +179,7 @@ class CompressedAttention(Layer):
 
     def new_state(self, storage: Storage) -> dict[nn.Module, CachedPast]:
         """Beside FP8 channels, the rotary ones stay BF16. The window is never quantised."""
-        size, rope_dim = self.head_dim, self.spec.model.qk_rope_head_dim
+        size, rope_dim = self.head_dim, self.rope_dim
         state: dict[nn.Module, CachedPast] = {
             self: CachedPast(RecentInputs(storage, self.window - 1, size, self.precision.dtype))
         }
@@ -188,9 +187,16 @@ class CompressedAttention(Layer):
             formats = {"fp8": size - rope_dim, "bf16": rope_dim} if storage.format == "fp8" else {storage.format: size}
             state[self.compressor] = self.compressor.new_memory(storage, formats)
         if (indexer := self.indexer) is not None:
-            format = "fp4" if indexer.element == "e2m1" else "fp32" if storage.format == "fp32" else "bf16"
-            state[indexer.compressor] = indexer.compressor.new_memory(storage, {format: indexer.head_dim})
+            formats = {indexer.cache_format(storage): indexer.head_dim}
+            state[indexer.compressor] = indexer.compressor.new_memory(storage, formats)
         return state
+
+
+def cases(kernels: TorchKernels, device: torch.device, tokens: int, sizes: Sequence[int]) -> Iterator[Case]:
+    """For the self-check. `sizes` are the rotary channels, and then those of sparse attention's cases."""
+    rope_dim, heads, head_dim = sizes[:3]
+    yield from head_rotation_cases(kernels, device, tokens, heads, head_dim, rope_dim)
+    yield from sparse_attention.cases(kernels, device, tokens, sizes[1:])
 
 
 def _window_rows(positions: Tensor, window: int) -> Tensor:

@@ -15,13 +15,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatrain.kernels.rotation import Rotation
 from megatrain.kernels.sparse_attention import KeyRanges
 from megatrain.model.builder import Builder
 from megatrain.model.context import Context
 from megatrain.model.kv_cache import RecentInputs, Storage, TokenCache, Window
-from megatrain.model.rope import rotation
 from megatrain.precision.grouped import rotate_heads
 from megatrain.spec.layers.compressed_attention import SlidingAttentionSpec
+
+
+def rotation_at(positions: Tensor, frequency: Tensor) -> Rotation:
+    """It keeps lengths, without YaRN's factor, since attention's output is rotated back."""
+    angle = positions.reshape(-1, 1, 1) * frequency
+    return Rotation(angle.cos(), angle.sin(), interleaved=True)
 
 
 class CachedPast(NamedTuple):
@@ -111,17 +117,16 @@ class Compressor(nn.Module):
         super().__init__()
         self.rate, self.pooled_groups, self.precision = spec.rate, spec.pooled_groups, build.precision
         self.lag = self.pooled_groups * self.rate - 1
-        self.rotary = spec.model.replace(rope_parameters=spec.rope)
         self.position_bias = build.tensor("position_bias")
         self.kv_gate_proj = build.linear("kv_gate_proj")
         self.kv_norm = build.norm("kv_norm")
 
-    def forward(self, x: Tensor, runs: Runs) -> Tensor:
+    def forward(self, x: Tensor, runs: Runs, frequency: Tensor) -> Tensor:
         """From the normed x [T, d] to [runs, ⌈C / rate⌉, D], rotated to the position of each group's first token."""
         anchors = runs.positions[:, :: self.rate]
         group_starts = anchors - anchors % self.rate
         pooled = self.pool(runs.with_past(self.kv_gate_proj(x), self.lag, self), anchors)
-        rotate = rotation(self.rotary, group_starts.flatten())
+        rotate = rotation_at(group_starts, frequency)
         entries = rotate_heads(self.precision.kernels, self.kv_norm(pooled.flatten(0, 1))[:, None], rotate)
         return entries.view(pooled.shape)
 

@@ -24,7 +24,13 @@ from megatrain.model.kv_cache import Storage, TokenCache, Window
 from megatrain.model.layer import LayerOutput
 from megatrain.model.layers.latent_attention import LatentAttention, LatentCache
 from megatrain.precision import Linear, RMSNorm
-from megatrain.spec.layers.sparse_attention import IndexerKeys, SparseAttentionSpec, indexer_element, warms_up
+from megatrain.spec.layers.sparse_attention import (
+    IndexedAttentionSpec,
+    IndexerKeys,
+    SparseAttentionSpec,
+    indexer_element,
+    warms_up,
+)
 
 
 class Index(NamedTuple):
@@ -35,18 +41,13 @@ class Index(NamedTuple):
     head_weights: Tensor  # [T, H] in FP32, with the factor 1/√(H·D)
 
 
-class Indexer(nn.Module):
-    """The lightning indexer."""
+class LightningIndexer(nn.Module):
+    """The sizes and number formats of any indexer. A subclass has the projections that make its `Index`."""
 
-    def __init__(self, spec: SparseAttentionSpec, build: Builder) -> None:
+    def __init__(self, spec: IndexedAttentionSpec, build: Builder) -> None:
         super().__init__()
-        self.heads, self.head_dim, self.rope_dim = spec.index_heads, spec.index_head_dim, spec.model.qk_rope_head_dim
-        self.precision, self.interleaved = build.precision, IndexerKeys.of(spec.model).indexer_rope_interleave
+        self.heads, self.head_dim, self.precision = spec.index_heads, spec.index_head_dim, build.precision
         self._elements: dict[str, str | None] = {}
-        self.wq_b = build.linear("wq_b")
-        self.wk = build.linear("wk")
-        self.k_norm = nn.LayerNorm(self.head_dim, eps=1e-6)
-        self.weights_proj = build.linear("weights_proj")
 
     @property
     def element(self) -> str | None:
@@ -55,6 +56,25 @@ class Indexer(nn.Module):
         if recipe.name not in self._elements:  # reading the config is slow, and compiled decoding cannot trace it
             self._elements[recipe.name] = indexer_element(self.precision.config, recipe)
         return self._elements[recipe.name]
+
+    def cache_format(self, storage: Storage) -> str:
+        """Of its keys in generation."""
+        return "fp4" if self.element == "e2m1" else "fp32" if storage.format == "fp32" else "bf16"
+
+
+class Indexer(LightningIndexer):
+    """With one key for each token."""
+
+    def __init__(self, spec: SparseAttentionSpec, build: Builder) -> None:
+        super().__init__(spec, build)
+        self.rope_dim, self.interleaved = (
+            spec.model.qk_rope_head_dim,
+            IndexerKeys.of(spec.model).indexer_rope_interleave,
+        )
+        self.wq_b = build.linear("wq_b")
+        self.wk = build.linear("wk")
+        self.k_norm = nn.LayerNorm(self.head_dim, eps=1e-6)
+        self.weights_proj = build.linear("weights_proj")
 
     def forward(self, x: Tensor, q_latent: Tensor, context: Context) -> Index:
         """Both inputs are normed already."""
@@ -146,9 +166,8 @@ class SparseAttention(LatentAttention):
         return sparse_attention.indexer_kl(self.precision.kernels, *index, over_all_heads, counted)
 
     def new_state(self, storage: Storage) -> LatentCache:
-        index_format = "fp4" if self.indexer.element == "e2m1" else "fp32" if storage.format == "fp32" else "bf16"
         cache = super().new_state(storage)
-        cache.beside = TokenCache(storage, self.indexer.head_dim, index_format)
+        cache.beside = TokenCache(storage, self.indexer.head_dim, self.indexer.cache_format(storage))
         return cache
 
     def select_cached(self, index: Index, window: Window) -> Window:

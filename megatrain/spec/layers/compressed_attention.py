@@ -105,8 +105,7 @@ class SlidingAttentionSpec(LayerSpec):
         given = self.model.rope_parameters
         if not self.rate:
             return RopeParameters(rope_theta=given.rope_theta)
-        # The output is rotated back, so a rotation must keep lengths. Two equal temperatures cancel.
-        return given.replace(rope_theta=self.keys.compress_rope_theta, mscale=1.0, mscale_all_dim=1.0)
+        return given.replace(rope_theta=self.keys.compress_rope_theta)
 
     def parameters(self) -> Sequence[ParameterSpec]:
         width, heads, normal = self.model.hidden_size, self.model.num_attention_heads, self.normal
@@ -158,17 +157,6 @@ class SlidingAttentionSpec(LayerSpec):
     def tensor_parallel_heads(self) -> Mapping[str, int]:
         return {"model.o_groups": self.keys.o_groups}
 
-    def kernel_cases(self, tp: int) -> LayerCases:
-        """The lists are those of a sequence of 8,192 tokens. Longer ones run the same kernels."""
-        slots = self.keys.sliding_window + self.entries_read(8192)
-        sizes = self.model.num_attention_heads // tp, self.head_dim, self.head_dim, slots, True, *self.indexer_sizes
-        return LayerCases("megatrain.kernels.sparse_attention:cases", sizes)
-
-    @property
-    def indexer_sizes(self) -> tuple[int, int, int]:
-        """Its heads, their size and its k; or zeros."""
-        return 0, 0, 0
-
     @property
     def chunk_multiple(self) -> int:
         return self.rate or 1
@@ -180,6 +168,17 @@ class SlidingAttentionSpec(LayerSpec):
             return traffic
         traffic = traffic.plus(work.context_look_back(self.pooled_groups * self.rate - 1, self.pooled_width))
         return traffic.plus(work.context_gather(work.tokens // self.rate * self.entry_width))
+
+    def kernel_cases(self, tp: int) -> LayerCases:
+        """The lists are those of a sequence of 8,192 tokens. Longer ones run the same kernels."""
+        slots = self.keys.sliding_window + self.entries_read(8192)
+        sizes = self.model.qk_rope_head_dim, self.model.num_attention_heads // tp, self.head_dim, self.head_dim, slots
+        return LayerCases("megatrain.model.layers.compressed_attention:cases", (*sizes, True, *self.index_sizes))
+
+    @property
+    def index_sizes(self) -> tuple[int, int, int]:
+        """The indexer's heads, their size and its k, which are 0 without one."""
+        return 0, 0, 0
 
     def mixing_flops(self, seq_len: int) -> float:
         """A head spends 2 FLOPs on each channel of what it reads, as a key and again as a value."""
@@ -271,12 +270,12 @@ class IndexedCompressedAttentionSpec(IndexedAttentionSpec, CompressedSparseAtten
     def entry_width(self) -> int:
         return self.head_dim + self.index_head_dim
 
+    @property
+    def index_sizes(self) -> tuple[int, int, int]:
+        return self.index_heads, self.index_head_dim, self.topk
+
     def entries_read(self, length: int) -> int:
         return min(self.topk, length // self.rate)
-
-    @property
-    def indexer_sizes(self) -> tuple[int, int, int]:
-        return self.index_heads, self.index_head_dim, self.topk
 
     def collectives(self) -> Sequence[tuple[str, Collective]]:
         gathered = ["indexer.weights_proj", "indexer.compressor.kv_gate_proj"]
