@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+from tests.data.chats import conversations, write_chats
 from tests.data.corpora import documents
 
 ROOT = Path(__file__).parents[1]
@@ -38,4 +39,5 @@ def write_texts(folder):
             (folder / name / f"{number}.txt").write_text("\n\n".join(texts[number::20]), encoding="utf-8")
     for name, field in (("held_out", "text"), ("test", "text"), ("prompts", "prompt")):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps({field: text}) + "\n" for text in texts[:3]))
+    write_chats(folder / "chats.jsonl", conversations(300))
     return texts

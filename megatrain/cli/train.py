@@ -32,7 +32,9 @@ def train(arguments: Settings = None) -> None:
 
         if stop := run(setup, stop_requests, display):
             raise typer.Exit(stop.exit_code)
-    if launch.rank == 0 and count_parameters(setup.config.model, mtp=True) <= LARGEST_SAMPLED_MODEL:
+    if setup.corpus.has_conversations:
+        display.say(f"to talk to it: megatrain generate {setup.run_dir} --chat --prompt TEXT")
+    elif launch.rank == 0 and count_parameters(setup.config.model, mtp=True) <= LARGEST_SAMPLED_MODEL:
         from megatrain.infer.text import sample
 
         prompt = setup.corpus.tokenizer.decode(setup.corpus.validation([0])[0, :PROMPT_TOKENS].tolist())

@@ -82,6 +82,7 @@ def _sections(runs: Sequence[Run]) -> Iterator[str]:
         yield f"<h2>Settings that differ</h2>{_table(header, differing)}<h2>Summary</h2>"
     yield _summary(runs)
     yield _loss_figures(runs)
+    yield _source_figures(runs)
     yield _health_figures(runs)
     yield _other_figures(runs)
     for number, run in enumerate(runs):
@@ -102,7 +103,10 @@ def _loss_figures(runs: Sequence[Run]) -> str:
     accuracy = _metric(runs, "accuracy", "mtp_accuracy", factor=100)
     val_accuracy = _metric(runs, "val_accuracy", "val_mtp_accuracy", factor=100)
     auxiliary = dict.fromkeys(
-        key for run in runs for key in run.series if key.endswith("_loss") and key not in COMMON_LOSSES
+        key
+        for run in runs
+        for key in run.series
+        if re.fullmatch(r"(?!.*_by_source/).*_loss", key) and key not in COMMON_LOSSES
     )
     return _figures(
         "Loss",
@@ -114,6 +118,21 @@ def _loss_figures(runs: Sequence[Run]) -> str:
         ("Validation accuracy by MTP depth, %", curves(runs, val_accuracy, first_depth=0)),
         *((key.replace("_", " ").capitalize(), curves(runs, _metric(runs, key))) for key in auxiliary),
     )
+
+
+def _source_figures(runs: Sequence[Run]) -> str:
+    """Plots each source's validation, with a curve for each run that has a source of that name."""
+    prefix = "val_loss_by_source/"
+    names = dict.fromkeys(key.removeprefix(prefix) for run in runs for key in run.series if key.startswith(prefix))
+    metrics = {"Loss": prefix, "Bits per byte": "val_bits_per_byte_by_source/"}
+    if len(names) < 2:  # its loss is the validation loss
+        del metrics["Loss"]
+    figures = [
+        (f"{title}: {name}", curves(runs, _metric(runs, key + name), "loss"))
+        for title, key in metrics.items()
+        for name in names
+    ]
+    return _figures("Validation by source", *figures) if figures else ""
 
 
 def _health_figures(runs: Sequence[Run]) -> str:

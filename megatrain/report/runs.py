@@ -42,6 +42,7 @@ class Run:
     """By dotted key."""
     events: list[dict[str, Any]]
     series: dict[str, Series]
+    """By metric. A map by source has one for each source, such as `val_loss_by_source/web`."""
     recent_loads: Sequence[np.ndarray]
     """For each of the last rows, [MoE layers, experts]: an expert's tokens over its layer's mean."""
 
@@ -95,7 +96,10 @@ def _read_metrics(path: Path) -> tuple[dict[str, Series], deque[np.ndarray]]:
             recent_loads.append(relative)
             row["worst_load_by_layer"] = relative.max(1)
         for key, value in row.items():
-            if not isinstance(value, str | dict):
+            if key.endswith("_by_source") and isinstance(value, dict):
+                for source, own in value.items():
+                    by_key[f"{key}/{source}"][row["step"]] = own
+            elif not isinstance(value, str | dict):
                 by_key[key][row["step"]] = value
     series = {key: _series(by_step) for key, by_step in by_key.items()}
     return {key: one for key, one in series.items() if one.values.size}, recent_loads

@@ -47,6 +47,8 @@ class Display:
         parts += [f"grad {row['grad_norm']:.2f}", f"lr {row['lr']:.2e}", f"{row['tokens_per_s']:,.0f} tok/s"]
         if "val_loss" in row:
             parts.append(f"val {row['val_loss']:.4f}")
+            if len(by_source := row["val_loss_by_source"]) > 1:
+                parts.append(f"({' '.join('none' if loss is None else f'{loss:.3f}' for loss in by_source.values())})")
         if seconds_left:
             parts.append(f"{timedelta(seconds=round(seconds_left))} left")
         self.say("  ".join(parts))

@@ -81,6 +81,8 @@ def new_trainer(
     What it has to go without for lack of memory does not change the run's saved config.
     """
     config, memory, on_gpu = setup.config, _least_memory(world), world.device.type == "cuda"
+    if setup.corpus.has_conversations:  # every batch then has documents, so it needs the kernels that mask them
+        config = config.with_keys("data", mask_documents=True)
     # Only rank 0 has looked at the folder under the lock.
     so_far = world.share(_merged_wgrads_so_far(setup.resolved.checkpoint, config, world.size))
     config, on_merging = settle_merged_wgrads(config, world.size, memory, on_gpu, so_far)

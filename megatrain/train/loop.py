@@ -251,7 +251,7 @@ class Loop:
             self.journal.record("slow_rank", progress.step, message, rank=rank)
         if validates:
             self.watchdog.expect(f"validating step {progress.step}", LONG)
-            row |= metrics.loss_metrics(validate(self.trainer, self.corpus), "val_")
+            row |= validate(self.trainer, self.corpus)
         self.callbacks.add_metrics(self.config, row)
         self.display.show(row, self._seconds_left())
         self.last_row_at = time.perf_counter()

@@ -12,14 +12,20 @@ from megatrain.data.loader.corpus import HeldOut
 from megatrain.model.objective import Tally
 from megatrain.model.source_tally import SourceTally
 from megatrain.train.batches import batch_on
+from megatrain.train.metrics import Row, loss_metrics
 from megatrain.train.trainer import Outcome, Trainer
 
 
 @torch.no_grad()
-def validate(trainer: Trainer, corpus: Corpus) -> Outcome:
-    """All ranks call this together."""
-    mixed, _ = corpus.validation_plan(trainer.config.train.validation_sequences)
-    return _score(trainer, corpus, mixed, SourceTally(corpus.names, corpus.tokenizer.count_bytes))
+def validate(trainer: Trainer, corpus: Corpus) -> Row:
+    """Returns the `val_` metrics. All ranks call this together."""
+    by_source = SourceTally(corpus.names, corpus.tokenizer.count_bytes)
+    mixed, rest = corpus.validation_plan(trainer.config.train.validation_sequences)
+    overall = _score(trainer, corpus, mixed, by_source)
+    _score(trainer, corpus, rest, by_source)
+    world = trainer.world
+    means = by_source.means(world.sum(by_source.sums.to(world.device)), world.size // trainer.layout.dp)
+    return loss_metrics(overall, "val_") | {f"val_{key}": value for key, value in means.items()}
 
 
 def _score(trainer: Trainer, corpus: Corpus, chosen: Sequence[HeldOut], by_source: SourceTally) -> Outcome:

@@ -19,12 +19,10 @@ LITERAL_QUOTES_ADVICE = "if its quotes are part of the text, add --quoting none 
 
 def refuse_missing_field(where: str, field: str, fields: Collection[str]) -> NoReturn:
     """Raises the error for a record or table without the text field, and lists the fields that it has."""
-    is_chat = field == "text" and not {*MESSAGE_FIELDS, "completion"}.isdisjoint(fields)
-    raise UserError(
-        f"{where} has no field {field!r}; its fields are: {', '.join(fields)[:1000]}. "
-        "Name one with --text-field, or data.text_field when training"
-        + (". Conversations need `megatrain prepare --chat` first" if is_chat else "")
-    )
+    advice = "Name one with --text-field, or data.text_field when training"
+    if field == "text" and not {*MESSAGE_FIELDS, "completion"}.isdisjoint(fields):
+        advice = f"If these are conversations, use `megatrain prepare --chat`. Otherwise: {advice}"
+    raise UserError(f"{where} has no field {field!r}; its fields are: {', '.join(fields)[:1000]}. {advice}")
 
 
 def _column_names(line: str, delimiter: str, field: str) -> list[str]:
