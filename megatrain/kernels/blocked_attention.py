@@ -3,8 +3,8 @@
 This is what a CPU runs. torch's fused CPU kernel needs equal head sizes and a whole S x S mask for documents, and
 does much of the masked half of the work.
 
-Scores, their softmax and all sums are in FP32. For BF16 inputs on a CPU with BF16 instructions, the probabilities and
-the scores' gradients are rounded to BF16 before they are multiplied, as in flash attention.
+Scores, their softmax and all sums are in FP32. For BF16 inputs on a CPU with BF16 instructions, backward rounds the
+probabilities and the scores' gradients to BF16 before it multiplies them, as flash attention does.
 """
 
 from collections.abc import Iterator
@@ -107,10 +107,10 @@ def _attention(
     out, dtype = _empty_heads(q, v.shape[3]), _product_dtype(q)
     widened = dtype == torch.bfloat16
     for at in _head_sets(k):
-        values, part = _gather(v[at], dtype), out[at]
+        values, part = _gather(v[at]), out[at]
         ids = None if documents is None else documents[at[0]]
         for rows, keys, p in _probabilities(_gather(q[at]), _gather(k[at]), scale, ids, positions, widened):
-            part[:, :, rows] = (p.to(dtype).mT @ values[:, keys]).unflatten(0, part.shape[:2])
+            part[:, :, rows] = (p.mT @ values[:, keys]).unflatten(0, part.shape[:2])
     return out
 
 
