@@ -55,8 +55,14 @@ def _describe(found: "Plan") -> list[str]:
         paragraphs.append(_fewest_gpus(found))
     paragraphs.append("Assumptions:\n" + "\n".join(f"- {line}" for line in found.assumptions))
     if layouts:
-        paragraphs.append(f"The fastest would take about {amount(layouts[0].days)} days:\n  {found.command}")
+        paragraphs.append(f"The fastest would take about {_duration(layouts[0].days)}:\n  {found.command}")
     return paragraphs
+
+
+def _duration(days: float) -> str:
+    in_units = {"days": days, "hours": days * 24, "minutes": days * 24 * 60, "seconds": days * 24 * 3600}
+    unit = next((unit for unit, count in in_units.items() if count >= 2), "seconds")
+    return f"{amount(in_units[unit])} {unit}"
 
 
 def _fewest_gpus(found: "Plan") -> str:

@@ -229,6 +229,8 @@ def _launcher(gpus: int, per_node: int) -> str:
     """The words before the config in the command."""
     if gpus == 1:
         return "megatrain train"
+    if gpus <= per_node and not LAUNCH_FOLDER.is_dir():  # a wheel has no scripts
+        return f"torchrun --standalone --nproc-per-node {gpus} -m megatrain train"
     if gpus <= per_node:
         return f"NPROC_PER_NODE={gpus} {_launch_script('torchrun.sh')}"
     options = [f"--nodes={-(-gpus // per_node)}"]
