@@ -12,7 +12,7 @@ from megatrain.kernels.operands import QuantizedTensor
 from megatrain.precision import routed_experts
 from megatrain.precision.transfer import fields_of
 from megatrain.recipes import FP8_TILES
-from tests.kernels.names import MICROSCALING
+from tests.kernels.names import FOR_OTHER_RUNS, MICROSCALING, ON_SEVERAL_RANKS
 from tests.precision.layers import Network, activations, new_linear, new_precision
 from tests.quant.oracle import rounded
 from tests.small import new_trainer, relative_error, share, small_config, snapshot
@@ -241,12 +241,7 @@ def test_a_training_step_through_the_triton_kernels_matches_torch(recipe, tolera
             outcome = trainer.forward_backward(share(trainer))
         results[backend] = [outcome.losses, *(piece.data for _, piece in snapshot(trainer, grads=True))]
         trainer.update(outcome, skip=torch.tensor(False, device=trainer.world.device))
-    unused = (
-        set(launch.KERNELS)
-        - MICROSCALING
-        - {"sum_parts", "transpose_codes", "merged_weight_gradient"}
-        - {job.name for job in launches}
-    )
-    assert unused == ({"packed_gemm"} if recipe == "fp8" else {"packed_gemm", "cast_weight", "gather"})
+    unused = set(launch.KERNELS) - MICROSCALING - ON_SEVERAL_RANKS - FOR_OTHER_RUNS - {job.name for job in launches}
+    assert unused == {"packed_gemm", *(() if recipe == "fp8" else ("cast_weight", "gather", "split_weight"))}
     for found, expected in zip(results["triton"], results["torch"], strict=True):
         assert relative_error(found, expected) < tolerance

@@ -61,7 +61,7 @@ def test_every_study_runs_on_a_very_small_model(tmp_path):
     keys = [*MODEL.split(), "data.seq_len=128", "data.validation_tokens=300", "train.steps=5"]
     keys = {key.partition("=")[0]: key for key in [*keys, "checkpoint.milestone_every=1"]}.values()
     options = ["--dir", tmp_path, "--text", json.decoder.__file__, "--seeds", "1", "--jobs", "1"]
-    tables = {"fp8": 3, "fp4": 5, "mtp": 3 + 4, "fp8_rules": 13 + 7, "balance": 2, "engram": 2, "plot": 0}
+    tables = {"fp8": 4, "fp4": 5, "mtp": 3 + 4, "fp8_rules": 13 + 7, "balance": 2, "engram": 2, "plot": 0}
     assert {path.stem for path in STUDIES.glob("*.py")} == {*tables, "runs", "muon"}
     for name, rows in tables.items():
         out = subprocess.check_output([sys.executable, STUDIES / f"{name}.py", *keys, *options], text=True)

@@ -158,6 +158,7 @@ def test_a_step_on_the_triton_path_never_reads_a_value(recipe, monkeypatch):
 def test_blocks_compile_without_a_graph_break(recipe):
     config = small_config(f"precision.recipe={recipe}", "model.num_hidden_layers=1", "model.num_nextn_predict_layers=1")
     trainer = new_trainer(config)
+    torch.compiler.reset()
     for _, block in trainer.model.blocks():
         block.compute = torch.compile(block.compute, fullgraph=True, backend="aot_eager")
     trainer.forward_backward(batch(config))
