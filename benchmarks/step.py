@@ -6,7 +6,7 @@ with MTP off, as the peers do not train it. "Skewed" routing gives the first exp
 several times their share of the tokens.
 
 MFU counts 2 FLOPs for each multiply-add of the active weights and of causal attention, (S + 1) / 2 keys a query, times
-3 for forward and backward. Its peak is the GPU's dense BF16 rate, or this CPU's measured FP32 product rate. Memory is
+3 for forward and backward. Its peak is the GPU's dense BF16 rate, or this CPU's best measured GEMM rate. Memory is
 the peak allocated on a GPU, and on a CPU the peak resident size above that after the imports.
 
 A peer that is not installed is skipped and named. The script exits 1 if a step of megatrain's own fails.

@@ -9,7 +9,7 @@ import math
 
 from runs import Study, spread, table
 
-WHOLE_STEPS, MUON_SHARES, FIRST_RATE = 400, (0.5, 0.75), 4e-3
+WHOLE_STEPS, MUON_SHARES, FIRST_RATE = 300, (0.5, 0.75), 4e-3
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatrain.config import Config
+from megatrain.kernels.matmul import compute_dtype
 from megatrain.kernels.timing import best_seconds
 from megatrain.parallel.world import World
 from megatrain.plan import peak_flops
@@ -58,6 +59,7 @@ def peak_flops_of(device: torch.device) -> float:
     """Returns the FLOP/s that MFU is measured against: the published peak, or else the best rate of a square GEMM."""
     if device.type == "cuda" and (published := peak_flops(torch.cuda.get_device_name())):
         return published
-    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (768, torch.float32)
-    square = torch.ones(size, size, dtype=dtype, device=device)
+    size = 8192 if device.type == "cuda" else 768
+    square = torch.ones(size, size, dtype=torch.bfloat16, device=device)
+    square = square.to(compute_dtype(square))
     return 2 * size**3 / best_seconds(lambda: square @ square, device)
