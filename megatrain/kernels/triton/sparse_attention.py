@@ -379,7 +379,8 @@ class AttendByKernels(torch.autograd.Function):
             tiles.by_slots("logit_gradients", tiles.slots, reads, {"BOTH": both}, V=width, stop=width, scale=ctx.scale)
             tiles.weighted_keys(both, q_grad[rows])
             # As a key and as a value, in one GEMM. The rows of skipped tiles hold anything, and belong to no key.
-            key_rows = matmul(both.mT, torch.cat([q[rows], F.pad(g, (0, q.shape[2] - width))], 1))
+            g = F.pad(g, (0, q.shape[2] - width)) if width < q.shape[2] else g
+            key_rows = matmul(both.mT, torch.cat([q[rows], g], 1))
             ctx.gpu.add_rows(keys_grad, tiles.reads["SELECTION"].flatten(), key_rows.flatten(0, 1))
             del both, key_rows  # before the next run's are made
         sink_grad = None if sink is None else -((sink - log_sums).exp() * means).sum(0)
