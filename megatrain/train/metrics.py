@@ -8,7 +8,6 @@ from typing import Any
 from megatrain.config import Config
 from megatrain.optim.qk_clip import QKClip
 from megatrain.recovery.progress import Progress
-from megatrain.spec.layers.moe import MoESpec
 from megatrain.spec.model import model_spec
 from megatrain.train.trainer import Outcome
 
@@ -49,8 +48,8 @@ def training_metrics(config: Config, progress: Progress, outcome: Outcome) -> Ro
         row["z_loss"] = (outcome.tally.z_loss / outcome.targets.clamp(min=1))[0].item()
     load = outcome.tally.load[config.model.first_k_dense_replace :]  # [MoE layers, experts]
     if len(load):
-        without_loss = sum(isinstance(layer, MoESpec) and layer.is_hashed for layer in model_spec(config.model).layers)
-        row["balance_loss"] = outcome.tally.balance.item() / sequences / max(1, len(load) - without_loss)
+        balanced = sum(name.endswith("e_score_correction_bias") for name in model_spec(config.model).parameters)
+        row["balance_loss"] = outcome.tally.balance.item() / sequences / max(1, balanced)
         row["max_expert_load"] = (load.amax(1) / load.mean(1)).max().item()
         row["expert_load"] = load.long().tolist()
     for name, layers in model_spec(config.model).auxiliary_losses.items():
