@@ -12,3 +12,4 @@ model:
   num_nextn_predict_layers: 0  # as in the release, so that it exports in K3's form
 train:
   bias_update_rule: quantile
+  bias_update_speed: 1e-3  # the default again, since quantiles have no speed

@@ -65,4 +65,4 @@ def gradients(*keys):
 def test_kernels_and_compiled_blocks_give_the_eager_definitions_gradients(keys, changes):
     with without_inductor():
         error, name = worst_error(gradients(*keys.split(), *changes.split()), gradients(*keys.split()))
-    assert error < 2e-4, name
+    assert error < 1e-5, name
