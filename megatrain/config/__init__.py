@@ -1,6 +1,7 @@
 """Typed configuration, and what follows from it by arithmetic alone. Nothing here imports torch."""
 
-import megatrain.spec.layers  # noqa: F401  (it adds the layers' keys to the schema)
+import megatrain.spec.connections
+import megatrain.spec.layers  # noqa: F401  (these two add their keys to the config)
 from megatrain.config.loading import load_config, with_overrides
 from megatrain.schema.config import Config
 from megatrain.schema.model import ModelConfig
