@@ -122,8 +122,8 @@ def _adopt_model(
     for key, value in asked_keys["rope_parameters"].items():
         if f"model.rope_parameters.{key}" in given:
             rope[key] = value
-    gains_yarn = rope["rope_type"] == "yarn" and source.model.rope_parameters.rope_type != "yarn"
-    if gains_yarn and "model.rope_parameters.original_max_position_embeddings" not in given:
+    gains_scaling = rope["rope_type"] not in ("default", source.model.rope_parameters.rope_type)
+    if gains_scaling and "model.rope_parameters.original_max_position_embeddings" not in given:
         rope["original_max_position_embeddings"] = source.context
         say(f"model.rope_parameters.original_max_position_embeddings is {source.context}, the source's context")
 

@@ -10,10 +10,12 @@ import megatrain
 from megatrain.config import load_config
 from megatrain.errors import UserError
 from megatrain.hf import read_model_config
+from megatrain.model import Model
+from megatrain.precision import Precision
 from megatrain.spec.families import nearest_family
 from megatrain.spec.model import count_parameters
-from tests.hf.oracle import IDS, assert_exports, assert_imports, theirs
-from tests.infer.models import save_model
+from tests.hf.oracle import IDS, assert_exports, assert_imports, edit_config, open_stock, tensors_in, theirs, worst_error
+from tests.infer.models import result, save_model
 from tests.small import GROUPED, LINEAR, SPARSE, small_config
 
 STRETCHED = {"rope_theta": 80.0, "factor": 4.0, "original_max_position_embeddings": 32}
@@ -51,7 +53,7 @@ def test_an_import_has_transformers_logits_and_gradients(family, tmp_path):
 
 @pytest.mark.parametrize("family", OURS)
 def test_an_export_has_our_logits_and_gradients_and_keeps_its_mtp_chain(family, tmp_path):
-    """transformers builds an MTP layer like block 0, so it runs a chain only where it can tell the kind of MLP."""
+    """transformers builds the first MTP layer like block 0, so its chain is run where the two have one kind of MLP."""
     model = save_model(tmp_path / "run", *OURS[family].split())
     assert_exports(model, tmp_path, f"{family}ForCausalLM", mtp=family in ("Llama", "Glm4Moe", "MiniMaxM2"))
     want, again = model(IDS), megatrain.load(tmp_path / "ours")(IDS)
@@ -75,6 +77,24 @@ def test_an_export_has_our_logits_and_gradients_and_keeps_its_mtp_chain(family, 
 )
 def test_a_model_that_its_family_would_compute_differently_does_not_belong_to_it(keys, lacks):
     assert nearest_family(small_config(*f"{GROUPED} {keys}".split()).model).unsupported() == [lacks]
+
+
+@pytest.mark.parametrize("family", ["Glm4Moe", "MiniMaxM2"])
+def test_an_fp8_export_has_the_weights_that_training_saw_here_and_in_transformers(family, tmp_path, capsys):
+    """The three projections are one tensor here, and each has scales of its own there."""
+    wide = """model.hidden_size=128 model.head_dim=128 model.intermediate_size=128 model.moe_intermediate_size=128
+        model.num_hidden_layers=1 model.num_nextn_predict_layers=0 model.n_shared_experts=0 precision.recipe=fp8"""
+    model, out = save_model(tmp_path / "run", *f"{OURS[family]} {wide}".split()), tmp_path / "out"
+    result(capsys, "export", tmp_path / "run", "--out", out, "--format", "fp8")
+    assert tensors_in(out)["model.layers.0.self_attn.k_proj.weight_scale_inv"].shape == (2, 1)
+    stock = open_stock(out)
+    stated = json.loads((out / "config.json").read_text())["quantization_config"]
+    edit_config(out, quantization_config=stated | {"fmt": "float8_e4m3fn"})  # as MiniMax spells it
+    again = megatrain.load(out)
+    assert torch.equal(*(each.layers["0"].self_attn.qkv_proj.dequantized() for each in (again, model)))
+    exact = Model(again.config, Precision(small_config().precision, torch.device("cpu")))
+    exact.load_state_dict(again.state_dict())
+    assert worst_error(stock(IDS).logits, exact(IDS).logits) < 1e-5
 
 
 def config_in(folder, **stated):

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+import megatrain
 from megatrain.config.layout import layout_problem, resolve_layout
 from megatrain.errors import UserError
 from megatrain.infer.frozen import load_frozen
@@ -19,6 +20,7 @@ from tests.kernels.attention_oracle import check
 from tests.parallel.equivalence import assert_matches_one_process, assert_matches_under_cp
 from tests.parallel.test_compiled import traced
 from tests.plan.layouts import Case
+from tests.recovery.runs import arguments, command
 from tests.small import (
     GROUPED,
     SPARSE,
@@ -125,6 +127,22 @@ def test_generation_with_drafts_gives_the_models_own_tokens(tmp_path, capsys):
     for _ in range(12):
         ids.append(int(model(torch.tensor([ids])).logits[0, -1, :60].argmax()))
     assert generated == ids[-12:] and len(set(generated)) > 3
+
+
+def test_a_resumed_run_ends_with_the_same_weights_and_is_scored_and_placed(tmp_path):
+    def printed(*words):
+        ended = command(*words)
+        assert ended.code == 0, ended.text
+        return ended.text
+
+    keys = f"{PER_HEAD} optimizer.name=muon train.steps=4 optimizer.decay_end=4"
+    printed("train", *arguments(tmp_path / "whole", keys))
+    printed("train", *arguments(tmp_path / "resumed", f"{keys} train.steps=2"))
+    assert "at step 2" in printed("train", *arguments(tmp_path / "resumed", keys))
+    whole, resumed = (megatrain.load(tmp_path / name).state_dict() for name in ("whole", "resumed"))
+    assert all(torch.equal(resumed[name], tensor) for name, tensor in whole.items())
+    assert "loss" in printed("eval", tmp_path / "resumed")
+    printed("place", tmp_path / "resumed" / "config.yaml")
 
 
 @pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8", "fp4_qat"])
