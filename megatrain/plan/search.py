@@ -108,7 +108,9 @@ class Search:
         cps = self._choices("cp", [cp for cp in divisors(seq_len) if cp == 1 or seq_len // cp >= LEAST_TOKENS_UNDER_CP])
         self.cps = [cp for cp in cps if cp == 1 or not context_problem(config.model, seq_len, cp)]
         self.pps = self._choices("pp", range(1, min(MOST_PP, len(self.planned.units)) + 1))
-        self.eps = self._choices("ep", divisors(config.model.n_routed_experts))
+        self.experts = config.model.n_routed_experts if config.model.is_moe(config.model.n_blocks - 1) else 1
+        """Of a layer, for expert parallelism to divide. A dense model leaves it nothing."""
+        self.eps = self._choices("ep", divisors(self.experts))
         self.fewest_possible = self._state_bytes() / memory
         """Fewer ranks than this cannot even hold the weights."""
 
@@ -243,7 +245,7 @@ class Search:
             return None
         asked = self.start.parallel
         sharing_ranks = tp * asked.shard_size if asked.shard_size else ranks // pp
-        ep = math.gcd(self.planned.model.n_routed_experts, sharing_ranks)
+        ep = math.gcd(self.experts, sharing_ranks)
         ep = ep if asked.engine == "torch" else 1  # DeepSpeed's ZeRO 3 excludes it
         job = self._job(ranks, tp=tp, cp=cp, pp=pp, ep=ep)
         return job and self._leanest(job)

@@ -14,7 +14,16 @@ from megatrain.model import Model
 from megatrain.precision import Precision
 from megatrain.spec.families import nearest_family
 from megatrain.spec.model import count_parameters
-from tests.hf.oracle import IDS, assert_exports, assert_imports, edit_config, open_stock, tensors_in, theirs, worst_error
+from tests.hf.oracle import (
+    IDS,
+    assert_exports,
+    assert_imports,
+    edit_config,
+    open_stock,
+    tensors_in,
+    theirs,
+    worst_error,
+)
 from tests.infer.models import result, save_model
 from tests.small import GROUPED, LINEAR, SPARSE, small_config
 

@@ -185,6 +185,11 @@ def test_tensor_parallelism_needs_whole_groups():
     assert problem == "parallel.tp=4 does not divide model.num_key_value_heads=2"
 
 
+def test_the_plan_of_a_dense_model_has_no_expert_parallelism(capsys):
+    plan = result(capsys, "plan", "tiny", *GROUPED.split(), "model.first_k_dense_replace=9", "--gpus", 2)
+    assert {layout["ep"] for layout in plan["layouts"]} == {1}
+
+
 TINY = "layers=2 model.attention_type=grouped_query model.num_key_value_heads=2 model.head_dim=128"
 SHALLOW = "layers=2 batch=16 ep=8 model.vocab_size=1024"
 ON_FAKE_GPUS = [
