@@ -1,17 +1,18 @@
-"""Decoding speed beside transformers, and how busy two pipeline stages are: `python benchmarks/generate.py [RUN]`.
+"""Decoding speed beside transformers, and what speculation gains: `python benchmarks/generate.py [RUN]`.
 
 RUN is a trained run folder; `megatrain train` makes the default. Prompts are the first 24 tokens of validation
 sequences, and each gets 96 new tokens whatever it writes. A rate is new tokens over wall time, prompts included and
 loading not. Contenders take turns on each batch, and each keeps its quickest of --repeats turns.
 
 transformers runs an FP32 export, which is its quickest format on a CPU (BF16 on a GPU). For each row it first tries
-every implementation of experts and attention, one thread and all, and its own MTP drafting, and the quickest competes.
---compile adds torch.compile with a static cache, which takes minutes. megatrain runs with its defaults.
+every implementation of experts and attention, its own MTP drafting, and its compiled decoding with a static cache, each
+on one thread and on all, and the quickest competes. megatrain runs with its defaults, and on a CPU also with `--compile
+--no-speculative`. Neither side's compiling is timed. Acceptance and tokens a pass are those of drafting at full depth
+in every pass. `speculation.py` describes the second table.
 
-Acceptance and tokens a pass are those of drafting at full depth in every pass. The pipeline is `megatrain generate`
-under torchrun with 192 requests; a stage is busy while it computes or samples, and not while it sends or waits.
-Stages hold whole layers, so a model of few layers cannot be cut evenly. The last row is the tiny preset with 16 layers
-after one step of training.
+--pipeline measures instead how busy two pipeline stages are. It runs `megatrain generate` under torchrun with 192
+requests; a stage is busy while it computes or samples, and not while it sends or waits. Stages hold whole layers, so a
+model of few layers cannot be cut evenly. The last row is the tiny preset with 16 layers after one step of training.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from typing import Any
 
 import torch
 import transformers
+from speculation import speculation
 
 from megatrain.infer.export import export
 from megatrain.infer.generation import GenerationReport, Generator, Options
@@ -65,7 +67,7 @@ def theirs(model: Any, threads: int, settings: dict[str, Any], prompts: Prompts,
     assert len(out[0]) >= PROMPT + new
 
 
-def peer_models(folder: Path, saved: SavedModel, compiled: bool) -> dict[str, tuple[Any, dict[str, Any]]]:
+def peer_models(folder: Path, saved: SavedModel) -> dict[str, tuple[Any, dict[str, Any]]]:
     def load(experts: str, attention: str) -> Any:
         dtype = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
         model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -80,10 +82,10 @@ def peer_models(folder: Path, saved: SavedModel, compiled: bool) -> dict[str, tu
     models: dict[str, tuple[Any, dict[str, Any]]] = {f"{e}, {a}": (load(e, a), {}) for e, a in pairs}
     if saved.model.num_nextn_predict_layers:
         models["MTP"] = load("grouped_mm", "sdpa"), {"use_mtp": True}
-    if compiled:
-        model = load("batched_mm", "sdpa")
-        model.forward = torch.compile(model.forward)
-        models["compiled"] = model, {"cache_implementation": "static", "max_cache_len": PROMPT + NEW}
+    compiling = transformers.CompileConfig(dynamic=False)
+    compiling._compile_all_devices = True  # by itself it compiles only on an accelerator
+    static = {"cache_implementation": "static", "max_cache_len": PROMPT + NEW, "compile_config": compiling}
+    models["compiled"] = load("batched_mm", "sdpa"), static
     return models
 
 
@@ -102,33 +104,41 @@ def quickest_peer(
 
 def compare(saved: SavedModel, peers: dict[str, Any], prompts: Prompts, repeats: int) -> None:
     depths, vocab, world = saved.model.num_nextn_predict_layers, saved.tokenizer().vocab_size, World(0, 1, DEVICE)
-    options = [Options(speculative=False), Options(), Options(draft_depth=depths or None)]
+    compiled = Options(speculative=False, compile=DEVICE.type == "cpu")
+    options = [compiled, Options(speculative=False), Options(), Options(draft_depth=depths or None)]
     generators = [Generator(saved, world, each) for each in options]
     print(
-        "| Batch, temperature | transformers, tokens/s | Its settings | Default, tokens/s | Over transformers "
-        "| Default over plain | Always drafting over plain | Acceptance | Tokens a pass |\n" + "|---" * 9 + "|"
+        "| Batch, temperature | transformers, tokens/s | Its settings | Compiled, tokens/s | Over transformers "
+        "| Default, tokens/s | Over transformers | Default over plain | Always drafting over plain | Acceptance "
+        "| Tokens a pass |\n" + "|---" * 11 + "|"
     )
+    compile_seconds = []
     for size, temperature, count in ((1, 0.0, 5), (1, 1.0, 3), (16, 0.0, 16)):
         batches = [prompts[start : start + size] for start in range(0, count, size)]
         name, peer = quickest_peer(peers, temperature, batches[0])
         calls: list[Callable[[Prompts], Any]] = [peer]
         calls += [partial(ours, generator, saved, vocab, temperature) for generator in generators]
+        first_run, report = timed(partial(calls[1], batches[0]))
+        assert report.replays, "our decode passes ran eagerly"
         seconds, reports = [0.0] * len(calls), []
+        compile_seconds.append(first_run)
         for batch in batches:
             turns = [[timed(partial(call, batch)) for call in calls] for _ in range(repeats)]
             seconds = [total + min(turn[i][0] for turn in turns) for i, total in enumerate(seconds)]
             reports += [turn[-1][1] for turn in turns]
-        stock, plain, default, drafting = (count * NEW / total for total in seconds)
+        stock, quickest, plain, default, drafting = (count * NEW / total for total in seconds)
         kept = [
             sum(r.acceptance[k] * r.drafts[k] for r in reports) / sum(r.drafts[k] for r in reports)
             for k in range(depths)
         ]
         print(
-            f"| {size}, {temperature:g} | {stock:,.0f} | {name} | {default:,.0f} | {default / stock:.2f}× "
+            f"| {size}, {temperature:g} | {stock:,.0f} | {name} | {quickest:,.0f} | {quickest / stock:.2f}× "
+            f"| {default:,.0f} | {default / stock:.2f}× "
             f"| {default / plain:.2f}× | {drafting / plain:.2f}× | {', '.join(f'{share:.0%}' for share in kept)} "
             f"| {len(reports) / sum(1 / r.tokens_per_pass for r in reports):.2f} |",
             flush=True,
         )
+    print(f"\nOur first compiled run of each row took {', '.join(f'{s:.0f}' for s in compile_seconds)} s.\n")
 
 
 def pipeline(saved: SavedModel, prompts: Prompts, scratch: Path) -> None:
@@ -145,7 +155,7 @@ def pipeline(saved: SavedModel, prompts: Prompts, scratch: Path) -> None:
     layers, depths = saved.model.num_hidden_layers, saved.model.num_nextn_predict_layers
     cases = [(saved.path, layers, ""), (saved.path, layers, "--temperature 1"), (deep, DEEP, "")]
     cases[2:2] = [(saved.path, layers, f"--draft-depth {depths}")] * (depths > 0)
-    print("\n| Layers | Options | Tokens/s | First stage busy | Second stage busy |\n|---|---|---|---|---|")
+    print("| Layers | Options | Tokens/s | First stage busy | Second stage busy |\n|---|---|---|---|---|")
     for path, count, more in cases:
         out = json.loads(run(*launcher, path, "--max-new-tokens", str(NEW), "--json", *more.split()))
         print(f"| {count} | {more} | {out['tokens_per_s']:,.0f} | {out['busy'][0]:.0%} | {out['busy'][1]:.0%} |")
@@ -155,7 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", nargs="?", default="runs/tiny")
     parser.add_argument("--repeats", type=int, default=2)
-    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--pipeline", action="store_true")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -163,10 +173,12 @@ def main() -> None:
     sequences = validation_sequences(saved, saved.tokenizer(), saved.trained_on["seq_len"])
     prompts = [sequence[:PROMPT].tolist() for sequence in itertools.islice(itertools.cycle(sequences), REQUESTS)]
     with tempfile.TemporaryDirectory() as scratch:
-        export(saved, folder := Path(scratch) / "export", "fp32", 5 * 10**9)
-        compare(saved, peer_models(folder, saved, args.compile), prompts, args.repeats)
-        if DEVICE.type == "cpu" or torch.cuda.device_count() > 1:
+        if args.pipeline:
             pipeline(saved, prompts, Path(scratch))
+            return
+        export(saved, folder := Path(scratch) / "export", "fp32", 5 * 10**9)
+        compare(saved, peer_models(folder, saved), prompts, args.repeats)
+    speculation(DEVICE, repeats=1)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ the GEMM, which for so few rows takes as long as reading the weight:
   each token reads its experts where they lie, and the host need not sort the tokens.
 """
 
+from functools import cache
 from itertools import count
 from typing import ClassVar
 from weakref import WeakValueDictionary
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from megatrain.kernels.activations import gate_factor, up_factor
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.groups import HostGroups, sort_on_host
 from megatrain.kernels.operands import Operand
@@ -84,16 +86,18 @@ def _grouped_times(x: Tensor, weight: DecodingWeight, groups: HostGroups) -> Ten
     return torch.cat(list(map(weight.times, x.split_with_sizes(groups.counts), groups.experts)))
 
 
+def _unsorted(y: Tensor, groups: HostGroups) -> Tensor:
+    return y if groups.slot_of_row is None else torch.empty_like(y).index_copy_(0, groups.slot_of_row, y)
+
+
 def _blocked_gemm(x: Tensor, experts: Tensor | None, number: int) -> Tensor:
     weight = BlockedWeight.by_number[number]
     if experts is None:
         return weight.times(x)
     groups = sort_on_host(experts[:, None])
     assert groups is not None
-    if (order := groups.slot_of_row) is None:
-        return _grouped_times(x, weight, groups)
-    y = _grouped_times(x.index_select(0, order), weight, groups)
-    return torch.empty_like(y).index_copy_(0, order, y)
+    rows = x if groups.slot_of_row is None else x.index_select(0, groups.slot_of_row)
+    return _unsorted(_grouped_times(rows, weight, groups), groups)
 
 
 def _empty_result(x: Tensor, _experts: Tensor | None, number: int) -> Tensor:
@@ -113,9 +117,16 @@ class DecodingLayers(FusedLayers):
     def __init__(self, kernels: TorchKernels) -> None:
         self.kernels = kernels
 
+    def norm(self, kernels: TorchKernels, x: Tensor, norm: NormLayer) -> Tensor:
+        """x / √(mean x² + ε) is √d · x / hypot(‖x‖, √(d·ε)), which takes fewer operations than the definition."""
+        if is_dynamo_compiling():
+            return super().norm(kernels, x, norm)
+        zero, floor, root = _norm_terms(x.shape[1], norm.eps)
+        return zero.addcdiv(x, torch.linalg.vector_norm(x, 2, 1, True).hypot_(floor), value=root).mul_(norm.weight)
+
     def linear(self, x: Tensor, layer: LinearLayer, norm: NormLayer | None) -> Tensor:
         if norm is not None:
-            x = self.kernels.norm(x, norm.weight, norm.eps)[0].data
+            x = self.norm(self.kernels, x, norm)
         weight = layer.for_decoding
         assert weight is not None
         return weight.traced_times(x, None) if is_dynamo_compiling() else weight.times(x)
@@ -126,8 +137,7 @@ class DecodingLayers(FusedLayers):
     def mlp(
         self, x: Tensor, gate_up: LinearLayer, down: LinearLayer, norm: NormLayer | None, tiles: Operand | None = None
     ) -> Tensor:
-        hidden, _ = self.kernels.swiglu(self.linear(x, gate_up, norm), None, None, False, gate_up.activation)
-        return self.linear(hidden.data, down, None)
+        return self.linear(_activated(self.linear(x, gate_up, norm), gate_up), down, None)
 
     def experts(
         self,
@@ -143,17 +153,26 @@ class DecodingLayers(FusedLayers):
         if first is None or second is None:
             return super().experts(x, expert_ids, routing_weights, gate_up, down, assignments, tiles)
         assert isinstance(x, Tensor)
-        kernels, top_k = self.kernels, expert_ids.shape[1]
+        tokens, top_k = expert_ids.shape
         if is_dynamo_compiling():
-            experts, unsorted = expert_ids.flatten(), HostGroups([], [], top_k, None)
-            h = first.traced_times(x.repeat_interleave(top_k, 0), experts)
-            hidden, _ = kernels.swiglu(h, routing_weights, unsorted, False, gate_up.activation)
-            return kernels.combine(second.traced_times(hidden.data, experts), unsorted)
+            h = first.traced_times(x.repeat_interleave(top_k, 0), expert_ids.flatten())
+            y = second.traced_times(_activated(h, gate_up), expert_ids.flatten())
+            return (routing_weights[..., None] * y.view(tokens, top_k, -1)).sum(1)
         groups = sort_on_host(expert_ids)
         assert groups is not None
-        if groups.slot_of_row is None:
+        if groups.slot_of_row is None:  # one token
             h = torch.cat([first.times(x, expert) for expert in groups.experts])
-        else:
-            h = _grouped_times(x.index_select(0, groups.slot_of_row // top_k), first, groups)
-        hidden, _ = kernels.swiglu(h, routing_weights, groups, False, gate_up.activation)
-        return kernels.combine(_grouped_times(hidden.data, second, groups), groups)
+            return torch.mm(routing_weights, _grouped_times(_activated(h, gate_up), second, groups))
+        h = _grouped_times(x.index_select(0, groups.slot_of_row.floor_divide(top_k)), first, groups)
+        y = _unsorted(_grouped_times(_activated(h, gate_up), second, groups), groups)
+        return torch.bmm(routing_weights.unsqueeze(1), y.view(tokens, top_k, -1)).squeeze(1)
+
+
+def _activated(h: Tensor, gate_up: LinearLayer) -> Tensor:
+    gate, up = h.chunk(2, 1)
+    return gate_factor(gate, gate_up.activation).mul_(up_factor(up, gate_up.activation))
+
+
+@cache
+def _norm_terms(width: int, eps: float) -> tuple[Tensor, Tensor, float]:
+    return torch.tensor(0.0), torch.tensor((width * eps) ** 0.5), width**0.5

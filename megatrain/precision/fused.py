@@ -43,6 +43,10 @@ class FusedLayers:
     takes_experts = False
     """Set by a back end that runs the experts itself, and so needs tokens from other ranks as plain tensors."""
 
+    def norm(self, kernels: TorchKernels, x: Tensor, norm: NormLayer) -> Tensor:
+        """See `rms_norm`."""
+        return rms_norm(kernels, x, norm)
+
     def linear(self, x: Tensor, layer: LinearLayer, norm: NormLayer | None) -> Tensor:
         """norm(x) @ weight.T, for x [T, K]."""
         gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)

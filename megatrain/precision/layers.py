@@ -55,7 +55,7 @@ class RMSNorm(nn.Module):
         if x.ndim != 2:
             return self.forward(x.reshape(-1, x.shape[-1])).view(x.shape)
         if self.precision is not None and x.dtype == self.precision.dtype:
-            return rms_norm(self.precision.plain_kernels, x, self)
+            return self.precision.layers.norm(self.precision.plain_kernels, x, self)
         return rms_norm(_PLAIN_TORCH, x, self)
 
 

@@ -47,15 +47,11 @@ class LightningIndexer(nn.Module):
     def __init__(self, spec: IndexedAttentionSpec, build: Builder) -> None:
         super().__init__()
         self.heads, self.head_dim, self.precision = spec.index_heads, spec.index_head_dim, build.precision
-        self._elements: dict[str, str | None] = {}
 
     @property
     def element(self) -> str | None:
         """What its queries and keys are rounded to at this step, if anything."""
-        recipe = self.precision.recipe
-        if recipe.name not in self._elements:  # reading the config is slow, and compiled decoding cannot trace it
-            self._elements[recipe.name] = indexer_element(self.precision.config, recipe)
-        return self._elements[recipe.name]
+        return indexer_element(self.precision.config, self.precision.recipe)
 
     def cache_format(self, storage: Storage) -> str:
         """Of its keys in generation."""

@@ -66,10 +66,10 @@ class IndexerPrecisionKeys(LayerKeys):
 
 def indexer_element(settings: PrecisionConfig, recipe: Recipe) -> str | None:
     """What the indexer's queries and keys are rounded to while `recipe` is in force: `e2m1`, `e4m3` or nothing."""
-    asked = IndexerPrecisionKeys.of(settings)
-    if recipe.qat if asked.fp4_indexer is None else asked.fp4_indexer:
+    asked = settings.model_extra or {}  # every pass asks, and `IndexerPrecisionKeys.of` is slow and cannot be compiled
+    if recipe.qat if asked["fp4_indexer"] is None else asked["fp4_indexer"]:
         return "e2m1"
-    return "e4m3" if asked.fp8_indexer and recipe.quantized else None
+    return "e4m3" if asked["fp8_indexer"] and recipe.quantized else None
 
 
 def warms_up(config: Config) -> bool:

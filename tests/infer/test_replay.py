@@ -1,0 +1,201 @@
+"""Replayed and compiled decode passes, and a CPU's blocked weights, against greedy decoding by the training pass."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from megatrain.errors import UserError
+from megatrain.infer import generation, replay
+from megatrain.infer.generation import Generator, Options
+from megatrain.infer.request import Request
+from megatrain.infer.sampling import Sampling
+from megatrain.infer.saved import open_model
+from megatrain.model.layers.mlp import MLP
+from megatrain.parallel.world import World, join
+from megatrain.precision import Linear
+from megatrain.precision.decoding import BlockedWeight
+from tests.deepseek_v4 import COMPRESSED, V4
+from tests.hf.oracle import IDS
+from tests.infer.models import command, save_model
+from tests.ranks import run_ranks
+from tests.small import FRONTIER, GROUPED, HYPER, K3
+
+VOCAB = 4  # of the model's 67, so that drafts are often right and often wrong
+PROMPTS = [IDS[0, :1].tolist(), IDS[0, :13].tolist(), IDS[1, :3].tolist(), IDS[1, :6].tolist()]
+NEW = [13, 6, 9, 7]
+ONE_BLOCK = "model.num_hidden_layers=1 model.num_nextn_predict_layers=0"
+EXPERTS = f"{ONE_BLOCK} model.first_k_dense_replace=0"
+KINDS = {"frontier": FRONTIER, "grouped": GROUPED, "K3": K3, "V4": V4}
+needs_inductor = pytest.mark.skipif(not any(map(shutil.which, ["g++", "clang++"])), reason="needs a C++ compiler")
+
+
+@pytest.fixture(autouse=True)
+def records_early(monkeypatch):
+    monkeypatch.setattr(generation, "FEWEST_TOKENS_CAPTURED", 0)
+    monkeypatch.setattr(replay.GraphReplayer, "eager_passes", 0)
+    monkeypatch.setattr(replay, "FEWEST_KEYS", 8)
+
+
+def saved_with_answers(folder, keys, new=NEW):
+    model, answers = save_model(folder / "run", "model.initializer_range=0.3", *keys.split()), []
+    for ids, count in zip(map(list, PROMPTS), new, strict=False):
+        for _ in range(count):
+            ids.append(int(model(torch.tensor([ids])).logits[0, -1, :VOCAB].argmax()))
+        answers.append(ids[-count:])
+    assert len({token for answer in answers for token in answer}) > 1
+    return open_model(folder / "run"), answers
+
+
+def generate(saved, device="cpu", new=NEW, world=None, **options):
+    requests = [Request(i, list(PROMPTS[i]), len(PROMPTS[i]), len(PROMPTS[i]) + n) for i, n in enumerate(new)]
+    generator = Generator(saved, world or World(0, 1, torch.device(device)), Options(**options))
+    report = generator.run(requests, Sampling(), VOCAB, None)
+    return report and ([request.new_tokens for request in requests], report)
+
+
+class PaddedPasses(replay.GraphReplayer):
+    """The shapes of CUDA graphs, without a GPU."""
+
+    __init__ = replay.Replayer.__init__
+
+    def _record(self, shape, *_):
+        return lambda table, keys, hidden: self.compute(shape.depth, shape.width, table, torch.arange(keys), hidden)
+
+
+def pipelined(path):
+    replay.GraphReplayer.eager_passes, replay.FEWEST_KEYS, generation.CompiledReplayer = 0, 8, PaddedPasses
+    with join() as world:
+        return generate(open_model(path), world=world, compile=True, draft_depth=2)
+
+
+def each_of(kinds, in_ci):
+    marks = {name: [] if name in in_ci else [pytest.mark.manual] for name in kinds}
+    return pytest.mark.parametrize("keys", [pytest.param(kinds[name], id=name, marks=marks[name]) for name in kinds])
+
+
+@each_of(KINDS | {"parallel heads": "model.mtp_style=parallel"}, in_ci=["frontier", "V4"])
+def test_padding_and_the_check_change_no_sequence(keys, tmp_path, monkeypatch):
+    monkeypatch.setattr(generation, "CompiledReplayer", PaddedPasses)
+    saved, answers = saved_with_answers(tmp_path, keys)
+    for options in ({"speculative": False}, {"draft_depth": 2, "batch_size": 3}):
+        tokens, report = generate(saved, compile=True, **options)
+        assert tokens == answers and report.replays >= 12
+    tokens, report = run_ranks(2, pipelined, saved.path)[0]
+    assert tokens == answers and report.replays >= 12
+
+
+@pytest.mark.gpu
+@each_of(KINDS | {"V4": f"{COMPRESSED} {HYPER}"}, in_ci=["frontier"])
+def test_cuda_graphs_follow_each_passes_tokens_and_places(keys, tmp_path, capsys):
+    saved, answers = saved_with_answers(tmp_path, f"{keys} model.first_k_dense_replace=9")
+    tokens, report = generate(saved, "cuda", draft_depth=1)
+    assert tokens == answers and report.replays >= 12 and 0 < report.acceptance[0] < 1
+    assert capsys.readouterr().err == ""
+    assert generate(saved, "cuda", [3], cuda_graphs=False)[1].replays == 0
+    with pytest.raises(UserError, match="--compile is for a CPU"):
+        generate(saved, "cuda", compile=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["fp8", pytest.param("fp4_qat", marks=pytest.mark.manual)])
+def test_cuda_graphs_hold_tritons_kernels_and_a_quantised_cache(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr("megatrain.precision.choice.first_problem", lambda checks: None)  # it has tests of its own
+    sizes = "model.hidden_size=64 model.moe_intermediate_size=32" * (recipe == "fp4_qat")
+    saved, _ = saved_with_answers(tmp_path, f"{EXPERTS} {sizes} precision.recipe={recipe}")
+    (eager, _), (tokens, report) = (generate(saved, "cuda", [3], cache="fp8", cuda_graphs=on) for on in (False, True))
+    assert tokens == eager and len(set(tokens[0])) > 1 and report.replays == 3
+
+
+@pytest.mark.gpu
+def test_a_pass_that_cannot_be_captured_stays_eager(tmp_path, capsys, monkeypatch):
+    saved, answers = saved_with_answers(tmp_path / "experts", EXPERTS, [5])  # torch's back end sorts them on the host
+    tokens, report = generate(saved, "cuda", [5])
+    assert (tokens, report.replays) == (answers, 0) and "synchronizing" in capsys.readouterr().err
+
+    def forward(self, x, norm, context, plain=MLP.forward):
+        """Breaks its promise: a replay would keep the factor that the capture saw."""
+        calls.append(self)
+        out = plain(self, x, norm, context)
+        return out._replace(update=out.update * len(calls) ** 2)
+
+    saved, calls = saved_with_answers(tmp_path / "dense", ONE_BLOCK)[0], []
+    monkeypatch.setattr(MLP, "forward", forward)
+    assert generate(saved, "cuda", [5])[1].replays == 0 and "differs from an eager pass" in capsys.readouterr().err
+
+
+def test_what_may_not_be_compiled_stays_eager_and_says_why(tmp_path, capsys, monkeypatch):
+    def warning(*more):
+        asked = ["--prompt", "a", "--max-new-tokens", 3, "--compile", "--json"]
+        code, out, err = command(capsys, "generate", tmp_path / "run", *asked, *more)
+        assert code == 0 and json.loads(out)["replays"] == 0
+        return err
+
+    save_model(tmp_path / "run", *ONE_BLOCK.split())
+    assert "the KV cache is quantised" in warning("--cache", "fp8")
+    monkeypatch.setattr("megatrain.model.layers.mlp.MLP", type("Subclass", (MLP,), {}))
+    assert "Subclass is not `replayable`" in warning()
+
+
+def test_a_pass_is_not_timed_until_it_is_replayed(tmp_path, monkeypatch):
+    timed = []
+    monkeypatch.setattr(generation, "CompiledReplayer", PaddedPasses)
+    monkeypatch.setattr(PaddedPasses, "eager_passes", 3)
+    monkeypatch.setattr("megatrain.infer.scheduler.Pacer.choose", lambda _: 0)
+    monkeypatch.setattr("megatrain.infer.scheduler.Pacer.record", lambda *arguments: timed.append(arguments))
+    saved, _ = saved_with_answers(tmp_path, "model.num_hidden_layers=1")
+    assert generate(saved, new=[7], compile=True)[1].replays == 4 and len(timed) == 3  # the fourth pass is recorded
+
+
+@pytest.mark.skipif(not BlockedWeight.suits(1024, 1024), reason="needs oneDNN on x86")
+@pytest.mark.parametrize("tied", ["false", "true"])
+def test_blocked_weights_are_held_once_and_change_no_token(tied, tmp_path, monkeypatch):
+    monkeypatch.setattr("megatrain.precision.decoding.FEWEST_BLOCKED_VALUES", 0)
+    monkeypatch.setattr("megatrain.infer.frozen.CHUNK_VALUES", 1000)  # a few experts at a time
+    saved, answers = saved_with_answers(tmp_path, f"{FRONTIER} model.tie_word_embeddings={tied}")
+    assert generate(saved, draft_depth=2)[0] == answers
+    model = Generator(saved, World(0, 1, torch.device("cpu")), Options()).model
+    plain = [m.name for m in model.modules() if isinstance(m, Linear) and m.weight.untyped_storage().nbytes() > 4]
+    assert plain == ["embed_tokens"]
+
+
+@needs_inductor
+def test_one_compilation_serves_every_length_batch_and_cache(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("megatrain.precision.decoding.FEWEST_BLOCKED_VALUES", 500)  # of the experts, only gate_up_proj
+    saved, answers = saved_with_answers(tmp_path, EXPERTS, [9, 6, 9])
+    generator = Generator(saved, World(0, 1, torch.device("cpu")), Options(compile=True))
+    monkeypatch.setitem(globals(), "Generator", lambda *_: generator)
+    torch.compiler.reset()
+    tokens, report = generate(saved, new=[9, 6, 9])
+    assert tokens == answers and report.replays == 8, capsys.readouterr().err
+    with torch.compiler.set_stance("fail_on_recompile"):
+        tokens, report = generate(saved, new=[4, 4])
+    assert tokens == [answer[:4] for answer in answers[:2]] and report.replays == 3, capsys.readouterr().err
+
+
+@each_of(KINDS, in_ci=["frontier"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=[pytest.mark.manual, needs_inductor])])
+def test_every_kind_of_layer_is_compiled(keys, backend, tmp_path, monkeypatch, capsys):
+    """Without Inductor the pass is only traced, which is where a change to a layer would most likely break it."""
+
+    def trace(function, options, **settings):
+        return torch.compile(function, backend="eager", dynamic=False, **settings)
+
+    if backend == "eager":
+        monkeypatch.setattr(replay, "compile_each_shape", trace)
+    saved, answers = saved_with_answers(tmp_path, keys)
+    torch.compiler.reset()
+    tokens, report = generate(saved, new=[6, 6], compile=True, speculative=False)
+    assert "Decoding runs without" not in capsys.readouterr().err
+    assert tokens == [answer[:6] for answer in answers[:2]] and report.replays == 5
+
+
+@needs_inductor
+@pytest.mark.manual
+def test_drafts_are_compiled_too(tmp_path, capsys):
+    saved, answers = saved_with_answers(tmp_path, "model.num_hidden_layers=1")
+    torch.compiler.reset()
+    tokens, report = generate(saved, new=NEW[:1], compile=True, draft_depth=1)
+    assert tokens == answers[:1] and 0 < report.acceptance[0] < 1
+    assert report.replays >= 2 * report.drafts[0] and "Decoding runs without" not in capsys.readouterr().err
