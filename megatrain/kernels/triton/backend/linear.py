@@ -182,8 +182,10 @@ class LinearLaunches(Gpu):
         # With 128 registers, two programs share a multiprocessor, and one loads while the other computes. The other
         # forms of the kernel would spill.
         usual = gradients == FP8_TILES and self.power_of_two and self.capability == 90
-        if usual and kernel_quantizes and routing_weights is not None and not bounds:
+        if usual and kernel_quantizes and routing_weights is not None and activation.gate_cap is None:
             sizes["maxnreg"] = 128
+        if kernel_quantizes and self.recipe.microscaled and activation.gate_cap is not None:
+            sizes["num_warps"] = 16  # a thread then spills 2 to 4 words, and not 10 to 14
         grid = (_grid(m, n, height)[0] * parts,)
         launch("swiglu_backward", grid, reads | _slots(groups), writes, **sizes, **bounds, ROUNDING=self._rounding)
 
