@@ -17,8 +17,8 @@ def test_matches_the_formula(masked, sizes, length):
     check((2, 1, length), sizes, masked, torch.bfloat16, 1e-2, "cuda", ends=2 / length)
 
 
-@pytest.mark.parametrize("chunk", [128, 75])
-def test_a_context_parallel_ranks_queries_match_the_formula(chunk):
+def test_a_context_parallel_ranks_queries_match_the_formula():
+    chunk = 75  # so one block of queries has both chunks, and the last blocks of queries and of keys are partial
     positions = torch.arange(4 * chunk, device="cuda").view(4, -1)[::3].flatten()
     check((1, 1, 4 * chunk), (48, 32), True, torch.bfloat16, 1e-2, "cuda", ends=0.5 / chunk, positions=positions)
 

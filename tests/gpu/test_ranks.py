@@ -29,7 +29,6 @@ def training(config):
     [
         (2, "zero_stage=3"),
         (2, "tp=2"),
-        (2, "cp=2"),
         (2, "ep=2 zero_stage=2"),
         (2, "pp=2 schedule=dualpipev train.micro_batch_size=2"),
         (4, "pp=2 ep=2 schedule=interleaved train.micro_batch_size=2"),
@@ -70,6 +69,33 @@ def test_the_expert_exchange_adds_no_more_than_the_recipes_own_noise(recipe, par
     exact = gradients(1) if recipe == "fp8" else want
     for name in want:
         assert relative_error(got[name], want[name]) <= max(2 * relative_error(want[name], exact[name]), 1e-5), name
+
+
+def _gradients_in_groups_of_heads(config):
+    with mock.patch("megatrain.spec.layers.latent_attention.QUERIES_TO_FILL_A_GPU", 0):
+        return _gradients(config)
+
+
+@pytest.mark.hardware("the simulated one compiles attention for minutes, so tests/simulated runs this under -m manual")
+def test_context_parallelism_adds_no_more_than_the_recipes_own_noise():
+    skip_unless_gpus(2)
+    skip_unless_native("fp8")
+    keys = ["model.num_hidden_layers=1", "model.num_nextn_predict_layers=0", "model.first_k_dense_replace=1"]
+    keys += ["model.qk_nope_head_dim=32", "model.v_head_dim=32", "train.global_batch_size=2", "data.seq_len=16"]
+    keys += [
+        "data.mask_documents=false",
+        "train.recompute=projections",
+        "optimizer.qk_clip=1",
+        "train.balance_weight=0",
+    ]
+
+    def gradients(ranks, *more):
+        return assemble(*run_ranks(ranks, unchecked, _gradients_in_groups_of_heads, small_config(*keys, *more)))
+
+    got, want = (gradients(ranks, "precision.recipe=fp8", f"parallel.cp={ranks}") for ranks in (2, 1))
+    exact = gradients(1)
+    for name in want:
+        assert relative_error(got[name], want[name]) <= 2 * relative_error(want[name], exact[name]), name
 
 
 def _gathering_codes_and_fp32(config):

@@ -21,7 +21,11 @@ COMBINED = "tp=2 pp=2 ep=2 schedule=dualpipev precision.recipe=fp32 train.micro_
 SHORT = "data.seq_len=8 train.micro_batch_size=2 precision.recipe=fp32"
 TWO_HOPS = "ep=4 node_size=2"
 LATENT = "model.routed_expert_hidden_size=128 model.num_hash_layers=1"
+SHARED = "cp=4 train.global_batch_size=1"
 RANKS = {
+    SHARED: 4,
+    f"{SHORT} cp=2 train.global_batch_size=2 train.recompute=blocks model.index_topk=4 model.index_head_dim=128 "
+    "model.engram_layers=[1] model.layer_types=[linear_attention,full_attention]": 2,
     TWO_HOPS: 4,
     f"{FP8} {LATENT} train.recompute=blocks": 2,
     FP8: 2,
@@ -48,7 +52,7 @@ def test_prediction_is_within_two_percent(layout):
     assert predicted == pytest.approx(counted(layout)[0], rel=0.02)
 
 
-@pytest.mark.parametrize("layout", [FP8, BF16, COMBINED])
+@pytest.mark.parametrize("layout", [FP8, BF16, COMBINED, SHARED])
 def test_traffic_is_within_a_tenth_of_the_minimum(layout):
     sent, _, crossings, _ = counted(layout)
     least = minimum(wide_config(layout), RANKS[layout], crossings)

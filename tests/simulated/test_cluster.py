@@ -14,6 +14,7 @@ from megatrain.parallel.world import join
 from megatrain.recovery.rank_checks import ReplicaCheck, SlowRankCheck, rank_names
 from megatrain.recovery.watchdog import MachineFault
 from megatrain.train.trainer import Trainer
+from tests.gpu import test_ranks
 from tests.launch.jobs import free_port
 from tests.ranks import run_ranks
 from tests.small import small_config
@@ -54,6 +55,12 @@ def _join_as_a_launcher_would(port):
 @pytest.mark.simulated(90, 2)
 def test_groups_are_nccl_alone_with_the_jobs_time_limit_and_the_ranks_check_each_other():
     assert run_ranks(2, _join_as_a_launcher_would, free_port()) == ["cuda:0", "cuda:1"]
+
+
+@pytest.mark.manual
+@pytest.mark.simulated(90, 2)
+def test_context_parallelism_on_two_gpus():
+    test_ranks.test_context_parallelism_adds_no_more_than_the_recipes_own_noise()
 
 
 @pytest.mark.simulated(90, 1)

@@ -1,0 +1,68 @@
+"""Measures what context parallelism is for: each rank's activations, and its share of attention."""
+
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+
+from megatrain.kernels.masked_attention import block_mask
+from megatrain.model.context_parallel import ContextParallel
+from tests.fake_cluster import fake_rank
+from tests.plan.layouts import Case, configure
+from tests.ranks import CONTEXT
+from tests.small import as_batch
+
+LONG = "model.max_position_embeddings=163840 data.seq_len=131072 batch=480 cp=8 ep=64 zero_stage=3 recompute=blocks"
+LONG_STEPS = [Case(preset, 3840, f"{LONG} shard_size=256", 0) for preset in ("deepseek-v3", "deepseek-v3.2")]
+"""The published batch, at one sequence for each 8 ranks. Every rank has the whole model, so one stands for all."""
+# The head's forward holds its weight's gradient, which is no activation. A small vocabulary keeps that out.
+MEASURED = "model.max_position_embeddings=163840 data.seq_len=32768 model.vocab_size=256 batch=3 micro=1"
+
+
+class Activations(NamedTuple):
+    saved: int  # the bytes that a sequence's forward leaves on a rank
+    peak: int  # the most that it and its backward add
+
+
+def one_of(size, rank):
+    """A rank that can select its tokens, and has no peers to gather from."""
+    ranks = ContextParallel()
+    ranks.rank, ranks.size = rank, size
+    return ranks
+
+
+def attention_blocks(documents, cp):
+    """[cp, B]: the blocks that a GPU's attention runs on each rank, for documents [B, S]."""
+    length = documents.shape[1] // cp
+    masks = (block_mask(documents, one_of(cp, rank).positions(length, documents.device)) for rank in range(cp))
+    return torch.stack([(mask.kv_num_blocks + mask.full_kv_num_blocks).sum((1, 2)) for mask in masks])
+
+
+def activations(preset, keys, cp):
+    """At 32,768 tokens, on the fake back end."""
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        return pool.submit(_activations, configure(preset, f"{MEASURED} {keys} cp={cp}")).result()
+
+
+class _Measured(Exception):
+    """Ends the step early."""
+
+
+def _activations(config):
+    """Of the second micro-batch, by which time the working weights and the gradients exist."""
+    with fake_rank(config, config.parallel.cp, 0) as (trainer, memory):
+        starts, ends = [], []
+
+        def before(*_):
+            if len(starts) == 2:
+                raise _Measured
+            starts.append(memory.now)
+            memory.peak = memory.now
+
+        trainer.engine.part.objective.register_forward_pre_hook(before)
+        trainer.engine.part.objective.register_forward_hook(lambda *_: ends.append(memory.now))
+        trainer.schedule(1)
+        with suppress(_Measured):
+            trainer.forward_backward(as_batch(config, torch.zeros(3, config.data.seq_len + 1, dtype=torch.long)))
+        return Activations(ends[1] - starts[1], memory.peak - starts[1])
