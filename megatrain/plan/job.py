@@ -1,7 +1,7 @@
 """A config under one layout, which the estimates of memory, traffic and speed all start from."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -83,17 +83,17 @@ class Job:
         parallel = self.layout.parallel
         return _stages_by_rank(self.planned, self.layout.stages, parallel.pp, parallel.splits_backward)
 
-    @property
-    def boundary_bytes(self) -> list[int]:
-        """One micro-batch's residual state, as a rank passes it to each stage after the first."""
+    @cached_property
+    def output_bytes(self) -> list[int]:
+        """One micro-batch's residual state on one rank, as it leaves each stage."""
         work, units = self.work, self.planned.units
         vector = work.own_tokens * self.planned.model.hidden_size * work.value_bytes
-        return [units[span.start].state.vectors * vector for span in self.layout.stages[1:]]
+        passed_on = [units[span.start].state.vectors for span in self.layout.stages[1:]]
+        return [vectors * vector for vectors in (*passed_on, units[-1].state.streams)]
 
-    @property
-    def hidden_bytes(self) -> int:
-        """The largest of `boundary_bytes`."""
-        return max(self.boundary_bytes, default=0)
+    def stage_numbers(self, rank: int) -> list[int]:
+        """Those of a pipeline rank's stages, in order."""
+        return [stage for stage in range(len(self.layout.stages)) if self.layout.pipeline_rank(stage) == rank]
 
     def vocabulary_matrices(self, stages: RankStages) -> int:
         """How many of the two, the embedding and the head, these stages hold. If they are tied, they count as one."""

@@ -246,7 +246,6 @@ def _stage_memories(job: Job, rank: int, zero: int) -> list[_StageMemory]:
     """Those of a pipeline rank's stages, in the model's order."""
     planned, sharding, work = job.planned, job.sharding, job.work
     pipelined = job.layout.parallel.pp > 1
-    output = job.hidden_bytes if pipelined else 0  # which a stage keeps for its backward
     embedding = "head" if planned.model.tie_word_embeddings else "embedding"
     on_rank: set[str] = set()
     in_stage: set[str] = set()
@@ -264,7 +263,9 @@ def _stage_memories(job: Job, rank: int, zero: int) -> list[_StageMemory]:
         return _BackwardSegment(1, footprint, weights, gradient)
 
     stages = []
-    for stage in reversed(job.stages[rank]):  # the later one runs its backward first
+    for number in reversed(job.stage_numbers(rank)):  # the later one runs its backward first
+        stage = job.stages[rank][number // job.layout.parallel.pp]
+        output = job.output_bytes[number] if pipelined else 0  # which a stage keeps for its backward
         in_stage.clear()
         segments = [_BackwardSegment(1, Footprint(output, 0, 0))]
         if stage.predicts:
@@ -288,20 +289,21 @@ def _micro_batches_to_play(job: Job) -> int:
     return min(micro_batches, 4 * round_size(parallel.pp, micro_batches))
 
 
-def _bytes_in_transit(job: Job) -> int:
+def _bytes_in_transit(job: Job, rank: int) -> int:
     """The buffers of a pipeline rank's sends and receives."""
     parallel = job.layout.parallel
     if parallel.pp == 1:
         return 0
     receives = most_receive_buffers(parallel.schedule, parallel.pp, job.micro_batches, parallel.overlaps)
-    return (MAX_PENDING_SENDS + receives) * job.hidden_bytes
+    largest = max(job.output_bytes[max(0, stage + side)] for stage in job.stage_numbers(rank) for side in (-1, 0))
+    return (MAX_PENDING_SENDS + receives) * largest
 
 
 def _possible_peaks(job: Job, rank: int, stages: list[_StageMemory], zero: int) -> Iterator[Moment]:
     """Plays the rank's schedule, and yields each moment that may be its peak."""
     parallel = job.layout.parallel
     gradients = 0.0
-    activations: float = _bytes_in_transit(job)
+    activations: float = _bytes_in_transit(job, rank)
     has_gradients = [False, False]  # for each of the rank's stages
     # Backwards that are alike differ only in what is held when they start, so only the fullest of each is looked into.
     fullest_start: dict[tuple[int, bool, bool, _StageMemory | None], tuple[float, float]] = {}

@@ -230,7 +230,8 @@ def _idle_seconds(job: Job, rates: Rates, wgrads: _ExpertWgrads) -> float:
     parallel = job.layout.parallel
     whole_model = _model_seconds(job.planned, job.work, rates, wgrads).alone
     per_rank = [seconds / parallel.pp for seconds in whole_model]
-    hop = job.hidden_bytes / (rates.link if job.ranks <= rates.per_node else rates.network)
+    mean_bytes = sum(job.output_bytes[:-1]) / max(1, parallel.stages - 1)
+    hop = mean_bytes / (rates.link if job.ranks <= rates.per_node else rates.network)
     return bubble_time(parallel.schedule, parallel.pp, job.micro_batches, *per_rank) + 2 * hop * (parallel.stages - 1)
 
 

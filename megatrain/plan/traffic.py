@@ -213,7 +213,7 @@ def _pipeline_traffic(job: Job) -> float:
     """For each token of a micro-batch, from one rank of each stage."""
     planned, layout, tokens = job.planned, job.layout, job.work.tokens
     ranks = pairwise(map(layout.pipeline_rank, range(len(layout.stages))))
-    sent = sum(size for (a, b), size in zip(ranks, job.boundary_bytes, strict=True) if a != b)
+    sent = sum(size for (a, b), size in zip(ranks, job.output_bytes[:-1], strict=True) if a != b)
     hidden_states = 2 * sent / tokens  # forward, and their gradients back
     if not planned.trains_everything:
         return hidden_states

@@ -22,7 +22,7 @@ CASES = [
 CASES += [pytest.param(Case("tiny-k3", 1, "recipe=bf16 micro=4"), marks=manual)]
 CASES += [pytest.param(Case("tiny", 1, "layers=2 recipe=bf16 micro=4 model.hc_mult=4"), marks=manual)]
 # The whole preset takes a step, on the rank with the embedding and on that with the head.
-CASES += [pytest.param(Case("kimi-k3", 4096, "batch=128 pp=32 ep=128", rank), marks=manual) for rank in (0, 4095)]
+CASES += [pytest.param(Case("kimi-k3", 4096, "batch=512 pp=32 ep=128", rank), marks=manual) for rank in (0, 4095)]
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
