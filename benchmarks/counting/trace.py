@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from megatrain.config import Config, with_overrides
@@ -18,6 +18,7 @@ from megatrain.kernels.torch_private import allocate
 from megatrain.kernels.triton import launch
 from megatrain.model.batch import Batch
 from megatrain.parallel.actions import StageWork
+from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.pipeline import StageRunner
 from megatrain.parallel.routes import ExpertGroup, Sizes
 from megatrain.parallel.world import World
@@ -57,6 +58,7 @@ def as_on_gpu(tensor_type: type, ranks: int, rank: int) -> Iterator[None]:
             patch("megatrain.kernels.attention._has_cudnn_attention", lambda device: True),
             patch("megatrain.precision.selfcheck.has_values", lambda device: False),
             patch("megatrain.kernels.delta_rule._checked_fla", lambda device, size: None),
+            patch.object(Mesh, "whole_stage", unset_fake_temporarily()(Mesh.whole_stage)),  # a mesh reads its ranks
         ):
             yield
     finally:
