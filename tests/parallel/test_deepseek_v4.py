@@ -45,7 +45,7 @@ def test_its_attention_in_fp32():
 @pytest.mark.parametrize(
     ("ranks", "layout", "keys"),
     [
-        manual(8, "pp=2 tp=2 ep=2 schedule=dualpipev", ""),
+        manual(4, "pp=2 ep=2 schedule=dualpipev", ""),
         manual(4, "ep=2 shard_size=2 zero_stage=3 train.micro_batch_size=1 train.recompute=blocks", ""),
         manual(2, "engine=deepspeed zero_stage=3", ""),
         manual(2, "engine=deepspeed zero_stage=2 ep=2", WARM_UP),

@@ -19,7 +19,7 @@ from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import FULL_ATTENTION, ModelConfig, RopeParameters
 from megatrain.spec.costs import FP32_BYTES, NO_FOOTPRINT, ContextTraffic, Footprint, Workload
 from megatrain.spec.layer import Collective, LayerCases, LayerSpec
-from megatrain.spec.layers.sparse_attention import IndexedAttentionSpec
+from megatrain.spec.layers.sparse_attention import SPARSE_RUN_ON_CPU, SPARSE_RUN_ON_GPU, IndexedAttentionSpec
 from megatrain.spec.parameters import (
     SCALARS,
     ComputeFormat,
@@ -215,11 +215,14 @@ class SlidingAttentionSpec(LayerSpec):
 
         heads = tokens * head_width * value  # the queries, the output, or the gradient of either
         keys = (tokens + entries) * size * value
-        lists = 4 * min(tokens * listed, MOST_LISTED)  # 32-bit rows; the probabilities are as large
+        lists = 4 * min(tokens * listed, MOST_LISTED)  # 32-bit rows
         kept_queries = 0 if work.recompute == "projections" else heads
         saved = kept_queries + heads + keys + lists
         q_operands = tokens * (self.q_rank + head_width) * work.operand_bytes
-        in_backward = 4 * heads + keys * (1 + FP32_BYTES / value) + 2 * lists
+        # The kernels take a run of queries at a time, and hold the gradient of each row that the run reads.
+        run = min(tokens, (2 * SPARSE_RUN_ON_GPU if work.gpu else SPARSE_RUN_ON_CPU) / (listed * size))
+        scratch = run * (listed * (size + 2 * head_width / size) + 2 * head_width) * (work.widened_bytes or value)
+        in_backward = 4 * heads + keys * (1 + FP32_BYTES / value) + lists + scratch
         attention = Footprint(saved, in_backward + work.widened(tokens, self.q_rank, head_width), q_operands)
 
         grouped = work.linear(tokens, head_width, projected)
