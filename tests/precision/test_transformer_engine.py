@@ -15,7 +15,6 @@ from megatrain.spec.activation import Activation
 from tests import simulator
 from tests.parallel.routing import fix_routing
 from tests.precision import stand_in
-from tests.precision.recipe_oracle import Mxfp8Recipe
 from tests.ranks import run_ranks
 from tests.small import assemble, new_trainer, relative_error, share, small_config, snapshot, worst_error
 
@@ -234,5 +233,6 @@ def test_mxfp8_runs_on_its_own_recipe(device, keeps_weights):
     x, grad = (torch.eye(128, dtype=torch.bfloat16, device=device) for _ in range(2))
     y = layer(x.requires_grad_())
     y.backward(grad)
-    expected = Mxfp8Recipe().linear(x.cpu(), layer.weight.cpu(), grad.cpu())
+    oracle = pytest.importorskip("tests.precision.recipe_oracle", reason="needs ml_dtypes", exc_type=ImportError)
+    expected = oracle.Mxfp8Recipe().linear(x.cpu(), layer.weight.cpu(), grad.cpu())
     assert torch.equal(y.cpu(), expected[0]) and torch.equal(x.grad.cpu(), expected[1])
