@@ -1,6 +1,6 @@
 """Counts Muon's FLOPs and traffic in one pipeline stage of a large job, and estimates their share of a step.
 
-    python benchmarks/muon_cost.py deepseek-v3 parallel.pp=16 parallel.ep=64 --ranks 2048
+    python -m benchmarks.muon_cost deepseek-v3 parallel.pp=16 parallel.ep=64 --ranks 2048
 
 It cuts each weight as FSDP would on each rank of the middle stage, and runs the optimizer's own assignment of owners.
 FLOPs and bytes are COUNTS. Times are ESTIMATES at the planner's assumed rates, beside the planner's time of a step.
@@ -9,16 +9,11 @@ FLOPs and bytes are COUNTS. Times are ESTIMATES at the planner's assumed rates, 
 import argparse
 import math
 from collections import Counter
-from collections.abc import Iterator
 
-import torch
-
+from benchmarks.counting.holdings import holdings
 from megatrain.config import load_config
-from megatrain.config.layout import Layout, resolve_layout
-from megatrain.optim.muon import holdings_of
-from megatrain.optim.owners import Holding, assign_owners
-from megatrain.parallel.mesh import Axis
-from megatrain.parallel.shards import Placement, Shard
+from megatrain.config.layout import resolve_layout
+from megatrain.optim.owners import assign_owners
 from megatrain.plan.devices import find_device
 from megatrain.plan.job import Job
 from megatrain.plan.optimizer import MUON_BYTES_MOVED
@@ -26,19 +21,6 @@ from megatrain.plan.rates import assumed_rates
 from megatrain.plan.speed import step_time
 from megatrain.spec.model import model_spec
 from megatrain.spec.muon import ITERATIONS, muon_matrices, muon_rows
-from megatrain.spec.parameters import Cut, ParameterSpec
-
-
-def holdings(parameter: ParameterSpec, layout: Layout, rank: int) -> Iterator[Holding]:
-    """Of the rank with this number within its stage. See the two meshes in `parallel/mesh.py`."""
-    tp, ep, sharing = layout.parallel.tp, layout.parallel.ep, layout.shard_size * layout.parallel.tp
-    placement = Placement.of(parameter, Axis(rank % tp, tp), Axis(rank % ep, ep), Axis())
-    cut_over = ep if parameter.cut is Cut.EXPERT_PARALLEL else tp
-    rows, columns = placement.local_shape
-    each = math.ceil(rows / (sharing // cut_over))
-    own = range(rows)[rank % sharing // cut_over * each :][:each]
-    value = torch.empty(len(own) * columns, device="meta")
-    return holdings_of(Shard(parameter.name, placement, own.start * columns, value, None, True, True))
 
 
 def main() -> None:

@@ -20,10 +20,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.counting.even_routing import even_sizes
+from benchmarks.counting.holdings import holdings
 from megatrain.config import with_overrides
+from megatrain.config.layout import resolve_layout
 from megatrain.kernels.torch_private import allocate
+from megatrain.optim.owners import assign_owners
 from megatrain.parallel.mesh import Mesh
 from megatrain.parallel.world import World
+from megatrain.spec.model import model_spec
 from megatrain.train.trainer import Trainer
 from tests.ranks import CONTEXT, run_ranks
 from tests.small import as_batch, new_trainer, share
@@ -106,6 +110,12 @@ def fake_rank(config, ranks, rank):
             tokens = trainer.layout.micro_batch_size * config.data.seq_len // config.parallel.token_shares
             return even_sizes(config.model, tokens, group)
 
+        def assign_all_owners(matrices, _):  # the other ranks cannot say what they hold
+            layout, parameters = resolve_layout(config, ranks), model_spec(config.model).parameters
+            stage = range(ranks // config.parallel.pp)
+            held = [[part for name in matrices for part in holdings(parameters[name], layout, each)] for each in stage]
+            return assign_owners(matrices, held)
+
         memory = LiveBytes()
         dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
         stack.callback(dist.destroy_process_group)
@@ -121,6 +131,7 @@ def fake_rank(config, ranks, rank):
             patch("torch._fused_adamw_", lambda *args, **kwargs: None),  # in place, and it has no rule for fake tensors
             patch("torch.addmm", lambda *args, out, **kwargs: out),  # so is this, and torch 2.11's rule fails on it
             patch("megatrain.parallel.routes.read_sizes", read_sizes),
+            patch("megatrain.optim.muon.assign_owners", assign_all_owners),
             patch.object(Mesh, "whole_stage", unset_fake_temporarily()(Mesh.whole_stage)),  # a mesh reads its ranks
         ):
             stack.enter_context(change)

@@ -196,8 +196,7 @@ ON_FAKE_GPUS = [
     Case("qwen3-30b-a3b", 64, "batch=128 ep=8", 0),
     Case("glm-4.5-air", 256, "batch=256 pp=4 ep=8", 255),
     Case("glm-4.7-flash", 64, "batch=128 ep=8", 0),
-    # Muon asks the other ranks which rows they hold, and the fake back end cannot answer.
-    Case("kimi-k2", 2048, "batch=256 pp=16 ep=64 optimizer.name=adamw", 2047),
+    Case("kimi-k2", 2048, "batch=256 pp=16 ep=64", 2047),
     Case("glm-5", 2048, "batch=256 pp=16 ep=64", 2047),
     Case("qwen3-30b-a3b", 8, f"{SHALLOW} micro=4 tp=2 recompute=projections model.qk_norm=all_heads", 0),
     Case("tiny", 1, f"{TINY} recipe=fp8"),
