@@ -48,10 +48,10 @@ def saved_with_answers(folder, keys, new=NEW):
     return open_model(folder / "run"), answers
 
 
-def generate(saved, device="cpu", new=NEW, world=None, **options):
+def generate(saved, device="cpu", new=NEW, world=None, vocab=VOCAB, **options):
     requests = [Request(i, list(PROMPTS[i]), len(PROMPTS[i]), len(PROMPTS[i]) + n) for i, n in enumerate(new)]
     generator = Generator(saved, world or World(0, 1, torch.device(device)), Options(**options))
-    report = generator.run(requests, Sampling(), VOCAB, None)
+    report = generator.run(requests, Sampling(), vocab, None)
     return report and ([request.new_tokens for request in requests], report)
 
 
@@ -103,8 +103,11 @@ def test_cuda_graphs_follow_each_passes_tokens_and_places(keys, tmp_path, capsys
 def test_cuda_graphs_hold_tritons_kernels_and_a_quantised_cache(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr("megatrain.precision.choice.first_problem", lambda checks: None)  # it has tests of its own
     sizes = "model.hidden_size=64 model.moe_intermediate_size=32" * (recipe == "fp4_qat")
-    saved, _ = saved_with_answers(tmp_path, f"{EXPERTS} {sizes} precision.recipe={recipe}")
-    (eager, _), (tokens, report) = (generate(saved, "cuda", [3], cache="fp8", cuda_graphs=on) for on in (False, True))
+    save_model(tmp_path / "run", *f"{EXPERTS} {sizes} precision.recipe={recipe}".split())
+    (eager, _), (tokens, report) = (
+        generate(open_model(tmp_path / "run"), "cuda", [3], vocab=67, cache="fp8", cuda_graphs=on)
+        for on in (False, True)
+    )
     assert tokens == eager and len(set(tokens[0])) > 1 and report.replays == 3
 
 
@@ -194,8 +197,9 @@ def test_every_kind_of_layer_is_compiled(keys, backend, tmp_path, monkeypatch, c
 @needs_inductor
 @pytest.mark.manual
 def test_drafts_are_compiled_too(tmp_path, capsys):
-    saved, answers = saved_with_answers(tmp_path, "model.num_hidden_layers=1")
+    saved, answers = saved_with_answers(tmp_path, "model.num_hidden_layers=1 run.seed=3")
     torch.compiler.reset()
     tokens, report = generate(saved, new=NEW[:1], compile=True, draft_depth=1)
     assert tokens == answers[:1] and 0 < report.acceptance[0] < 1
+    assert report.acceptance == generate(saved, new=NEW[:1], draft_depth=1)[1].acceptance
     assert report.replays >= 2 * report.drafts[0] and "Decoding runs without" not in capsys.readouterr().err
