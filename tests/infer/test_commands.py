@@ -191,7 +191,7 @@ def test_eval_is_the_same_on_many_ranks(run):
     for got, want in zip(run_ranks(4, evaluate_on_ranks, run, [1, 2, 4])[0], wanted * 3, strict=True):
         assert (got.tokens, got.bytes, got.accuracy) == (want.tokens, want.bytes, want.accuracy)
         assert [got.loss, *got.mtp_loss] == pytest.approx([want.loss, *want.mtp_loss], rel=1e-6)
-        assert got.loss_by_source == pytest.approx(want.loss_by_source, rel=1e-6)
+        assert got.loss_by_source == pytest.approx(want.loss_by_source)
 
 
 def test_eval_of_a_run_gives_its_last_validation_loss(trained, capsys):

@@ -119,7 +119,7 @@ MORE_LAYOUTS = [
     (4, "cp=2 tp=2", ""),
     (4, "pp=2 ep=2 schedule=dualpipev split=[2,1,1,3] train.micro_batch_size=1", ""),
     (4, "pp=2 tp=2 schedule=interleaved train.micro_batch_size=1", ""),
-    (2, "ep=2 train.recompute=blocks", "precision.recipe=fp8"),
+    (2, "ep=2 train.recompute=blocks", "precision.recipe=fp8 train.micro_batch_size=1"),
 ]
 
 
@@ -128,7 +128,9 @@ MORE_LAYOUTS = [
     [(2, "cp=2", ""), *(pytest.param(*case, marks=pytest.mark.manual) for case in MORE_LAYOUTS)],
 )
 def test_the_layout_does_not_change_a_packed_step(ranks, layout, shared):
-    assert_matches_one_process(ranks, layout, f"train.steps=1 {shared}", record_packed, bound=1e-11)
+    """FP8 has the bound of test_low_precision.py, since its weight gradients' tiles cover other tokens."""
+    bound = 1e-5 if "fp8" in shared else 1e-11
+    assert_matches_one_process(ranks, layout, f"train.steps=1 {shared}", record_packed, bound)
 
 
 @pytest.fixture(scope="module")
