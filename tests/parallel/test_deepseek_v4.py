@@ -28,7 +28,6 @@ def manual(*values):
     [
         (2, 4, "tp=2 ep=2 train.recompute=projections", ""),
         manual(4, 4, "zero_stage=3 train.recompute=blocks", "model.sliding_window=9"),  # a window spans three chunks
-        manual(2, 2, "", "data.mask_documents=false model.index_topk=null"),
         manual(2, 4, "tp=2", WARM_UP),
     ],
 )
@@ -38,8 +37,9 @@ def test_context_parallelism(cp, ranks, layout, keys):
 
 
 @pytest.mark.manual
-def test_its_attention_in_fp32():
-    assert_matches_under_cp(COMPRESSED, 2, "tp=2", 4)
+@pytest.mark.parametrize(("tp", "keys"), [(2, ""), (1, "data.mask_documents=false model.index_topk=null")])
+def test_its_attention_in_fp32(tp, keys):
+    assert_matches_under_cp(f"{COMPRESSED} {keys}", 2, f"tp={tp}", 2 * tp)
 
 
 @pytest.mark.parametrize(
