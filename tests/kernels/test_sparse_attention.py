@@ -21,7 +21,9 @@ from megatrain.kernels.triton.sparse_attention import top_k
 from megatrain.precision import Precision
 from megatrain.precision.selfcheck import Shapes, with_gradients
 from megatrain.recipes import RECIPES
+from tests.deepseek_v4 import COMPRESSED
 from tests.kernels.test_triton import compiled, unwritten_memory_is_nan  # noqa: F401
+from tests.parallel.equivalence import assert_matches_one_process
 from tests.small import SPARSE, new_trainer, relative_error, share, small_config, snapshot
 
 pytestmark = pytest.mark.usefixtures("unwritten_memory_is_nan")
@@ -31,6 +33,10 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 V32 = (128, 576, 512, 2048, False, 64, 128, 2048)
 OURS = {"hadamard", "index_scores", "top_k", "selected_logits", "weighted_keys", "row_dots", "logit_gradients"}
 OURS |= {"selected_kl"}
+
+
+def manual(*values):
+    return pytest.param(*values, marks=pytest.mark.manual)
 
 
 @pytest.fixture
@@ -199,10 +205,32 @@ def test_the_self_check_runs_every_kernel_for_a_model_that_has_the_layer():
     assert Shapes.of(small_config(), 1, CPU).layers == ()
 
 
-@pytest.mark.parametrize("stage", ["sparse", pytest.param("warmup", marks=pytest.mark.manual)])
-def test_a_training_step_through_the_kernels_matches_torch(stage):
-    keys = [*SPARSE.split(), "model.num_hidden_layers=1", "model.num_nextn_predict_layers=0"]
-    keys += ["train.global_batch_size=1", f"train.indexer_stage={stage}"]
+ONE_BLOCK = "model.num_hidden_layers=1 model.num_nextn_predict_layers=0 train.global_batch_size=1"
+
+
+@pytest.mark.manual
+def test_the_cases_pass_in_the_tiles_of_deepseek_v32():
+    for case in ops.cases(TritonKernels(FP8), CPU, 32, (128, 576, 512, 256, True, 64, 128, 200)):
+        assert case.error() <= case.tolerance, case.name
+
+
+@pytest.mark.manual
+@pytest.mark.parametrize("layout", ["tp=2", "cp=2"])
+def test_ranks_on_the_kernels_match_one_process_on_torch(layout):
+    assert_matches_one_process(2, f"{layout} precision.backend=triton", f"{SPARSE} {ONE_BLOCK} train.steps=1")
+
+
+@pytest.mark.parametrize(
+    ("stage", "model"),
+    [
+        ("sparse", SPARSE),
+        manual("warmup", SPARSE),
+        manual("sparse", f"{COMPRESSED} model.layer_types=[compressed_sparse_attention]"),
+    ],
+    ids=["sparse", "warmup", "compressed"],
+)
+def test_a_training_step_through_the_kernels_matches_torch(stage, model):
+    keys = [*model.split(), *ONE_BLOCK.split(), f"train.indexer_stage={stage}"]
     results = []
     for backend in ("torch", "triton"):
         trainer = new_trainer(small_config(*keys, f"precision.backend={backend}"))
@@ -231,10 +259,6 @@ def test_at_131072_tokens_the_scratch_fits_the_planners_allowance_and_the_flops_
     for job in launches:
         tensors = [x for x in (*job.reads.values(), *job.writes.values()) if x.untyped_storage()._cdata not in inputs]
         assert sum(x.nbytes for x in tensors) < 1.02 * 8 * ops.SPARSE_RUN_ON_GPU, job.name
-
-
-def manual(*values):
-    return pytest.param(*values, marks=pytest.mark.manual)
 
 
 @pytest.mark.parametrize(

@@ -59,10 +59,13 @@ ON_CPU = [
 ]
 ONLY_EXPERTS = "layers=2 model.first_k_dense_replace=0 model.vocab_size=1024"
 LATENT = "model.routed_expert_hidden_size=1024 model.scoring_func=sigmoid train.bias_update_rule=quantile"
+ONLY_ATTENTION = "model.num_nextn_predict_layers=0 model.vocab_size=1024 model.intermediate_size=2048"
+ONLY_ATTENTION += " model.first_k_dense_replace=1"
 AS_ON_GPU = [
     Case("deepseek-v2-lite", 16, "layers=5 batch=64 micro=1 ep=2", 0),
     Case("deepseek-v2-lite", 16, "layers=3 batch=32 micro=1 ep=2 zero_stage=3", 0),
     Case("small", 1, "layers=3 batch=16", 0),
+    Case("deepseek-v3.2", 1, f"layers=1 batch=1 micro=1 recompute=none data.seq_len=16384 {ONLY_ATTENTION}", 0),
     # The dense MLP, whose width 128 does not divide, sets the first one's peak, and the experts the second one's.
     Case("deepseek-v2-lite", 1, "layers=1 batch=4 micro=4 model.vocab_size=1024", 0),
     Case("deepseek-v2-lite", 32, f"{ONLY_EXPERTS} batch=128 micro=4 ep=32 node_size=8", 0),

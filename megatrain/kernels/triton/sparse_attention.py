@@ -183,21 +183,20 @@ def logit_gradients(
 
 
 @triton.jit
-def _score_slots(q, weights, KEYS, ids, W: tl.constexpr):
-    """The keys `ids`, their dot products with q's heads after ReLU, and their scores, which are -inf if empty."""
+def _dots_with_keys(q, KEYS, ids, W: tl.constexpr):
+    """The keys `ids`, and their dot products with q's heads."""
     keys = _rows(KEYS, ids, ids >= 0, tl.arange(0, q.shape[1]), W)
-    dots = tl.maximum(tl.dot(keys, tl.trans(q), input_precision="ieee"), 0.0, tl.PropagateNan.ALL)
-    return keys, dots, tl.where(ids >= 0, tl.sum(dots * weights[None, :], 1), float("-inf"))
+    return keys, tl.dot(keys, tl.trans(q), input_precision="ieee")
 
 
 @triton.jit
 def selected_kl(
-    Q, KEYS, HEAD_WEIGHTS, SELECTION, USED, TARGETS, COUNTED, LOSSES, Q_GRAD, HEAD_WEIGHTS_GRAD, KEY_ROWS, K,
+    Q, KEYS, HEAD_WEIGHTS, SELECTION, USED, TARGETS, COUNTED, SCORES, LOSSES, Q_GRAD, HEAD_WEIGHTS_GRAD, KEY_ROWS, K,
     H: tl.constexpr, W: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """One query's KL and its gradients, times COUNTED. KEY_ROWS [T, K, W] gets each slot's share of its key's.
 
-    The first pass finds what normalises the scores and the TARGETS [T, K], and the second scores the keys again.
+    The first pass writes SCORES [T, K], and finds what normalises them and the TARGETS. The second forms the gradients.
     """
     query = tl.program_id(0).to(tl.int64)
     heads, channels, steps = tl.arange(0, HEADS), tl.arange(0, CHANNELS), tl.cdiv(tl.load(USED + query), STEP)
@@ -206,10 +205,14 @@ def selected_kl(
     largest, sums = tl.full((STEP,), -1e30, tl.float32), tl.zeros((STEP,), tl.float32)
     masses = tl.zeros((STEP,), tl.float32)
     for step in range(steps):
-        _, _, scores = _score_slots(q, weights, KEYS, tl.load(SELECTION + slots + step * STEP), W)
+        ids = tl.load(SELECTION + slots + step * STEP)
+        dots = tl.maximum(_dots_with_keys(q, KEYS, ids, W)[1], 0.0, tl.PropagateNan.ALL)
+        scores = tl.where(ids >= 0, tl.sum(dots * weights[None, :], 1), float("-inf"))
+        tl.store(SCORES + slots + step * STEP, scores)
         higher = tl.maximum(largest, scores)
         largest, sums = higher, sums * tl.exp(largest - higher) + tl.exp(scores - higher)
         masses += tl.load(TARGETS + slots + step * STEP)
+    tl.debug_barrier()  # other threads read the scores that this one wrote
     highest, mass = tl.max(largest, 0), tl.sum(masses, 0)
     log_sum = highest + tl.log(tl.sum(sums * tl.exp(largest - highest), 0))
     counted, mass = tl.where(mass == 0, 0.0, tl.load(COUNTED + query)), tl.where(mass == 0, 1.0, mass)
@@ -219,8 +222,9 @@ def selected_kl(
     losses = tl.zeros((STEP,), tl.float32)
     for step in range(steps):
         ids = tl.load(SELECTION + slots + step * STEP)
-        keys, dots, scores = _score_slots(q, weights, KEYS, ids, W)
-        target, log_p = tl.div_rn(tl.load(TARGETS + slots + step * STEP), mass), scores - log_sum
+        keys, dots = _dots_with_keys(q, KEYS, ids, W)
+        target = tl.div_rn(tl.load(TARGETS + slots + step * STEP), mass)
+        log_p = tl.load(SCORES + slots + step * STEP) - log_sum
         losses += tl.where(target == 0, 0.0, target * (tl.log(target) - log_p))
         passed = tl.where(dots > 0, ((tl.exp(log_p) - target) * counted)[:, None], 0.0).to(keys.dtype)
         product_grad = tl.dot(tl.trans(passed), keys, product_grad, input_precision="ieee")
@@ -284,7 +288,7 @@ def select(
         weights = weights * q_codes.scale.reshape(tokens, heads)
         q, keys, key_scales, channels = q_codes.data, key_codes.data, key_codes.scale, max(channels, 32)
     head_block, span = _block(heads, 256), 2048
-    columns = (32 if q.itemsize == 4 else 256 if gpu.capability == 90 else 128) * TILE // max(channels, TILE)
+    columns = (32 if q.itemsize == 4 else 128) * TILE // max(channels, TILE)
     queries, step = cdiv(columns, head_block), 16 if q.itemsize == 4 else 64
     scores, ranges = weights.new_empty(tokens, count), {"FIRST": bounds[0], "STOP": bounds[1]}
     reads = {"Q": q, "KEYS": keys, "KEY_SCALES": key_scales, "HEAD_WEIGHTS": weights, **ranges}
@@ -393,7 +397,8 @@ def indexer_kl(
     """One run's loss. `inputs` are its queries, all keys and its head weights; the keys' `grads` are added to."""
     (q, keys, weights), (q_grad, keys_grad, weights_grad) = inputs, grads
     tokens, heads, width = q.shape
-    step = _block(selection.shape[1], 64 if q.itemsize == 2 and gpu.shared_memory >= HOPPERS_SHARED_MEMORY else 16)
+    most = 16 if q.itemsize == 4 or gpu.shared_memory < HOPPERS_SHARED_MEMORY else 128 if width <= TILE else 64
+    step = _block(selection.shape[1], most)
     slots = _padded(selection, step)
     k = slots["SELECTION"].shape[1]
     losses, key_rows = weights.new_empty(tokens), q.new_empty(tokens * k, width)
@@ -401,6 +406,7 @@ def indexer_kl(
     reads["TARGETS"] = F.pad(targets, (0, k - targets.shape[1]))
     writes = {"LOSSES": losses, "Q_GRAD": q_grad, "HEAD_WEIGHTS_GRAD": weights_grad, "KEY_ROWS": key_rows}
     sizes = {"K": k, "H": heads, "W": width, "HEADS": _block(heads, 256), "CHANNELS": _block(width, 256), "STEP": step}
-    launch("selected_kl", (tokens,), reads, writes, **sizes)
+    writes["SCORES"] = weights.new_empty(tokens, k)
+    launch("selected_kl", (tokens,), reads, writes, **sizes, num_warps=8 if step == 128 else 4)
     gpu.add_rows(keys_grad, slots["SELECTION"].flatten(), key_rows)
     return losses.sum()
