@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from megatrain.data.loader.samples import Sample
 from megatrain.infer import drafting, scheduler
 from megatrain.infer.evaluation import evaluate
 from megatrain.infer.generation import Options
 from megatrain.infer.saved import open_model
+from megatrain.infer.sequences import EvalData, EvalSample
 from megatrain.parallel.world import join
 from tests.hf.oracle import IDS, worst_error
 from tests.infer.models import letters, save_model
@@ -20,7 +22,8 @@ CHOSEN = (1, 3, 6)
 def generate_and_evaluate(path):
     with join() as world:
         saved, options = open_model(path), Options(draft_depth=2, batch_size=2, layers=(1, 2, 0))
-        return run(saved, options, world=world, chosen=CHOSEN), evaluate(saved, letters(), IDS.numpy(), 24, world, 3)
+        data = EvalData([EvalSample(Sample(ids), 0, True) for ids in IDS.numpy()], 24, ["ids"])
+        return run(saved, options, world=world, chosen=CHOSEN), evaluate(saved, letters(), data, world, 3)
 
 
 @pytest.mark.parametrize("keys", [HYPER, K3], ids=["hyper-connections", "Kimi K3"])
