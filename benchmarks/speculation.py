@@ -6,7 +6,7 @@ mostly follows from the last one, and the MTP module is handed that embedding al
 trunk. The scale sets the acceptance, and was chosen for 80%.
 
 The text means nothing, but every weight is read and every draft is verified as in a trained model. Neighbouring tokens
-choose their experts independently here. A trained router repeats itself more, which makes a wider pass cheaper.
+choose their experts independently here. A router that repeats itself more would make a wider pass cheaper.
 
 Decoding is greedy and eager, one request at a time. A rate is new tokens over wall time, prompts included. The three
 ways take turns on each prompt, and each keeps its quickest of --repeats turns.
@@ -30,7 +30,7 @@ from megatrain.parallel.world import World
 from megatrain.spec.model import EMBEDDING, model_spec
 
 PROMPT, NEW, PROMPTS = 24, 96, 2
-MODELS = {"`small`, dense": (["model.first_k_dense_replace=13"], 11.5), "`small`": ([], 10.0)}
+MODELS = {"`small`, dense": (["model.first_k_dense_replace=13"], 12.5), "`small`": ([], 10.0)}
 """Each one's keys, and the scale of its embedding."""
 
 
