@@ -12,7 +12,7 @@ import torch
 from tests.parallel.context_costs import LONG_STEPS, activations, attention_blocks
 
 LENGTH = 131072
-SHORT = "layers=4 model.first_k_dense_replace=1 model.num_nextn_predict_layers=0"
+SHORT = "layers=4 model.first_k_dense_replace=1"
 MODELS = [
     ("deepseek-v3", f"{SHORT} recompute=none"),
     ("deepseek-v3", f"{SHORT} recompute=projections"),
@@ -34,7 +34,7 @@ def balance() -> None:
     """Documents end at random, so their lengths are geometric. Each figure is over 16 sequences."""
     print("\n| Mean document | cp | Blocks run, of causal | Busiest over mean |\n|--:|--:|--:|--:|")
     causal = LENGTH // 128 * (LENGTH // 128 + 1) / 2
-    for mean in (None, 32768, 4096, 512):
+    for mean in (None, 32768, 4096):
         ends = torch.rand(16, LENGTH, generator=torch.Generator().manual_seed(0)) < (1 / mean if mean else 0)
         for cp in (4, 8):
             blocks = attention_blocks(ends.cumsum(1), cp).double()

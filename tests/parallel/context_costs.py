@@ -13,11 +13,13 @@ from tests.plan.layouts import Case, configure
 from tests.ranks import CONTEXT
 from tests.small import as_batch
 
-LONG = "model.max_position_embeddings=163840 data.seq_len=131072 batch=480 cp=8 ep=64 zero_stage=3 recompute=blocks"
-LONG_STEPS = [Case(preset, 3840, f"{LONG} shard_size=256", 0) for preset in ("deepseek-v3", "deepseek-v3.2")]
-"""The published batch, at one sequence for each 8 ranks. Every rank has the whole model, so one stands for all."""
-# The head's forward holds its weight's gradient, which is no activation. A small vocabulary keeps that out.
-MEASURED = "model.max_position_embeddings=163840 data.seq_len=32768 model.vocab_size=256 batch=3 micro=1"
+LONG = "model.max_position_embeddings=163840 data.seq_len=131072 ep=64 zero_stage=3 shard_size=256 recompute=blocks"
+LONG_STEPS = [
+    Case("deepseek-v3", 3840, f"{LONG} cp=8 batch=480", 0),
+    Case("deepseek-v3.2", 2048, f"{LONG} cp=32 batch=64", 0),
+]
+"""Each rank has one micro-batch and every block, so one rank stands for all."""
+MEASURED = "model.max_position_embeddings=163840 data.seq_len=32768 batch=3 micro=1"
 
 
 class Activations(NamedTuple):

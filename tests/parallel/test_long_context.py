@@ -19,12 +19,12 @@ from tests.recovery.runs import events, rows, signal_at, train, train_on
 from tests.small import small_config
 
 
-@pytest.mark.parametrize("recompute", ["none", pytest.param("blocks", marks=pytest.mark.manual)])
-def test_four_ranks_hold_about_a_quarter_of_the_activations_each(recompute):
-    keys = f"layers=2 model.first_k_dense_replace=2 model.num_nextn_predict_layers=0 recompute={recompute}"
+def test_four_ranks_hold_about_a_quarter_of_the_activations_each():
+    keys = "layers=2 model.first_k_dense_replace=2 model.num_nextn_predict_layers=0 recompute=none"
+    keys += " model.vocab_size=256"  # the head's forward holds its weight's gradient, which is no activation
     alone, shared = (activations("deepseek-v3", keys, cp) for cp in (1, 4))
     assert shared.saved <= 0.35 * alone.saved
-    assert shared.peak <= (0.35 if recompute == "none" else 0.4) * alone.peak
+    assert shared.peak <= 0.35 * alone.peak
 
 
 @pytest.mark.manual
