@@ -14,6 +14,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from megatrain.schema.config import Config
 from megatrain.schema.fields import Size, nearest_divisor
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import FULL_ATTENTION, ModelConfig, RopeParameters
@@ -231,6 +232,9 @@ class SlidingAttentionSpec(LayerSpec):
         for part in latents, compressors, attention, grouped, work.linear(tokens, projected, width):
             total = total.then(part)
         return total
+
+    def plan_notes(self, config: Config) -> Sequence[str]:
+        return ["Compressed attention is given dense attention's rate, which overstates it, as it gathers its keys."]
 
     def cost_key(self) -> Hashable:
         return super().cost_key(), self.rate
