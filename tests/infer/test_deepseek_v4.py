@@ -1,27 +1,38 @@
 """Generating with DeepSeek-V4's cache of windows and entries, against the training pass."""
 
+import random
+
 import torch
 
 from megatrain.infer.frozen import load_frozen
-from megatrain.infer.generation import Options
 from megatrain.infer.saved import open_model
+from megatrain.infer.stage import InferenceStage, Segment
 from megatrain.model import Model
+from megatrain.model.kv_cache import Storage
 from megatrain.precision import Linear, Precision
 from tests.deepseek_v4 import V4
 from tests.hf.oracle import IDS, worst_error
 from tests.infer.models import save_model
 from tests.infer.test_cache import CPU, stepwise_logits
-from tests.infer.test_generation import NEW, PROMPTS, VOCAB, run, tokens
 from tests.small import small_config
 
 
 @torch.no_grad()
-def test_greedy_output_is_the_same_with_batches_and_rejected_drafts(tmp_path):
-    model = save_model(tmp_path / "run", *V4.split(), "model.initializer_range=0.3")
-    report = run(open_model(tmp_path / "run"), Options(batch_size=3, draft_depth=2))
-    assert 0 < report.acceptance[0] < 1
-    for prompt, count, new in zip(PROMPTS, NEW, tokens(report), strict=True):
-        assert new == model(torch.tensor([prompt + new])).logits[0, -count - 1 : -1, :VOCAB].argmax(1).tolist()
+def test_rejected_drafts_leave_no_trace_in_sequences_of_unequal_length(tmp_path):
+    """Each pass has one to three true tokens of each sequence, and then up to two wrong ones."""
+    model = save_model(tmp_path / "run", *V4.split(), "model.num_nextn_predict_layers=0")
+    frozen, want, done = load_frozen(open_model(tmp_path / "run"), CPU, None), model(IDS).logits, [0, 0]
+    stage, choose = InferenceStage(frozen, range(5), Storage(54, 2, 2, "fp32", CPU), 26), random.Random(0)
+    while unfinished := [b for b in (0, 1) if done[b] < 24]:
+        true = [IDS[b, done[b] : done[b] + choose.randint(1, 3)].tolist() for b in unfinished]
+        wrong = [[66] * choose.randint(0, 2) for _ in unfinished]
+        segments = [
+            Segment(b, 27 * b, done[b], ids + more) for b, ids, more in zip(unfinished, true, wrong, strict=True)
+        ]
+        logits = frozen.head(stage.run(segments, None)).view(len(segments), -1, 67)
+        for b, ids, got in zip(unfinished, true, logits, strict=True):
+            assert worst_error(got[: len(ids)], want[b, done[b] : done[b] + len(ids)]) < 1e-5
+            done[b] += len(ids)
 
 
 @torch.no_grad()
