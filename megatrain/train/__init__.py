@@ -12,3 +12,18 @@
 `api` is the way in from Python, and `planning` resolves a command in the same way for `megatrain plan`. Checkpoints,
 stops and faults are in `recovery`.
 """
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+
+class _CallablePackage(ModuleType):
+    """`megatrain.train` is a function to the user, but Python binds that name to this package once it is imported."""
+
+    def __call__(self, *config: Any, **options: Any) -> Any:
+        return import_module("megatrain.train.api").train(*config, **options)
+
+
+sys.modules[__name__].__class__ = _CallablePackage
