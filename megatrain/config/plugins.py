@@ -26,7 +26,9 @@ def _import(name: str) -> ModuleType:
     folder, module = (file.parent, file.stem) if file else (Path.cwd(), name)
     if file and "." in module:
         raise UserError(f"Python cannot import the plugin {name}; rename it so that its only dot is that of .py")
-    if str(folder) not in sys.path:
+    # Once a folder is on the path, a file in it can pass for an optional package. An installed plugin needs none.
+    is_installed = not file and module.partition(".")[0].isidentifier() and find_spec(module.partition(".")[0])
+    if not is_installed and str(folder) not in sys.path:
         sys.path.append(str(folder))  # last, so that the folder's other files hide no installed module
     try:
         found = find_spec(module)

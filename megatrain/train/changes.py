@@ -144,12 +144,13 @@ def rate_jump(checkpoint: Checkpoint, config: Config) -> str | None:
     return None
 
 
-def review_loss_terms(earlier: EarlierRun | None, config: Config, terms: list[str]) -> None:
-    """Raises UserError if a resume has other loss terms from callbacks than the run had, and no permission."""
-    before = earlier.checkpoint.state.get("loss_terms", []) if earlier and earlier.checkpoint else terms
-    if set(before) != set(terms) and not config.run.allow_changes:
+def review_loss_terms(checkpoint: Checkpoint, config: Config, terms: list[str], is_branching: bool) -> None:
+    """Raises UserError if a start without permission loses a callback's loss term, or a resume gains one."""
+    before = checkpoint.state.get("loss_terms", [])
+    lost, gained = set(before) - set(terms), set(terms) - set(before)
+    if (lost or (gained and not is_branching)) and not config.run.allow_changes:
         raise UserError(
-            f"{config.run.dir} was trained with the callbacks' loss terms {before}, and this start has {terms}. Give "
+            f"{checkpoint.path} was trained with the callbacks' loss terms {before}, and this start has {terms}. Give "
             "it the same callbacks, or add run.allow_changes=true"
         )
 

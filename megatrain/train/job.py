@@ -133,7 +133,8 @@ class TrainingJob:
         if progress.step >= self.config.train.steps:
             self._tell_that_it_is_finished()
             return None
-        changes.review_loss_terms(self.resolved.earlier, self.config, list(self.callbacks.losses))
+        if checkpoint := self.resolved.checkpoint:
+            changes.review_loss_terms(checkpoint, self.config, list(self.callbacks.losses), self.resolved.is_branching)
         self.checkpoints.check_space(progress.step)
         self._verify_data()
         self._record_start(progress)

@@ -169,7 +169,9 @@ def _with_steps_of_budget(config: Config, checkpoint: Checkpoint | None, request
         return config
     done = Progress.of(checkpoint) if checkpoint else Progress()
     steps = train.step_that_reaches(-(-train.tokens // config.data.seq_len) - done.trained_samples, done.step)
-    if steps != train.steps and "train.steps" in flatten(request.given):
+    # A run's folder holds the steps that its budget took, which the user did not give.
+    is_saved = request.names_folder and checkpoint and checkpoint.config.train.steps == train.steps
+    if steps != train.steps and "train.steps" in flatten(request.given) and not is_saved:
         raise UserError(
             f"train.tokens={train.tokens} takes {steps} steps, but train.steps is {train.steps}; leave one of them out"
         )

@@ -144,6 +144,8 @@ def test_what_cannot_be_learnt_is_remarked_on_or_refused():
     assert learnt("{{ prefix }}" + CHATML, [first, reply], prefix="<|im_end|>") == (["b<|im_end|>\n"], [])
     with pytest.raises(ValueError, match="reply cannot be found"):
         learnt("{{ messages | length }}" + CHATML, [first, reply])
+    with pytest.raises(ValueError, match="unsafe"):
+        learnt("{{ messages.__class__.__name__ }}" + CHATML, [first, reply])
 
 
 @pytest.fixture(scope="module")

@@ -51,3 +51,5 @@ def test_a_branch_with_another_batch_size_counts_what_was_trained(tmp_path):
     assert command("train", *branch, "train.tokens=224").code == 0
     last = json.loads((tmp_path / "b/metrics.jsonl").read_text().splitlines()[-1])
     assert (last["step"], last["tokens"]) == (5, 224)
+    halved = read_command([str(tmp_path / "b"), "data.seq_len=8"])
+    assert resolve(halved, print).config.train.steps == 9  # 14 of 28 sequences are left, in batches of 4

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 
 import megatrain
 from megatrain.config import with_overrides
+from megatrain.config.plugins import import_plugins
 from megatrain.model.batch import IGNORE
-from megatrain.train.api import train as train_from_python
 from megatrain.train.callback_runner import CallbackRunner
 from tests.manual import ROOT
 from tests.ranks import run_ranks
@@ -96,15 +96,17 @@ def test_the_examples_numbers_reach_the_metrics_and_the_report(tmp_path):
 def test_python_and_the_command_train_alike_and_a_resume_needs_its_loss_terms(tmp_path):
     keys = dict(key.split("=", 1) for key in arguments(tmp_path / "python", "train.steps=2"))
     del keys["run.dir"], keys["train.steps"]
-    run = train_from_python("tiny", keys, {"run": {"dir": tmp_path / "python"}}, "train.steps=2")
+    run = megatrain.train("tiny", keys, {"run": {"dir": tmp_path / "python"}}, "train.steps=2")
     assert command("train", *arguments(tmp_path / "command", "train.steps=2")).code == 0
     assert [row["loss"] for row in rows(run)] == [row["loss"] for row in rows(tmp_path / "command")]
     longer = run, {"train.steps": 3, "optimizer.schedule": "cosine"}
     with pytest.raises(ValueError, match=r"loss terms \[\], and this start has \['smoothing_loss'\]"):
-        train_from_python(*longer, callbacks=[Smoothing()])
-    train_from_python(*longer, "run.allow_changes=true", callbacks=[Smoothing()])
+        megatrain.train(*longer, callbacks=[Smoothing()])
+    megatrain.train(*longer, "run.allow_changes=true", callbacks=[Smoothing()])
     with pytest.raises(ValueError, match=r"loss terms \['smoothing_loss'\], and this start has \[\]"):
-        train_from_python(run, "train.steps=4", "optimizer.schedule=cosine")
+        megatrain.train(run, "train.steps=4", "optimizer.schedule=cosine")
+    with pytest.raises(ValueError, match=r"loss terms \['smoothing_loss'\], and this start has \[\]"):
+        megatrain.train({"train.resume_from": run, "run.dir": tmp_path / "branch", "train.steps": 4})
 
 
 def callback(**methods):
@@ -128,7 +130,7 @@ def callback(**methods):
 def test_a_callbacks_mistake_is_named(given, error, message, tmp_path):
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
     with pytest.raises(error, match=message):
-        train_from_python(*arguments(tmp_path, ""), callbacks=[given])
+        megatrain.train(*arguments(tmp_path, ""), callbacks=[given])
     assert {number: signal.getsignal(number) for number in handlers} == handlers
 
 
@@ -196,3 +198,10 @@ def test_a_bad_plugin_is_refused(name, source, message, tmp_path, monkeypatch):
         (tmp_path / name).write_text(source)
     ended = command("train", *arguments("run", f"run.plugins={name}"))
     assert ended.code == 2 and message in ended.text, ended.text
+
+
+def test_an_installed_plugin_makes_nothing_in_the_working_folder_importable(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    assert import_plugins(["json.decoder"]) == [json.decoder]
+    assert str(tmp_path) not in sys.path
