@@ -25,6 +25,8 @@ AllowedValues = Mapping[str, tuple[Any, ...]]
 
 # transformers takes these for our keys in any family.
 _OTHER_SPELLINGS = {"num_nextn_predict_layers": "num_mtp_layers", "n_routed_experts": "num_local_experts"}
+# transformers obeys these in any family: attention in both directions, and settings that differ from layer to layer.
+_ALLOWED_ANYWHERE: AllowedValues = {"is_causal": (True,), "per_layer_config": (None, {})}
 _MIXTRAL_MATRICES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
@@ -160,6 +162,7 @@ class Family:
     @classmethod
     def read_config(cls, published: Settings) -> Settings:
         """Our `model` section, not yet validated, for the contents of a config.json."""
+        check_allowed(published, _ALLOWED_ANYWHERE)
         respelled = {ours: published[theirs] for ours, theirs in _OTHER_SPELLINGS.items() if theirs in published}
         renamed = {ours: published[theirs] for ours, theirs in cls.renamed_keys.items() if theirs in published}
         return cls.read_settings(respelled | published | renamed)

@@ -124,6 +124,12 @@ def test_a_silent_config_means_what_it_does_to_transformers(kind, tmp_path):
     assert model.partial_rotary_factor == stock.rope_parameters.get("partial_rotary_factor", 1)
 
 
+def test_an_original_context_beside_the_rotary_settings_counts_as_it_does_in_transformers(tmp_path):
+    theirs("Llama", **THEIRS["Llama"]).save_pretrained(tmp_path)
+    edit_config(tmp_path, original_max_position_embeddings=16)
+    assert worst_error(open_stock(tmp_path)(IDS).logits, megatrain.load(tmp_path)(IDS).logits) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("kind", "key", "value"),
     [
@@ -131,6 +137,8 @@ def test_a_silent_config_means_what_it_does_to_transformers(kind, tmp_path):
         ("llama", "mlp_bias", True),
         ("llama", "rope_parameters", {"partial_rotary_factor": 0.5}),
         ("llama", "rope_scaling", {"rope_type": "dynamic", "factor": 2}),
+        ("qwen3", "is_causal", False),
+        ("qwen3", "per_layer_config", {"1": {"rms_norm_eps": 0.1}}),
         ("qwen3", "use_sliding_window", True),
         ("qwen3", "layer_types", ["full_attention", "sliding_attention"]),
         ("qwen3_moe", "mlp_only_layers", [1]),
@@ -141,7 +149,7 @@ def test_a_silent_config_means_what_it_does_to_transformers(kind, tmp_path):
     ],
 )
 def test_a_setting_that_we_would_compute_differently_is_refused(kind, key, value, tmp_path):
-    with pytest.raises(UserError, match=next(iter(value)) if isinstance(value, dict) else key):
+    with pytest.raises(UserError, match=next(iter(value)) if key.startswith("rope") else key):
         config_in(tmp_path, model_type=kind, **{key: value})
 
 

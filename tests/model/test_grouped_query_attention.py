@@ -168,6 +168,7 @@ def test_a_recipe_moves_its_gradients_about_as_far_as_latent_attentions(recipe):
         ("model.rope_parameters.rope_type=llama3", "llama3 is not supported without"),
         (f"{GROUPED} model.num_key_value_heads=3", "try model.num_key_value_heads=2"),
         (f"{GROUPED} model.partial_rotary_factor=0.4", "rotates 3, but channels turn in pairs"),
+        (f"{GROUPED} model.mla_use_output_gate=true", "mla_use_output_gate needs latent attention"),
         (f"{GROUPED} {SPARSE}", "index_topk.* needs latent attention"),
         (f"{GROUPED} model.rope_parameters.rope_type=yarn model.rope_parameters.mscale=1", "for latent attention"),
         (f"{GROUPED} model.rope_parameters.high_freq_factor=2", "without model.rope_parameters.rope_type=llama3"),

@@ -90,7 +90,7 @@ class Llama(Family):
         scaling = dict(given.get("rope_scaling") or given.get("rope_parameters") or {})
         share = {"partial_rotary_factor": scaling.pop("partial_rotary_factor", given["partial_rotary_factor"])}
         check_allowed(share, cls.allowed)
-        rope = read_rope({"rope_theta": given["rope_theta"], "rope_scaling": scaling}, model["max_position_embeddings"])
+        rope = read_rope(given | {"rope_scaling": scaling, "rope_parameters": None}, model["max_position_embeddings"])
         return model | share | {"rope_parameters": rope}
 
     def write_settings(self) -> Settings:

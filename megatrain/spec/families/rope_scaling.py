@@ -19,6 +19,8 @@ def read_rope(config: Settings, max_positions: int) -> Settings:
     rope = {"rope_type": given.pop("type", "default"), "rope_theta": config.get("rope_theta", 10000.0)}
     rope |= {key: value for key, value in given.items() if value is not None and key not in _ALLOWED}
     if rope["rope_type"] != "default":
+        if stated_beside := config.get("original_max_position_embeddings"):  # transformers prefers this one
+            rope["original_max_position_embeddings"] = stated_beside
         original_context = rope.setdefault("original_max_position_embeddings", max_positions)
         rope.setdefault("factor", max_positions / original_context)
     return rope

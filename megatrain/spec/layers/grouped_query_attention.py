@@ -78,6 +78,8 @@ class GroupedQueryAttentionSpec(LayerSpec):
                 for keys in (keys for keys in kind.config_keys if keys.extends is ModelConfig):
                     if changed := keys.of(model).model_dump(exclude_defaults=True):
                         raise ValueError(f"{', '.join(changed)} needs latent attention; try attention_type=latent")
+        if model.mla_use_output_gate:
+            raise ValueError("mla_use_output_gate needs latent attention; try attention_type=latent, or leave it out")
         if model.rope_parameters.mscale or model.rope_parameters.mscale_all_dim:
             raise ValueError("rope_parameters.mscale and mscale_all_dim are for latent attention; try 0 for both")
         layer = cls(model, block)
