@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -19,11 +20,17 @@ if find_spec("hypothesis"):  # the GPU tests need only pytest
     settings.load_profile("seeded")
 
 
+SLOW = Path(__file__).with_name("slow.txt")
+
+
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Also run the tests that slow.txt lists.")
     parser.addoption("--require-simulator", action="store_true", help="Fail where the simulated GPU would be skipped.")
 
 
 def pytest_configure(config):
+    if config.option.slow:  # for the tests that start pytest again, on a simulated GPU
+        os.environ["PYTEST_ADDOPTS"] = "--slow"
     if "gpu" not in config.option.markexpr:  # the other tests are written for the CPU, on any machine
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
@@ -38,7 +45,12 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     import torch
 
+    # A test that is named on the command line runs, and so does any that a real GPU is asked for.
+    runs_all = config.option.slow or any("::" in argument for argument in config.args)
+    slow = () if runs_all else tuple(line for line in SLOW.read_text("utf-8").splitlines() if line.startswith("tests/"))
     for item in items:
+        if item.nodeid in slow and (simulator.is_active() or "gpu" not in config.option.markexpr):
+            item.add_marker(pytest.mark.skip(reason="listed in slow.txt; select it with --slow"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device and -m gpu"))
         if (mark := item.get_closest_marker("hardware")) and simulator.is_active():
