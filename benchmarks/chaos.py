@@ -1,6 +1,6 @@
 """Trains under faults, and compares the end with an undisturbed run's, bit for bit.
 
-    python benchmarks/chaos.py [--faults 100] [--seed 0]
+    python benchmarks/chaos.py [--faults 100] [--seed 0] [section.key=value ...]
 
 A very small model trains in FP8 on 4 CPU ranks, with a pipeline and overlapped expert traffic, over several epochs.
 Each start of `megatrain train` meets one fault, and is then started again, as a launcher would. The seed picks the
@@ -147,10 +147,10 @@ def strike(job: Job, run_dir: Path, fault: str, moment: str, steps: int, rng: ra
         file.write_bytes(data)
 
 
-def chaos(folder: Path, faults: int, seed: int) -> tuple[Counter[tuple[str, str]], bool]:
+def chaos(folder: Path, faults: int, seed: int, overrides: Sequence[str] = ()) -> tuple[Counter[tuple[str, str]], bool]:
     """How often each fault came at each moment, and whether the two runs end the same."""
     rng, log, run_dir, counts = random.Random(seed), folder / "log", folder / "chaos", Counter[tuple[str, str]]()
-    run = [*KEYS, f"data.path={DATA}", f"train.steps={2 * faults + 9}"]
+    run = [*KEYS, f"data.path={DATA}", f"train.steps={2 * faults + 9}", *overrides]
     run.append("recovery.hang_minutes=5")  # or the starts after a freeze would keep its short limit
     plan = [(FAULTS[i % len(FAULTS)], MOMENTS[i % len(MOMENTS)]) for i in range(faults)]
     rng.shuffle(plan)
@@ -177,10 +177,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("overrides", nargs="*", metavar="section.key=value")
     args = parser.parse_args()
     CONTEXT.set_forkserver_preload(["__main__", "megatrain.train.job", "megatrain.parallel.fsdp", "torch._dynamo"])
     with tempfile.TemporaryDirectory() as folder:
-        counts, same = chaos(Path(folder), args.faults, args.seed)
+        counts, same = chaos(Path(folder), args.faults, args.seed, args.overrides)
         journal = (Path(folder) / "chaos" / "journal.jsonl").read_text()
     moments = sorted(set(MOMENTS))
     print(f"| Fault | {' | '.join(f'During {moment}' for moment in moments)} |\n|---|{'---:|' * len(moments)}")
