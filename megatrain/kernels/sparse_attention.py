@@ -399,10 +399,12 @@ def cases(kernels: TorchKernels, device: torch.device, tokens: int, sizes: Seque
     target = draw(*chosen.shape) ** 4 * (chosen >= 0)
     head_weights = random(queries, index_heads, dtype=torch.float32) / (4 * (index_heads * index_width) ** 0.5)
     learner = random(queries, index_heads, index_width), random(count, index_width), head_weights
+    # ReLU's gradient jumps at 0. Sixteenths have exact sums, so no q·k changes its sign with the order of its terms.
+    exact = *((16 * x).round() / 16 for x in learner[:2]), head_weights
 
     def loss(each: TorchKernels) -> tuple[Tensor, ...]:
         targets = selected_targets(chosen, target, max(index_heads, index_width))
-        return with_gradients(lambda *x: indexer_kl(each, *x, targets, counted)[None], learner, counted.new_ones(1))
+        return with_gradients(lambda *x: indexer_kl(each, *x, targets, counted)[None], exact, counted.new_ones(1))
 
     yield case("indexer_kl", call=loss, tolerance=tolerance, flops=6 * learner[0].numel() * chosen.shape[1])
     if index_width.bit_count() == 1:

@@ -205,6 +205,20 @@ def test_the_self_check_runs_every_kernel_for_a_model_that_has_the_layer():
     assert Shapes.of(small_config(), 1, CPU).layers == ()
 
 
+def test_the_order_of_a_sum_cannot_tip_a_relu_in_the_case_of_the_indexers_loss(monkeypatch):
+    """A GPU checks tens of millions of q·k. One whose sign differs from cuBLAS's would fail the self-check in FP32."""
+    indexer_kl, are_exact = ops.indexer_kl, []
+
+    def spy(kernels, q, keys, *others):
+        are_exact.append(torch.equal((q @ keys.T).double(), q.double() @ keys.double().T))
+        return indexer_kl(kernels, q, keys, *others)
+
+    monkeypatch.setattr(ops, "indexer_kl", spy)
+    cases = ops.cases(TorchKernels(FP32), CPU, 32, (1, 16, 16, 4, False, 32, 128, 8))
+    next(case for case in cases if case.name == "indexer_kl").run()
+    assert are_exact == [True]
+
+
 ONE_BLOCK = "model.num_hidden_layers=1 model.num_nextn_predict_layers=0 train.global_batch_size=1"
 
 
