@@ -244,7 +244,7 @@ class _Attend(torch.autograd.Function):
             g = grad[rows].to(taken.dtype)
             weighted = p * (g @ taken[..., :width].mT)
             mean = weighted.sum(-1, keepdim=True)
-            if sink_grad is not None:
+            if sink_grad is not None and sink_p is not None:
                 sink_grad -= (sink_p * mean[..., 0]).sum(0)
             score_grad = weighted.addcmul_(p, mean, value=-1).mul_(ctx.scale).to(g.dtype)
             q_grad[rows] = score_grad @ taken
@@ -386,11 +386,16 @@ def cases(kernels: TorchKernels, device: torch.device, tokens: int, sizes: Seque
     index = whole(queries, index_heads, index_width), whole(count, index_width), whole(queries, index_heads).float()
     stop = count - queries + 1 + place
     visible = KeyRanges(torch.where(place < 2, (stop - place * (k // 2)).clamp(min=0), place), stop, 1)
+
+    def run_select(each: TorchKernels, in_fp8: bool, in_order: bool) -> Tensor:
+        selected = select(each, *index, k, visible, in_fp8)
+        return selected.sort().values if in_order else selected
+
     for in_fp8 in (False, True)[: 1 + kernels.quantized]:
         yield case(
             "select" + " in FP8" * in_fp8,
-            call=lambda each, in_fp8=in_fp8: select(each, *index, k, visible, in_fp8).sort().values,
-            timed_call=lambda each, in_fp8=in_fp8: select(each, *index, k, visible, in_fp8),
+            call=partial(run_select, in_fp8=in_fp8, in_order=True),
+            timed_call=partial(run_select, in_fp8=in_fp8, in_order=False),
             tolerance=0.0,
             flops=2 * index[0].numel() * (count - queries),
         )
@@ -404,7 +409,9 @@ def cases(kernels: TorchKernels, device: torch.device, tokens: int, sizes: Seque
 
     def loss(each: TorchKernels) -> tuple[Tensor, ...]:
         targets = selected_targets(chosen, target, max(index_heads, index_width))
-        return with_gradients(lambda *x: indexer_kl(each, *x, targets, counted)[None], exact, counted.new_ones(1))
+        return with_gradients(
+            lambda q, keys, w: indexer_kl(each, q, keys, w, targets, counted)[None], exact, counted.new_ones(1)
+        )
 
     yield case("indexer_kl", call=loss, tolerance=tolerance, flops=6 * learner[0].numel() * chosen.shape[1])
     if index_width.bit_count() == 1:

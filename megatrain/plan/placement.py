@@ -113,8 +113,17 @@ def even_layers(
         if linear_left and (index % (run + 1) < run or not dense):
             kind, request_bytes = "linear", state_bytes
             linear_left -= 1
-        routed = {"routed_bytes": weight_bytes, "routed_share": active / parameters}
-        layers.append(ServedLayer(str(index), kind, weight_bytes, request_bytes, flops=flops, **routed))
+        layers.append(
+            ServedLayer(
+                str(index),
+                kind,
+                weight_bytes,
+                request_bytes,
+                flops=flops,
+                routed_bytes=weight_bytes,
+                routed_share=active / parameters,
+            )
+        )
     return layers
 
 

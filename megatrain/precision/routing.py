@@ -28,8 +28,9 @@ def route(
     The routing weights and the shares have gradients.
     """
     if torch.is_grad_enabled():
-        *results, scores = _Route.apply(x, weight, bias, padding, given_ids, rule, kernels, gives_scores)
-        return *results, None if scores is None else scores.detach()
+        routed = _Route.apply(x, weight, bias, padding, given_ids, rule, kernels, gives_scores)
+        scores = routed[4]
+        return routed[0], routed[1], routed[2], routed[3], None if scores is None else scores.detach()
     out = kernels.route(x, weight, bias, rule, padding, given_ids)
     return out.routing_weights, out.expert_ids, out.shares, out.counts, None
 

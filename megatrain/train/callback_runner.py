@@ -132,6 +132,6 @@ def _add(row: Row, numbers: Any, callback: Callback) -> None:
     for key, value in numbers.items():
         if not isinstance(key, str) or key in row:
             raise UserError(f"{name} logs the metric {key!r}, which is taken or is not text; give it another name")
-        if not isinstance(value, SupportsFloat) or getattr(value, "ndim", 0):
+        if not isinstance(value, SupportsFloat) or getattr(value, "ndim", 0) > 0:
             raise UserError(f"{name}'s metric {key} must be one number, and is {value!r:.80}")
         row[key] = float(value)

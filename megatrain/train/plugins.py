@@ -17,7 +17,7 @@ def named_plugins(request: ConfigRequest) -> list[str]:
         if file.name == folder.CONFIG and (folder.is_run_folder(file.parent) or folder.is_checkpoint(file.parent)):
             break  # nor do its bases count
         trees.append(tree)
-    given = next((keys["run.plugins"] for keys in map(flatten, trees) if "run.plugins" in keys), [])
+    given: object = next((keys["run.plugins"] for keys in map(flatten, trees) if "run.plugins" in keys), [])
     return validate(Config, {"run": {"plugins": given}}).run.plugins
 
 

@@ -57,6 +57,6 @@ def _pooling_cases(
     for note, inputs, given in (("", (last, others), (last_grad, others_grad)), (", alone", (last, None), (None,) * 2)):
         moved = sum(x.nbytes for x in (*inputs, grad) if x is not None)
         yield Case(f"pool_streams{note}", kernels, methodcaller("pool_streams", *inputs, query, 1e-5), close, 0, moved)
-        statistics = definition.pool_streams(*inputs, query, 1e-5)[1]
+        statistics = definition.pool_streams(last, inputs[1], query, 1e-5)[1]
         backward = methodcaller("pool_streams_backward", grad, *inputs, query, statistics, *given)
         yield Case(f"pool_streams_backward{note}", kernels, backward, close, 0, 3 * moved)

@@ -66,7 +66,7 @@ class Runs:
         """The rows of that table which each query may read: the finished groups of its document."""
         offsets = torch.arange(self.sequences, device=self.positions.device)[:, None] * self.entries_of_each(rate)
         first = ((self.document_starts + rate - 1) // rate + offsets).flatten()
-        reach = self.chunks and [place // rate + 1 for chunk in self.chunks for place in chunk]
+        reach = [place // rate + 1 for chunk in self.chunks or () for place in chunk]
         return KeyRanges(first, first + (self.positions.flatten() + 1) // rate, self.sequences, reach or None)
 
     def all_entries(

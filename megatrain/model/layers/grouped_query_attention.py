@@ -87,7 +87,7 @@ class GroupedQueryAttention(Layer):
 
     def new_state(self, storage: Storage) -> tuple[TokenCache, TokenCache]:
         """The keys and the values are cached apart, so that in FP8 they share no scale."""
-        keys, values = (TokenCache(storage, self.spec.cache_width // 2, storage.format) for _ in range(2))
+        keys, values = (TokenCache(storage, int(self.spec.cache_width) // 2, storage.format) for _ in range(2))
         return keys, values
 
     def attend_cached(self, q: Tensor, k: Tensor, v: Tensor, window: Window) -> Tensor:

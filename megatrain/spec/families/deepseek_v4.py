@@ -148,7 +148,7 @@ class DeepseekV4(Family):
         rates = {
             key: rate for kind, key in _RATE_KEYS.items() if (rate := (given.get("compress_rates") or {}).get(kind))
         }
-        model = super().read_settings(rates | given) | {"first_k_dense_replace": 0}
+        model: Settings = super().read_settings(rates | given) | {"first_k_dense_replace": 0}
         blocks = min(model["num_hidden_layers"], MOST_BLOCKS)
         model["layer_types"] = _read_layer_types(given, blocks)[:blocks]
         if CSA not in model["layer_types"]:
@@ -220,7 +220,8 @@ def _read_rotary(given: Settings, model: Settings) -> Settings:
     share = (
         given.get("partial_rotary_factor") or given.get("qk_rope_head_dim", model["head_dim"] / 8) / model["head_dim"]
     )
-    theta, compress_theta, magnitude = given.get("rope_theta", 10000.0), model["compress_rope_theta"], 1
+    theta, compress_theta = given.get("rope_theta", 10000.0), model["compress_rope_theta"]
+    magnitude: int | None = 1
     if "main" in rope and "compress" in rope:
         main, rope, magnitude = rope["main"], rope["compress"], None
         share, theta, compress_theta = rope.get("partial_rotary_factor", 1), main["rope_theta"], rope["rope_theta"]

@@ -82,7 +82,7 @@ class Llama(Family):
 
     @classmethod
     def read_settings(cls, given: Settings) -> Settings:
-        model = super().read_settings(given) | cls.implied | {"attention_type": "grouped_query"}
+        model: Settings = super().read_settings(given) | cls.implied | {"attention_type": "grouped_query"}
         for layer_type in given.get("layer_types") or ():
             check_allowed({"layer_types": layer_type}, {"layer_types": (FULL_ATTENTION,)})
         # The share of rotated channels stands among the rotary settings, or else beside them.

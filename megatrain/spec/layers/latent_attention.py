@@ -144,7 +144,7 @@ class LatentAttentionSpec(LayerSpec):
         gathered = value if work.tp > 1 else 0
         layer_gradient = tokens * width * (gathered + tiles)
         in_o_proj = saved + layer_gradient + output + work.widened(tokens, width, heads * v_dim)
-        in_attention = up_to_qkv + output + (qkv + output)
+        in_attention: float = up_to_qkv + output + (qkv + output)
         if work.cp > 1:
             in_attention += self._group_bytes(work) + all_keys * (FP32_BYTES + value)
         query_gradient = head_rows * qk_dim * (value + tiles)
