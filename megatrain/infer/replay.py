@@ -90,7 +90,7 @@ class Replayer(ABC):
             hidden = nn.functional.pad(hidden, (0, 0, 0, extra * shape.width))
         if key not in self.records:
             try:
-                self.records[key] = self._checked_record(padded, table, hidden)
+                self.records[key] = self._checked_record(padded, table, hidden, shape.sequences * shape.width)
             except Exception as error:  # whatever it was, an eager pass either works or raises it again
                 self._stop(f"recording a pass failed: {(str(error).strip() or repr(error)).splitlines()[0]}")
                 return None
@@ -104,14 +104,16 @@ class Replayer(ABC):
         line[SLOT], line[START] = self.storage.slots - 1, self.storage.rows - 1
         return line
 
-    def _checked_record(self, shape: PassShape, table: Tensor, hidden: Tensor | None) -> Record:
+    def _checked_record(self, shape: PassShape, table: Tensor, hidden: Tensor | None, rows: int) -> Record:
+        """Compares the first `rows` outputs. Blank lines read the spare row, and on a GPU any writer of it may win."""
         device, trial = self.storage.device, table.clone()
         trial[:, SLOT], trial[:, COUNT] = self.storage.slots - 1, 0
         columns = torch.arange(shape.keys, device=device)
         expected = self.compute(shape.depth, shape.width, trial.to(device), columns, hidden)
         record = self._record(shape, torch.tensor([self._blank(table.shape[1])] * shape.sequences), hidden)
         for found, wanted in zip(record(trial, shape.keys, hidden), expected, strict=True):
-            if not (error := float(torch.dist(found.float(), wanted.float()) / wanted.float().norm())) <= TOLERANCE:
+            found, wanted = found[:rows].float(), wanted[:rows].float()
+            if not (error := float(torch.dist(found, wanted) / wanted.norm())) <= TOLERANCE:
                 raise ValueError(f"its replay differs from an eager pass by {error:.2g}")
         return record
 
@@ -149,7 +151,7 @@ class GraphReplayer(Replayer):
                 self.compute(*inputs)
             with torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local"):
                 outputs = self.compute(*inputs)
-        return _CapturedPass(graph, inputs, outputs)
+        return _CapturedPass(graph, inputs, outputs).replay
 
 
 class _CapturedPass(NamedTuple):
@@ -159,7 +161,7 @@ class _CapturedPass(NamedTuple):
     inputs: tuple[int, int, Tensor, Tensor, Tensor | None]
     outputs: Outputs
 
-    def __call__(self, table: Tensor, _keys: int, hidden: Tensor | None) -> Outputs:
+    def replay(self, table: Tensor, _keys: int, hidden: Tensor | None) -> Outputs:
         _, _, fixed_table, _, fixed_hidden = self.inputs
         fixed_table.copy_(table)
         if fixed_hidden is not None and hidden is not None:
@@ -191,6 +193,8 @@ class CompiledReplayer(Replayer):
         super().__init__(compute, model, storage, tables)
         if self.enabled and storage.is_quantized:  # and the check cannot see what a pass writes
             self._stop("the KV cache is quantised, which Inductor may round wrongly")
+        if self.enabled and (fixed := [layer for layer in model.block_layers() if layer.loops_over_sizes]):
+            self._stop(f"{type(fixed[0]).__name__} would be compiled again for each length")
         # Left to itself, Inductor skips the roundings to BF16 inside a fused kernel.
         options = {"emulate_precision_casts": True, "size_asserts": False}
         self.compiled = compile_each_shape(compute, fullgraph=True, options=options)

@@ -44,6 +44,8 @@ class Layer(nn.Module, ABC):
     Such a pass never reads a tensor's values on the host, and changes nothing but its state's tensors, in place. A
     subclass does not inherit the promise, and must make it again.
     """
+    loops_over_sizes = False
+    """Set if Python loops over the batch or the length in that pass. CUDA graphs allow that, but it is not compiled."""
 
     def __init__(self, spec: LayerSpec, build: Builder) -> None:
         super().__init__()

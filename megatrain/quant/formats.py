@@ -10,7 +10,6 @@ SMALLEST_SCALE = 2.0**-126  # the smallest normal FP32
 EXPONENT_BITS = 0x7F800000  # of an FP32
 
 _FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # Added to the bits of amax, this divides by the largest value and carries any remainder into the exponent.
 ROUND_UP = {
     name: 0x3F800000 + 0x7FFFFF - struct.unpack("i", struct.pack("f", largest))[0] for name, largest in LARGEST.items()
@@ -45,8 +44,10 @@ def encode(x: Tensor, format: str) -> Tensor:
 
 def decode(codes: Tensor, format: str) -> Tensor:
     """The FP32 value of each code. On a CPU, a table is six times quicker than torch's conversion from FP8."""
-    if format == "e2m1":
-        table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)
+    if format == "e2m1":  # the table is computed, since a CUDA graph cannot copy one from the host
+        index = torch.arange(8, dtype=torch.float32, device=codes.device)
+        sizes = (index / 2).maximum(index - 2).maximum(2 * index - 8)  # 0, 0.5, 1, 1.5, 2, 3, 4, 6
+        table = torch.cat([sizes, -sizes])
     elif format in _FP8 and codes.is_cpu:
         table = torch.arange(256, dtype=torch.uint8, device="cpu").view(codes.dtype).float()
     else:

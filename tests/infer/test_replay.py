@@ -12,6 +12,7 @@ from megatrain.infer.generation import Generator, Options
 from megatrain.infer.request import Request
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import open_model
+from megatrain.model.kv_cache import Storage, TokenCache
 from megatrain.model.layers.mlp import MLP
 from megatrain.parallel.world import World, join
 from megatrain.precision import Linear
@@ -86,6 +87,32 @@ def test_padding_and_the_check_change_no_sequence(keys, tmp_path, monkeypatch):
     assert tokens == answers and report.replays >= 12
 
 
+def test_the_check_allows_any_writer_of_the_spare_row_to_win(tmp_path, monkeypatch, capsys):
+    """On a CPU the last of several writes to one row stays, and on a GPU any may."""
+
+    def in_either_order(self, rows, x, write=TokenCache.write):
+        writes.append(self)
+        write(self, *((rows.flip(0), x.flip(0)) if len(writes) % 2 and torch.is_tensor(rows) else (rows, x)))
+
+    new = [4, 1, 4, 4]  # the second ends with its prompt, so the first record has a blank line
+    (saved, answers), writes = saved_with_answers(tmp_path, ONE_BLOCK, new), []
+    monkeypatch.setattr(generation, "CompiledReplayer", PaddedPasses)
+    monkeypatch.setattr(TokenCache, "write", in_either_order)
+    assert generate(saved, new=new, compile=True)[0] == answers and capsys.readouterr().err == ""
+
+
+@pytest.mark.gpu
+def test_an_fp4_cache_can_be_captured():
+    """The indexer's keys are cached so under `fp4_qat`."""
+    cache = TokenCache(Storage(2, 1, 0, "bf16", torch.device("cuda")), 32, "fp4")
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device="cuda").repeat(4)
+    values, rows = torch.stack([sizes, -sizes]), torch.arange(2, device="cuda")
+    with replay._host_syncs_refused():
+        cache.write(rows, values)
+        found = cache.read(rows, torch.float32)
+    assert torch.equal(found, values)
+
+
 @pytest.mark.gpu
 @each_of(KINDS | {"V4": f"{COMPRESSED} {HYPER}"}, in_ci=["frontier"])
 def test_cuda_graphs_follow_each_passes_tokens_and_places(keys, tmp_path, capsys):
@@ -139,6 +166,10 @@ def test_what_may_not_be_compiled_stays_eager_and_says_why(tmp_path, capsys, mon
     assert "the KV cache is quantised" in warning("--cache", "fp8")
     monkeypatch.setattr("megatrain.model.layers.mlp.MLP", type("Subclass", (MLP,), {}))
     assert "Subclass is not `replayable`" in warning()
+    monkeypatch.undo()
+    shutil.rmtree(tmp_path / "run")
+    save_model(tmp_path / "run", *COMPRESSED.split())
+    assert "CompressedAttention would be compiled again for each length" in warning()
 
 
 def test_a_pass_is_not_timed_until_it_is_replayed(tmp_path, monkeypatch):
@@ -177,7 +208,7 @@ def test_one_compilation_serves_every_length_batch_and_cache(tmp_path, monkeypat
     assert tokens == [answer[:4] for answer in answers[:2]] and report.replays == 3, capsys.readouterr().err
 
 
-@each_of(KINDS, in_ci=["frontier"])
+@each_of({name: keys for name, keys in KINDS.items() if name != "V4"}, in_ci=["frontier"])
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=[pytest.mark.manual, needs_inductor])])
 def test_every_kind_of_layer_is_compiled(keys, backend, tmp_path, monkeypatch, capsys):
     """Without Inductor the pass is only traced, which is where a change to a layer would most likely break it."""

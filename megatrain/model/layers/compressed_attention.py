@@ -66,6 +66,7 @@ class CompressedAttention(Layer):
 
     spec: SlidingAttentionSpec
     replayable = True
+    loops_over_sizes = True
 
     def __init__(self, spec: SlidingAttentionSpec, build: Builder) -> None:
         super().__init__(spec, build)
@@ -103,7 +104,8 @@ class CompressedAttention(Layer):
             index = self.indexer(x.detach(), normed_latent, rotate, runs, frequency)
             if not self.warms_up:
                 visible, in_fp8 = runs.visible(self.spec.rate), bool(self.indexer.element)
-                selection = sparse_attention.select(kernels, *index, self.indexer.topk, visible, in_fp8)
+                q, keys, head_weights = index
+                selection = sparse_attention.select(kernels, q, keys, head_weights, self.indexer.topk, visible, in_fp8)
         if self.compressor is not None:
             entries, selection = runs.all_entries(self.compressor(x, runs, frequency), self.compressor, selection)
 
