@@ -75,8 +75,8 @@ def test_only_an_outage_is_worth_another_start(status, kind, hub, monkeypatch):
 
 def test_the_weights_of_another_architecture_are_not_fetched(hub):
     remote, cache = hub
-    edit_config(remote, architectures=["LlamaForCausalLM"])
-    with pytest.raises(UserError, match="LlamaForCausalLM"):
+    edit_config(remote, architectures=["GemmaForCausalLM"])
+    with pytest.raises(UserError, match="GemmaForCausalLM"):
         megatrain.load("owner/model")
     assert [file.name for file in cache.iterdir()] == ["config.json"]
 

@@ -133,7 +133,7 @@ def test_any_rectangle_of_partial_fp8_blocks_is_read_exactly(released, data):
     ("changes", "named"),
     [
         ({"architectures": ["GemmaForCausalLM"], "model_type": "gemma"}, "GemmaForCausalLM"),
-        ({"architectures": None, "model_type": "deepseek_v4"}, "deepseek_v4"),
+        ({"architectures": None, "model_type": "gemma"}, "gemma"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
         ({"scoring_func": "softmax"}, "scoring_func"),
