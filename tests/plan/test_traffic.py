@@ -88,7 +88,10 @@ def test_assumed_routing_is_the_routers_on_independent_scores(preset, ep):
     model = model.model_copy(update={"hidden_size": model.n_routed_experts})
     precision = Precision(load_config([]).precision, torch.device("cpu"))
     router = Router(
-        model, Builder({each.name: each for each in MoESpec(model, 0).parameters()}, precision, 0).under("gate")
+        model,
+        Builder(
+            {each.name: each for each in MoESpec(model, model.first_k_dense_replace).parameters()}, precision, 0
+        ).under("gate"),
     ).requires_grad_(False)
     router.weight.copy_(torch.eye(model.hidden_size))
     router.e_score_correction_bias.zero_()
