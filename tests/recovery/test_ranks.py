@@ -170,7 +170,7 @@ def test_the_hardware_metrics_cover_all_ranks():
 
 def slow_parts(patch):
     """Time passes only where this says: rank 1's attention takes half as long again, and rank 0 waits for data."""
-    rank, now, log = int(os.environ["RANK"]), [0.0], job.Loop._log
+    rank, now, log = int(os.environ["RANK"]), [0.0], job.Loop._measure
     patch(LocalWorkTimer, "_now", lambda _: now[0])
     before(LatentAttention, "forward", lambda *_: now.insert(0, now[0] + 1 + rank / 2))(patch)
 
@@ -178,7 +178,7 @@ def slow_parts(patch):
         loop.batches.waited = 1e6 * (rank == 0 and loop.progress.step != 3)
         return log(loop, *arguments)
 
-    patch(job.Loop, "_log", log_a_wait)
+    patch(job.Loop, "_measure", log_a_wait)
 
 
 def test_a_rank_that_is_always_slow_is_named(run):

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.chaos import result
 from megatrain.checkpoint.folder import checkpoint_path, list_rolled_back, open_checkpoint
-from megatrain.train import metrics
+from megatrain.train import metrics, validation
 from tests.recovery.runs import bad_samples, contents, events, resume, saved, signal_at, train
 
 
@@ -25,7 +25,7 @@ def validation_losses(losses):
             return by_depth(outcome, prefix) | ({"val_loss": losses[steps[-1]]} if prefix else {})
 
         patch(metrics, "training_metrics", note_step)
-        patch(metrics, "loss_metrics", with_loss)
+        patch(validation, "loss_metrics", with_loss)
 
     return apply
 

@@ -128,9 +128,10 @@ def test_a_live_run_is_reported_and_left_alone(calm, tmp_path, capsys):
 @given(cut=st.floats(0, 1), start=st.sampled_from([b"", b"\xef\xbb\xbf"]), end=st.sampled_from([b"\n", b"\r\n\r\n"]))
 def test_a_log_cut_anywhere_gives_its_whole_rows(calm, tmp_path_factory, cut, start, end):
     text = (calm / "metrics.jsonl").read_bytes()
+    lines = text.splitlines()
     text, folder = text[: int(cut * len(text))], tmp_path_factory.mktemp("cut")
     (folder / "metrics.jsonl").write_bytes(start + text.replace(b"\n", end))
-    run, whole = read_run(folder), text.count(b"}")
+    run, whole = read_run(folder), sum(line in text for line in lines)
     assert (run.last("step") or 0, run.state) == (whole, "not running")
     assert run.last("loss") == (rows(calm)[whole - 1]["loss"] if whole else None)
 

@@ -12,7 +12,8 @@ import pytest
 from tests.manual import ROOT
 
 FILES = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark." + "gpu" in path.read_text("utf-8")]
-GROUPS = [[path] for path in FILES if path.parent.name == "gpu"] + [[p for p in FILES if p.parent.name != "gpu"]]
+SIMULATED = [path for path in FILES if path.name != "test_streams.py"]  # all of that one needs hardware
+GROUPS = [[p] for p in SIMULATED if p.parent.name == "gpu"] + [[p for p in SIMULATED if p.parent.name != "gpu"]]
 
 
 def python(env, *arguments):
@@ -24,7 +25,7 @@ def test_the_gpu_tests_pass(files, simulated_gpus):
     done = python(simulated_gpus(90, 4), "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "-m", "gpu", *files)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
     skips = re.findall(r"^SKIPPED .*", done.stdout, re.MULTILINE)
-    assert [line for line in skips if not re.search("needs a real GPU|'fla'|select it with", line)] == []
+    assert [line for line in skips if not re.search("needs a real GPU|needs Blackwell|'fla'|select it with", line)] == []
 
 
 def test_the_gpu_tests_need_no_development_package_but_pytest():
