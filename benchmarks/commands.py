@@ -54,6 +54,10 @@ def cases(n: int) -> dict[str, list[str] | str]:
             for format in ("bf16", "fp8", "mxfp4")
         },
         "`export` of an FP8 export": f"export model-fp8-{n} --out out",
+        "`average`: 2 models of 5.6M parameters": f"average model-{n} model-fp8-{n} --out out",
+        "`megatrain.load` and `save`: 5.6M parameters": [
+            f"import megatrain; megatrain.save(megatrain.load('model-{n}'), 'out')"
+        ],
         "`plan`: Moonlight on 96 GPUs": f"plan moonlight-16b --gpus {96 * n} train.global_batch_size=1920",
         "`place`: 45 layers": f"place moonlight-16b model.num_hidden_layers={45 * n} --device-memory-gb 10",
         "`report`: 1,000 rows of 26 × 64 experts": f"report log-{n} --out out",

@@ -25,7 +25,7 @@ def test_the_gpu_tests_pass(files, simulated_gpus):
     done = python(simulated_gpus(90, 4), "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "-m", "gpu", *files)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
     skips = re.findall(r"^SKIPPED .*", done.stdout, re.MULTILINE)
-    assert [line for line in skips if not re.search("needs a real GPU|needs Blackwell|'fla'|select it with", line)] == []
+    assert [line for line in skips if not re.search("needs (a real GPU|Blackwell)|'fla'|select it with", line)] == []
 
 
 def test_the_gpu_tests_need_no_development_package_but_pytest():
