@@ -37,7 +37,7 @@ from megatrain.infer.generation import GenerationReport, Generator, Options
 from megatrain.infer.request import make_requests
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import SavedModel, open_model
-from megatrain.infer.sequences import validation_sequences
+from megatrain.infer.sequences import open_trained_corpus
 from megatrain.parallel.world import World
 
 PROMPT, NEW, REQUESTS, DEEP = 24, 96, 192, 16
@@ -170,7 +170,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     saved = open_model(args.run)
-    sequences = validation_sequences(saved, saved.tokenizer(), saved.trained_on["seq_len"])
+    with open_trained_corpus(saved, saved.trained_on["seq_len"]) as corpus:
+        sequences = corpus.validation(range(min(REQUESTS, corpus.validation_samples)))
     prompts = [sequence[:PROMPT].tolist() for sequence in itertools.islice(itertools.cycle(sequences), REQUESTS)]
     with tempfile.TemporaryDirectory() as scratch:
         if args.pipeline:
