@@ -1,6 +1,6 @@
 """Presents the mean of several saved models as one more, which `export` then writes a few rows at a time.
 
-No tensor is ever held whole, so memory grows neither with the models' size nor with their number.
+A few rows of one tensor are held at a time, however large the models are.
 """
 
 from collections.abc import Sequence
