@@ -24,6 +24,7 @@ UNTIL_EXIT = ExitStack()  # `run_ranks` ends with a barrier, which needs the pro
 
 
 def _join_as_a_launcher_would(port):
+    dist.barrier()  # or this rank could leave while another is still connecting
     dist.destroy_process_group()
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     del os.environ["GLOO_SOCKET_IFNAME"]
