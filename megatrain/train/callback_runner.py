@@ -69,10 +69,7 @@ class CallbackRunner:
                 raise UserError(f"two callbacks would log {name}_loss; give one of them another class name")
             self.losses[f"{name}_loss"] = callback
         self.step = 0
-        self.sums = self.step_sums = self._zeros()
-
-    def _zeros(self) -> Tensor:
-        return torch.zeros(len(self.losses), dtype=torch.float64, device=self.world.device)
+        self.sums = self.step_sums = torch.zeros(len(self.losses), dtype=torch.float64, device=world.device)
 
     @contextmanager
     def during(self, step: int) -> Iterator[None]:
