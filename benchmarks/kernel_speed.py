@@ -26,7 +26,7 @@ from typing import Any
 
 import torch
 
-from megatrain.kernels import sparse_attention
+from megatrain.kernels import sparse_attention, split_heads
 from megatrain.kernels.cases import cases
 from megatrain.kernels.gemm_variant import GemmShape
 from megatrain.precision import Linear, Precision, routed_experts
@@ -66,7 +66,8 @@ def row(name: str, rate: float, unit: str = "TFLOP/s", target: float | None = No
 def time_kernels(precision: Precision, shape: Shape, seconds: Timer) -> Iterator[Row]:
     kernels: Any = precision.kernels
     sparse = sparse_attention.cases(kernels, precision.device, shape[0], SPARSE_SIZES[shape])
-    for case in chain(cases(kernels, precision.device, *shape, ragged=False), sparse):
+    grouped_query = split_heads.cases(kernels, precision.device, shape[0], (128, 64))
+    for case in chain(cases(kernels, precision.device, *shape, ragged=False), grouped_query, sparse):
         error = case.error()
         verdict = {"error": min(error, 1e9), "right": error <= case.tolerance}  # JSON has no infinity
         if not case.flops:

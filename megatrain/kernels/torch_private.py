@@ -1,4 +1,4 @@
-"""Every private API of torch that the kernels and the model use, so that an upgrade has one file to check."""
+"""Every private API of torch that the kernels and the model use or work around, so an upgrade has one file to check."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +18,11 @@ CPU_HAS_AMX = torch.cpu._is_amx_tile_supported()
 def is_traced(x: Tensor) -> bool:
     """Whether x has a shape but no values to read, as under torch.compile or FakeTensorMode."""
     return torch.compiler.is_compiling() or isinstance(x, FakeTensor) or x.is_meta
+
+
+def function_output(y: Tensor) -> Tensor:
+    """Compiled by torch 2.11, a Function gets zero gradients if its output was last touched in place or by a no-op."""
+    return y.clone() if torch.compiler.is_compiling() else y
 
 
 def onednn_matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.definitions.weights import WgradOperands
 from megatrain.kernels.groups import Groups, HostGroups
 from megatrain.kernels.operands import Operand, QuantizedTensor
+from megatrain.kernels.torch_private import function_output
 from megatrain.precision.interfaces import LinearLayer, NormLayer
 from megatrain.precision.transfer import Handover
 
@@ -286,14 +287,9 @@ def _live_rows(groups: Groups | HostGroups | None) -> Tensor | None:
     return groups.slot_of_row >= 0 if isinstance(groups, Groups) else None
 
 
-def _output(y: Tensor) -> Tensor:
-    """Compiled by torch 2.11, a Function gets zero gradients if its output was last touched in place or by a no-op."""
-    return y.clone() if torch.compiler.is_compiling() else y
-
-
 def _outputs(y: Tensor, x: Tensor | Handover, passes_on_x: bool) -> Any:
     """What a Function returns: y, and with it the residual stream x if `_apply_with_norm` asks for that."""
-    return (y, x) if passes_on_x else _output(y)
+    return (y, x) if passes_on_x else function_output(y)
 
 
 class _Norm(torch.autograd.Function):

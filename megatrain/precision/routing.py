@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.definitions.routing import RoutingRule
-from megatrain.precision.fused import _output
+from megatrain.kernels.torch_private import function_output
 
 
 def route(
@@ -53,9 +53,9 @@ class _Route(torch.autograd.Function):
         ctx.rule, ctx.kernels = rule, kernels
         if not torch.compiler.is_compiling():  # or autograd would fill tensors with zeros for the integer results
             ctx.set_materialize_grads(False)
-        shares = None if out.shares is None else _output(out.shares)
-        scores = _output(out.scores) if gives_scores else None
-        return _output(out.routing_weights), out.expert_ids, shares, out.counts, scores
+        shares = None if out.shares is None else function_output(out.shares)
+        scores = function_output(out.scores) if gives_scores else None
+        return function_output(out.routing_weights), out.expert_ids, shares, out.counts, scores
 
     @staticmethod
     def backward(

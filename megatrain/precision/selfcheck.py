@@ -20,14 +20,12 @@ from megatrain.kernels import attention, document_mask
 from megatrain.kernels.cases import USUAL_MLPS, Case, MlpOptions, cases
 from megatrain.kernels.cases.heads import DEEPSEEK_HEADS, HeadShape
 from megatrain.kernels.cases.routing import SMALL_RULE
-from megatrain.kernels.cases.streams import stream_cases
 from megatrain.kernels.definitions.routing import RoutingRule
 from megatrain.kernels.torch_private import is_traced
 from megatrain.precision.head import head_loss
 from megatrain.precision.layers import Linear, RMSNorm, routed_experts, swiglu_mlp
 from megatrain.precision.state import Precision
 from megatrain.spec.activation import Activation
-from megatrain.spec.connection import ONE_STREAM, StateShape
 from megatrain.spec.heads import head_sizes
 from megatrain.spec.layer import LayerCases
 from megatrain.spec.layers.moe import MoESpec
@@ -62,8 +60,7 @@ class Shapes:
     mlps: MlpOptions = USUAL_MLPS
     group_size: int = 1  # the query heads that share a head of keys and values
     shares_queries: bool = False  # whether attention has only some of a sequence's queries
-    state: StateShape = ONE_STREAM  # the residual state at its widest
-    layers: tuple[LayerCases, ...] = ()  # of the layers that have kernels of their own
+    layers: tuple[LayerCases, ...] = ()  # of the layers and connections that have kernels of their own
 
     @classmethod
     def of(cls, config: Config, micro_batch_size: int, device: torch.device) -> "Shapes":
@@ -78,7 +75,7 @@ class Shapes:
     ) -> "Shapes":
         """Those of a model in a layout. Its linear layers and MLPs are read off the parameter specs."""
         linears, mlp_widths = _dense_layers(model, tp)
-        sizes, is_latent = head_sizes(model), not any(layer.head_sizes for layer in model_spec(model).layers)
+        sizes = head_sizes(model)
         most_tokens = MOST_TOKENS if device.type == "cuda" else MOST_TOKENS_INTERPRETED
         return cls(
             tokens=min(sequences * seq_len, most_tokens),
@@ -96,15 +93,13 @@ class Shapes:
                 v_dim=model.v_head_dim,
                 interleaved=model.rope_interleave,
                 latent_width=(model.q_lora_rank or 0) + model.kv_lora_rank + model.qk_rope_head_dim,
-                split=None if is_latent else (sizes.qk_dim, sizes.rotated),
             ),
             router=RoutingRule.of(model),
             exchanges_tokens=ep > 1,
             vocabulary=model.vocab_size and math.ceil(model.vocab_size / tp),
             mlps=_mlp_options(model),
             group_size=min(sizes.queries // sizes.keys, MOST_HEADS // 2),
-            state=model_spec(model).widest_state,
-            layers=tuple(dict.fromkeys(filter(None, (layer.kernel_cases(tp) for layer in model_spec(model).layers)))),
+            layers=model_spec(model).kernel_cases(tp),
         )
 
     def cases(self, precision: Precision, ragged: bool = True) -> Iterator[Case]:
@@ -112,11 +107,10 @@ class Shapes:
         sizes = self.tokens, self.hidden, self.expert_width, self.experts, self.top_k
         others = self.heads, self.router, self.exchanges_tokens, self.vocabulary, self.mlps
         yield from cases(precision.kernels, precision.device, *sizes, ragged, *others)
-        yield from stream_cases(precision.kernels, precision.device, self.tokens, self.hidden, *self.state)
         yield from self.layer_cases(precision)
 
     def layer_cases(self, precision: Precision) -> Iterator[Case]:
-        """Those of the kernels that only some kind of layer runs."""
+        """Those of the kernels that only some kind of layer or connection runs."""
         for function, sizes in self.layers:
             yield from resolve_name(function)(precision.kernels, precision.device, self.tokens, sizes)
 

@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple
 from megatrain.schema.layer_keys import LayerKeys, add_keys
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.costs import Footprint, Workload
-from megatrain.spec.layer import LAYER_KINDS, Slot
+from megatrain.spec.layer import LAYER_KINDS, LayerCases, Slot
 from megatrain.spec.parameters import ParameterSpec
 
 
@@ -86,6 +86,10 @@ class ConnectionSpec(ABC):
     @abstractmethod
     def vectors_moved(self) -> float:
         """The vectors of `hidden_size` that its forward and backward together read and write for each token."""
+
+    def kernel_cases(self) -> LayerCases | None:
+        """The cases of any kernels of its own. Only the trunk's output is asked, where the state is widest."""
+        return None
 
 
 CONNECTION_KINDS: list[type[ConnectionSpec]] = []

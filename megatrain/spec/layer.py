@@ -61,7 +61,7 @@ class HeadSizes(NamedTuple):
 
 
 class LayerCases(NamedTuple):
-    """Where the self-check and `doctor` find the cases of a layer's own kernels."""
+    """Where the self-check and `doctor` find the cases of a layer's or a connection's own kernels."""
 
     function: str
     """As `package.module:name`. It takes a back end, a device, a number of tokens and `sizes`, and yields `Case`s."""

@@ -15,7 +15,7 @@ from megatrain.schema.config import Config
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.block import BlockSpec
 from megatrain.spec.connection import ONE_STREAM, ConnectionSpec, Site, StateShape, connection_at
-from megatrain.spec.layer import LayerSpec
+from megatrain.spec.layer import LayerCases, LayerSpec
 from megatrain.spec.parameters import EMBEDDINGS, ComputeFormat, Cut, Normal, ParameterSpec, norm_weight
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -114,10 +114,10 @@ class ModelSpec:
         blocks = [self._unit_of(block) for block in self.blocks]
         return Unit(model, "embedding", embeds=True), *blocks[:trunk], self._head_unit(), *blocks[trunk:]
 
-    @property
-    def widest_state(self) -> StateShape:
-        """The residual state at the end of the trunk."""
-        return self._head_unit().state
+    def kernel_cases(self, tp: int) -> tuple[LayerCases, ...]:
+        """Those of the connections and layers that have kernels of their own, each once."""
+        found = [connection.kernel_cases() for connection in self._head_unit().connections]
+        return tuple(dict.fromkeys(filter(None, found + [layer.kernel_cases(tp) for layer in self.layers])))
 
     @property
     def mtp_width(self) -> int:

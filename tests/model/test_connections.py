@@ -11,7 +11,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Hyper
 from megatrain.errors import UserError
 from megatrain.kernels import blocked_attention
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.definitions.streams import GateRule
+from megatrain.kernels.streams import GateRule, gate_forward, pool_forward
 from megatrain.recipes import RECIPES
 from tests.model import fp64_reference
 from tests.model.reference import random_model
@@ -25,14 +25,14 @@ KERNELS = TorchKernels(RECIPES["fp32"])
 def test_the_streams_are_mixed_by_the_transposed_matrix():
     base = torch.tensor([0.0] * 6 + [math.log(x) for x in (1, 2, 1, 1, 1, 2, 2, 1, 1)])
     streams, rule = torch.tensor([[1.0, 2.0, 4.0]]), GateRule(3, 20, 1e-6, 1e-6)
-    out = KERNELS.gate_streams(streams, torch.zeros(15, 3), base, torch.ones(3), rule)
+    out = gate_forward(KERNELS, streams, torch.zeros(15, 3), base, torch.ones(3), rule)
     found = torch.cat([out.x, out.post, out.mixed], 1)[0].tolist()
     assert found == pytest.approx([3.5, 1, 1, 1, 2.75, 2, 2.25], abs=1e-5)
 
 
 def test_attention_residuals_weight_the_sums_as_they_are_and_without_a_scale():
     last, kept, query = torch.tensor([[1.0, 0.0]]), torch.tensor([[3.0, 4.0]]), torch.tensor([1.0, 0.0])
-    pooled, statistics = KERNELS.pool_streams(last, kept, query, 1e-5)
+    pooled, statistics = pool_forward(KERNELS, last, kept, query, 1e-5)
     assert statistics[0, 0].softmax(0).tolist() == pytest.approx([0.362236, 0.637764], abs=1e-6)
     assert pooled[0].tolist() == pytest.approx([1.724472, 1.448945], abs=1e-6)
 

@@ -12,7 +12,7 @@ import pytest
 from tests.manual import ROOT
 
 FILES = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "mark." + "gpu" in path.read_text("utf-8")]
-SIMULATED = [path for path in FILES if path.name != "test_streams.py"]  # all of that one needs hardware
+SIMULATED = [path for path in FILES if path.name != "test_layer_kernels.py"]  # all of that one needs hardware
 GROUPS = [[p] for p in SIMULATED if p.parent.name == "gpu"] + [[p for p in SIMULATED if p.parent.name != "gpu"]]
 
 

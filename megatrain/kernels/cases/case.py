@@ -46,6 +46,11 @@ class Case:
         return worst
 
 
+def case_of(name: str, kernels: TorchKernels, moved: int, operation: Callable[..., Any], *arguments: Any) -> Case:
+    """That of `operation(back end, *arguments)`, which moves so many bytes, and neither multiplies nor quantises."""
+    return Case(name, kernels, lambda each: operation(each, *arguments), tolerance_of(kernels), 0, moved)
+
+
 def _results(result: Any) -> Iterator[Tensor]:
     """The values of every tensor in an operation's result."""
     if isinstance(result, QuantizedTensor):

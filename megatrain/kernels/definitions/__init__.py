@@ -8,26 +8,22 @@ from dataclasses import dataclass
 
 from megatrain.kernels.definitions.embedding import EmbeddingDefinitions
 from megatrain.kernels.definitions.exchange import ExchangeDefinitions
-from megatrain.kernels.definitions.head_rotation import HeadRotationDefinitions
 from megatrain.kernels.definitions.heads import HeadDefinitions
 from megatrain.kernels.definitions.linear import LinearDefinitions
 from megatrain.kernels.definitions.logits import LogitDefinitions
 from megatrain.kernels.definitions.loss import LossDefinitions
 from megatrain.kernels.definitions.routing import RoutingDefinitions
-from megatrain.kernels.definitions.streams import StreamDefinitions
 from megatrain.kernels.definitions.weights import WeightDefinitions
 
 
 @dataclass(frozen=True)
 class TorchKernels(
     HeadDefinitions,
-    HeadRotationDefinitions,
     LogitDefinitions,
     RoutingDefinitions,
     EmbeddingDefinitions,
     LossDefinitions,
     ExchangeDefinitions,
-    StreamDefinitions,
     WeightDefinitions,
     LinearDefinitions,
 ):

@@ -1,4 +1,4 @@
-"""The kernels that normalise, rotate and group attention's heads, and their backward pass.
+"""The Triton kernels of `rotate_heads`, which `precision/grouped.py` defines, and their launches.
 
 A program takes ROWS heads of DIM channels, as PAIRS adjacent pairs. Those before the last ROPE channels do not turn.
 """
@@ -7,8 +7,18 @@ A program takes ROWS heads of DIM channels, as PAIRS adjacent pairs. Those befor
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from megatrain.kernels.triton.backend.linear import _next_power_of_two
+from megatrain.kernels.triton.launch import add_layer_kernels, launch
+
+_VALUES = 4096
+"""Of one program, unless a single head has more."""
 
 
 @triton.jit
@@ -67,3 +77,39 @@ def rotate_heads_backward(
         out = _load(OUT, grouped_rows, present, DIM, PAIRS)
         grad = (grad - out * (tl.sum(grad * out, 1, keep_dims=True) / DIM)) * tl.load(RSTD + rows, present, 0.0)
     _store_turned(X_GRAD, rows, grad, COS, SIN, tokens, present, -1, DIM, ROPE)
+
+
+add_layer_kernels(rotate_heads, rotate_heads_backward)
+
+
+def launch_rotate_heads(
+    x: Tensor, cos: Tensor, sin: Tensor, eps: float | None, groups: int
+) -> tuple[Tensor, Tensor | None]:
+    """The heads by group; and with `eps`, each one's 1 / RMS."""
+    tokens, heads, dim = x.shape
+    out = x.new_empty(groups, tokens, heads // groups, dim)
+    rstd = None if eps is None else x.new_empty(tokens, heads, 1, dtype=torch.float32)
+    grid, sizes = _tiling(out, cos)
+    reads, writes = {"X": x, "COS": cos, "SIN": sin}, {"OUT": out, "RSTD": rstd}
+    launch("rotate_heads", grid, reads, writes, eps=eps or 0.0, **sizes)
+    return out, rstd
+
+
+def launch_rotate_heads_backward(
+    grad: Tensor, cos: Tensor, sin: Tensor, out: Tensor | None, rstd: Tensor | None
+) -> Tensor:
+    """The gradient of x."""
+    grid, sizes = _tiling(grad, cos)
+    x_grad = grad.new_empty(sizes["T"], sizes["H"], sizes["DIM"])
+    reads = {"GRAD": grad, "COS": cos, "SIN": sin, "OUT": out, "RSTD": rstd}
+    launch("rotate_heads_backward", grid, reads, {"X_GRAD": x_grad}, **sizes)
+    return x_grad
+
+
+def _tiling(grouped: Tensor, cos: Tensor) -> tuple[tuple[int], dict[str, Any]]:
+    """The grid, and the numbers that both kernels take."""
+    groups, tokens, per_group, dim = grouped.shape
+    width, heads = _next_power_of_two(dim), groups * per_group
+    rows = max(1, _VALUES // width)
+    shape = {"T": tokens, "H": heads, "PER_GROUP": per_group, "DIM": dim, "ROPE": 2 * cos.shape[2]}
+    return ((tokens * heads + rows - 1) // rows,), shape | {"ROWS": rows, "PAIRS": width // 2, "num_warps": 8}

@@ -50,8 +50,6 @@ KERNELS = {
         loss.softmax_gradient,
         heads.assemble_heads,
         heads.assemble_heads_backward,
-        heads.split_heads,
-        heads.split_heads_backward,
         logits.largest_logits,
         routing.split_weight,
         routing.route,

@@ -1,18 +1,31 @@
-"""The kernels that weight and sum a token's streams, and their backward passes.
+"""The Triton kernels that weight and sum a token's streams, and their launches. `kernels/streams.py` defines them.
 
 A program takes one token, so every sum has a fixed order. Its N streams of D channels are a block [SPAN, WIDTH], where
 SPAN is a power of two that covers N, and a loop takes WIDTH channels at a time. A kernel that passes over a token
 twice finds it in the cache the second time. The gates are a block [SPAN, 1], or [SPAN, SPAN] for the matrix.
+
+The gates' projection is a torch GEMM. As in the router's, BF16 streams meet an FP32 weight as two BF16 terms.
 """
 
 # Triton reads annotations as part of its own language, so only constants have them.
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from megatrain.kernels.matmul import matmul_into
+from megatrain.kernels.triton.backend.linear import _next_power_of_two
+from megatrain.kernels.triton.backend.routing import _ceil_div, _split
+from megatrain.kernels.triton.launch import add_layer_kernels, launch
 from megatrain.kernels.triton.routing import _terms
+
+_POOLED_AT_ONCE = 8  # tokens that share a row of the query's gradient
 
 
 @triton.jit
@@ -298,3 +311,111 @@ def pool_streams_backward(
             _item(shares, others), _item(product_grads, others), _item(through_norm, others), D,
         )  # fmt: skip
     _store(QUERY_GRAD + program * D, query_grad, 0, columns, 1, D)
+
+
+add_layer_kernels(
+    gate_streams, gate_streams_backward, add_to_streams, add_to_streams_backward, pool_streams, pool_streams_backward
+)
+
+
+def launch_gate_streams(streams: Tensor, weight: Tensor, base: Tensor, scale: Tensor, rule: Sequence[Any]) -> Any:
+    """The fields of a `Gated`, from those of a `GateRule`."""
+    (tokens, width), gates, (n, rounds, eps, norm_eps) = streams.shape, weight.shape[0], rule
+    if in_terms := streams.dtype == torch.bfloat16:
+        products = matmul_into(weight.new_empty(tokens, 2 * gates), streams, _split(weight)[: 2 * gates].T)
+    else:
+        products = streams @ weight.T
+    mixes, new = gates > n, weight.new_empty
+    out = (
+        streams.new_empty(tokens, width // n),
+        streams.new_empty(tokens, width) if mixes else None,
+        new(tokens, n) if mixes else None,
+        new(tokens, gates),
+        new(tokens, 1),
+        new(tokens, n, n) if mixes else None,
+        new(tokens, 2 * rounds - 1, n) if mixes else None,
+    )
+    reads = {"STREAMS": streams, "PRODUCTS": products, "BASE": base, "SCALE": scale}
+    writes = dict(zip(("X", "MIXED", "POST", "PROJECTED", "RSTD", "MATRIX", "DIVISORS"), out, strict=True))
+    numbers = {"rounds": rounds, "eps": eps, "norm_eps": norm_eps, "G": gates, "IN_TERMS": in_terms}
+    launch("gate_streams", (tokens,), reads, writes, **numbers, **_blocks(n, width))
+    return out
+
+
+def launch_gate_streams_backward(grads: Sequence[Any], saved: Sequence[Any], rule: Sequence[Any]) -> Any:
+    """The gradients of the streams, the weight, the base and the scales."""
+    (x_grad, mixed_grad, post_grad), (n, rounds, eps, _) = grads, rule
+    streams, weight, base, scale, projected, rstd, matrix, divisors = saved
+    (tokens, width), gates, in_terms = streams.shape, weight.shape[0], streams.dtype == torch.bfloat16
+    grad, product_grad = streams.new_empty(tokens, width), streams.new_empty(tokens, gates * (3 if in_terms else 1))
+    small_grads = weight.new_empty(tokens, gates + scale.shape[0])
+    reads = {"X_GRAD": x_grad, "MIXED_GRAD": mixed_grad, "POST_GRAD": post_grad, "STREAMS": streams, "BASE": base}
+    reads |= {"SCALE": scale, "PROJECTED": projected, "RSTD": rstd, "MATRIX": matrix, "DIVISORS": divisors}
+    writes = {"GRAD": grad, "PRODUCT_GRAD": product_grad, "SMALL_GRADS": small_grads}
+    numbers = {"rounds": rounds, "eps": eps, "G": gates, "IN_TERMS": in_terms}
+    launch("gate_streams_backward", (tokens,), reads, writes, **numbers, **_blocks(n, width))
+    base_grad, scale_grad = small_grads[:, :gates].sum(0), small_grads[:, gates:].sum(0)
+    grad = matmul_into(grad, product_grad, _split(weight) if in_terms else weight, accumulate=True)
+    if not in_terms:
+        return grad, product_grad.T @ streams, base_grad, scale_grad
+    by_term = matmul_into(weight.new_empty(2 * gates, width), product_grad[:, gates:].T, streams)
+    return grad, by_term[:gates] + by_term[gates:], base_grad, scale_grad
+
+
+def launch_add_to_streams(
+    streams: Tensor, weights: Tensor, first: Tensor, second: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The new streams, and each token's sum of them."""
+    tokens, width = streams.shape
+    total, sums = streams.new_empty(tokens, width), weights.new_empty(tokens)
+    reads = {"STREAMS": streams, "WEIGHTS": weights, "FIRST": first, "SECOND": second}
+    launch("add_to_streams", (tokens,), reads, {"OUT": total, "SUMS": sums}, **_blocks(weights.shape[1], width))
+    return total, sums
+
+
+def launch_add_to_streams_backward(
+    grad: Tensor, weights: Tensor, first: Tensor, second: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the weights, and of either addend."""
+    (tokens, width), n = grad.shape, weights.shape[1]
+    weights_grad, update_grad = weights.new_empty(tokens, n), first.new_empty(first.shape)
+    reads = {"GRAD": grad, "WEIGHTS": weights, "FIRST": first, "SECOND": second}
+    writes = {"WEIGHTS_GRAD": weights_grad, "UPDATE_GRAD": update_grad}
+    launch("add_to_streams_backward", (tokens,), reads, writes, **_blocks(n, width))
+    return weights_grad, update_grad
+
+
+def launch_pool_streams(last: Tensor, others: Tensor | None, query: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The pooled vector, and the statistics for backward."""
+    (tokens, width), numbers = last.shape, _whole_rows(last, others)
+    pooled, statistics = last.new_empty(tokens, width), query.new_empty(tokens, 2, numbers["others"] + 1)
+    reads, writes = {"LAST": last, "OTHERS": others, "QUERY": query}, {"OUT": pooled, "STATISTICS": statistics}
+    launch("pool_streams", (tokens,), reads, writes, eps=eps, **numbers)
+    return pooled, statistics
+
+
+def launch_pool_streams_backward(given: Sequence[Any], saved: Sequence[Any]) -> Any:
+    """The gradients of `last`, `others` and the query."""
+    (grad, last_grad, others_grad), (last, others, query, statistics) = given, saved
+    (tokens, width), numbers = last.shape, _whole_rows(last, others)
+    programs = _ceil_div(tokens, _POOLED_AT_ONCE)
+    grads = last.new_empty(last.shape), None if others is None else others.new_empty(others.shape)
+    query_grad_by_program = query.new_empty(programs, width)
+    reads = {"GRAD": grad, "LAST": last, "OTHERS": others, "QUERY": query, "STATISTICS": statistics}
+    reads |= {"GIVEN_LAST": last_grad, "GIVEN_OTHERS": others_grad}
+    writes = {"LAST_GRAD": grads[0], "OTHERS_GRAD": grads[1], "QUERY_GRAD": query_grad_by_program}
+    numbers |= {"T": tokens, "SPAN": max(16, _next_power_of_two(numbers["others"] + 1)), "HEIGHT": _POOLED_AT_ONCE}
+    launch("pool_streams_backward", (programs,), reads, writes, **numbers)
+    return *grads, query_grad_by_program.sum(0)
+
+
+def _blocks(n: int, width: int) -> dict[str, int]:
+    """For rows of n streams. Each thread gets 8 channels of every stream, so sums over streams stay in a thread."""
+    channels = min(1024, _next_power_of_two(width // n))
+    return {"N": n, "D": width // n, "SPAN": _next_power_of_two(n), "WIDTH": channels, "num_warps": 4}
+
+
+def _whole_rows(last: Tensor, others: Tensor | None) -> dict[str, int]:
+    width, block = last.shape[1], _next_power_of_two(last.shape[1])
+    count = 0 if others is None else others.shape[1] // width
+    return {"others": count, "D": width, "WIDTH": block, "num_warps": min(16, max(1, block // 256))}

@@ -8,10 +8,10 @@ running one too, by query·RMSNorm(v).
 import torch
 from torch import Tensor
 
+from megatrain.kernels.streams import pool_streams
 from megatrain.model.builder import Builder
 from megatrain.model.connection import Connection, Reading
 from megatrain.model.residual import add_updates
-from megatrain.precision.streams import pool_streams
 from megatrain.spec.connections.attention_residual import AttentionResidualSpec
 
 

@@ -8,12 +8,13 @@ A projection of all the streams gives each token three sorts of gate. `pre` weig
 The first block starts every stream as a copy of the embedding. Before the head there is only a `pre`.
 """
 
+import torch
 from torch import Tensor
 
-from megatrain.kernels.definitions.streams import GateRule
+from megatrain.kernels.streams import GateRule, add_to_streams, gate_streams
 from megatrain.model.builder import Builder
 from megatrain.model.connection import Connection, Reading
-from megatrain.precision.streams import add_to_streams, gate_streams
+from megatrain.precision.fused import quantize_gradient_once
 from megatrain.spec.connections.hyper_connection import HyperConnectionSpec
 
 
@@ -34,4 +35,6 @@ class HyperConnection(Connection):
 
     def write(self, reading: Reading, updates: list[Tensor]) -> tuple[Tensor, Tensor | None]:
         assert reading.hidden is not None and reading.gates is not None
-        return add_to_streams(self.precision.plain_kernels, reading.hidden, reading.gates, updates)
+        if len(updates) > 1 and not torch.compiler.is_compiling():
+            quantize_gradient_once(*updates)  # the shared experts' output, and the routed ones'
+        return add_to_streams(self.precision.plain_kernels, reading.hidden, reading.gates, *updates)

@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 from megatrain.config import Config
 from megatrain.kernels import sparse_attention
 from megatrain.kernels.cases import Case
-from megatrain.kernels.cases.head_rotation import head_rotation_cases
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.rotation import Rotation
 from megatrain.kernels.sparse_attention import KeyRanges
@@ -32,7 +31,7 @@ from megatrain.model.layers.sparse_attention import Index, LightningIndexer
 from megatrain.model.recompute import attend_recomputing_inputs
 from megatrain.model.rope import frequencies
 from megatrain.precision import RMSNorm
-from megatrain.precision.grouped import grouped_linear, rotate_heads
+from megatrain.precision.grouped import grouped_linear, head_rotation_cases, rotate_heads
 from megatrain.spec.layers.compressed_attention import (
     MOST_LISTED,
     IndexedCompressedAttentionSpec,
@@ -197,7 +196,7 @@ class CompressedAttention(Layer):
 def cases(kernels: TorchKernels, device: torch.device, tokens: int, sizes: Sequence[int]) -> Iterator[Case]:
     """For the self-check. `sizes` are the rotary channels, and then those of sparse attention's cases."""
     rope_dim, heads, head_dim = sizes[:3]
-    yield from head_rotation_cases(kernels, device, tokens, heads, head_dim, rope_dim)
+    yield from head_rotation_cases(kernels, device, tokens, (heads, head_dim, rope_dim))
     yield from sparse_attention.cases(kernels, device, tokens, sizes[1:])
 
 

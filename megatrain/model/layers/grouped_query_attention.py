@@ -12,15 +12,14 @@ from torch import Tensor, nn
 
 from megatrain.kernels.attention import attention, pad_heads
 from megatrain.kernels.blocked_attention import for_every_head
-from megatrain.kernels.definitions.heads import HeadNorm
 from megatrain.kernels.matmul import compute_dtype
+from megatrain.kernels.split_heads import HeadNorm, split_heads
 from megatrain.model.builder import Builder
 from megatrain.model.context import Context
 from megatrain.model.kv_cache import Storage, TokenCache, Window
 from megatrain.model.layer import Layer, LayerOutput
 from megatrain.model.recompute import attend_recomputing_inputs
 from megatrain.precision import RMSNorm
-from megatrain.precision.heads import split_heads
 from megatrain.spec.layers.grouped_query_attention import GroupedQueryAttentionSpec
 
 

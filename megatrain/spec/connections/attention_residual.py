@@ -8,6 +8,7 @@ from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.connection import ConnectionSpec, Site, StateShape
 from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
+from megatrain.spec.layer import LayerCases
 from megatrain.spec.parameters import NORMS, SCALARS, Constant, ParameterSpec
 
 
@@ -50,6 +51,9 @@ class AttentionResidualSpec(ConnectionSpec):
             ParameterSpec("proj", (width,), Constant(0), SCALARS, published_shape=(1, width)),
             ParameterSpec("norm", (width,), Constant(1), NORMS),
         ]
+
+    def kernel_cases(self) -> LayerCases:
+        return LayerCases("megatrain.kernels.streams:pooling_cases", (self.model.hidden_size, self.kept))
 
     def footprint(self, work: Workload) -> Footprint:
         """It saves the running sum. The kept sums are saved once for all the blocks of a group, by its first."""

@@ -10,6 +10,7 @@ from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.connection import ConnectionSpec, Site, StateShape
 from megatrain.spec.costs import FP32_BYTES, Footprint, Workload
+from megatrain.spec.layer import LayerCases
 from megatrain.spec.parameters import MATRICES, SCALARS, Constant, Exported, Normal, ParameterSpec
 
 INITIAL_SCALE = 0.01
@@ -65,6 +66,9 @@ class HyperConnectionSpec(ConnectionSpec):
             ParameterSpec(base, (gates,), Constant(0), SCALARS, exported=Exported.FP32),
             ParameterSpec(scale, (len(self.gates),), Constant(INITIAL_SCALE), SCALARS, exported=Exported.FP32),
         ]
+
+    def kernel_cases(self) -> LayerCases:
+        return LayerCases("megatrain.kernels.streams:gating_cases", (self.model.hidden_size, self.streams))
 
     def footprint(self, work: Workload) -> Footprint:
         """It saves the streams, the layer's output (an expert layer's has two parts) and Sinkhorn's divisors."""

@@ -16,7 +16,7 @@ from megatrain.schema.fields import AnyCase, NoneAsText, OptionalSize, nearest_d
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import FULL_ATTENTION, ModelConfig
 from megatrain.spec.costs import FP32_BYTES, ContextTraffic, Footprint, Workload, share_sent
-from megatrain.spec.layer import LAYER_KINDS, Collective, HeadSizes, LayerSpec
+from megatrain.spec.layer import LAYER_KINDS, Collective, HeadSizes, LayerCases, LayerSpec
 from megatrain.spec.parameters import (
     SCALARS,
     Constant,
@@ -134,6 +134,9 @@ class GroupedQueryAttentionSpec(LayerSpec):
         """The ranks gather the keys and values, and again in backward if those are recomputed."""
         gather = work.context_gather(work.tokens * self.cache_width // work.tp)
         return gather.plus(ContextTraffic(0, gather.forward)) if work.recompute == "projections" else gather
+
+    def kernel_cases(self, tp: int) -> LayerCases:
+        return LayerCases("megatrain.kernels.split_heads:cases", (self.head_dim, self.rotated))
 
     def mixing_flops(self, seq_len: int) -> float:
         """A query sees (seq_len + 1) / 2 keys on average, and spends 2 FLOPs on each channel of each key and value."""

@@ -8,26 +8,22 @@ from dataclasses import dataclass
 
 from megatrain.kernels.triton.backend.embedding import EmbeddingLaunches
 from megatrain.kernels.triton.backend.exchange import ExchangeLaunches
-from megatrain.kernels.triton.backend.head_rotation import HeadRotationLaunches
 from megatrain.kernels.triton.backend.heads import HeadLaunches
 from megatrain.kernels.triton.backend.linear import LinearLaunches
 from megatrain.kernels.triton.backend.logits import LogitLaunches
 from megatrain.kernels.triton.backend.loss import LossLaunches
 from megatrain.kernels.triton.backend.routing import RoutingLaunches
-from megatrain.kernels.triton.backend.streams import StreamLaunches
 from megatrain.kernels.triton.backend.weights import WeightLaunches
 
 
 @dataclass(frozen=True)
 class TritonKernels(
     HeadLaunches,
-    HeadRotationLaunches,
     LogitLaunches,
     RoutingLaunches,
     EmbeddingLaunches,
     LossLaunches,
     ExchangeLaunches,
-    StreamLaunches,
     WeightLaunches,
     LinearLaunches,
 ):

@@ -2,15 +2,12 @@
 
 from torch import Tensor
 
-from megatrain.kernels.definitions.heads import HeadNorm
 from megatrain.kernels.rotation import Rotation
 from megatrain.kernels.triton.backend.linear import LinearLaunches, _next_power_of_two
 from megatrain.kernels.triton.launch import launch
 
 _TOKENS = 4
-"""Of one program of `assemble_heads`."""
-_VALUES = 4096
-"""Of one program of `split_heads`."""
+"""Of one program."""
 
 
 class HeadLaunches(LinearLaunches):
@@ -37,53 +34,6 @@ class HeadLaunches(LinearLaunches):
         writes = {"Q_GRAD": q_grad, "KV_GRAD": kv_grad, "K_ROPE_GRAD": k_rope_grad}
         launch("assemble_heads_backward", _grid(tokens), reads, writes, **sizes)
         return kv_grad, k_rope_grad
-
-    def split_heads(
-        self, qkv: Tensor, heads: int, rotation: Rotation, bias: Tensor | None, norm: HeadNorm | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        tokens, all_heads, size = qkv.shape
-        groups = (all_heads - heads) // 2
-        q, k, v = (qkv.new_empty(tokens, count, size) for count in (heads, groups, groups))
-        blocks, reads, numbers = _split_arguments(q, groups, rotation, bias, norm)
-        launch("split_heads", (blocks * all_heads,), {"QKV": qkv, **reads}, {"Q": q, "K": k, "V": v}, **numbers)
-        return q, k, v
-
-    def split_heads_backward(
-        self,
-        grads: tuple[Tensor, Tensor, Tensor],
-        qkv: Tensor | None,
-        rotation: Rotation,
-        bias: Tensor | None,
-        norm: HeadNorm | None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        q_grad, k_grad, v_grad = grads
-        (tokens, heads, size), groups = q_grad.shape, k_grad.shape[1]
-        blocks, reads, numbers = _split_arguments(q_grad, groups, rotation, bias, norm)
-        qkv_grad = q_grad.new_empty(tokens, heads + 2 * groups, size)
-        bias_grad = None if bias is None else bias.new_empty(blocks, *bias.shape)
-        gain_grad = None if norm is None else norm.gain.new_empty(blocks, *norm.gain.shape)
-        reads |= {"Q_GRAD": q_grad, "K_GRAD": k_grad, "V_GRAD": v_grad}
-        if norm is not None:
-            reads |= {"QKV": qkv, "MEAN_PRODUCTS": norm.mean_products}
-        writes = {"QKV_GRAD": qkv_grad, "BIAS_GRAD": bias_grad, "GAIN_GRAD": gain_grad}
-        launch("split_heads_backward", (blocks * qkv_grad.shape[1],), reads, writes, **numbers)
-        bias_grad, gain_grad = (None if parts is None else parts.sum(0) for parts in (bias_grad, gain_grad))
-        return qkv_grad, bias_grad, gain_grad
-
-
-def _split_arguments(
-    q: Tensor, groups: int, rotation: Rotation, bias: Tensor | None, norm: HeadNorm | None
-) -> tuple[int, dict[str, Tensor | None], dict[str, float]]:
-    """What both passes of `split_heads` take: the number of blocks of tokens, tensors to read, and numbers."""
-    tokens, heads, size = q.shape
-    width = _next_power_of_two(size)
-    block = max(1, _VALUES // width)
-    reads = {"BIAS": bias, "COS": rotation.cos, "SIN": rotation.sin}
-    if norm is not None:
-        reads |= {"GAIN": norm.gain, "MEAN_SQUARES": norm.mean_squares}
-    shape = {"T": tokens, "H": heads, "G": groups, "D": size, "ROPE": 2 * rotation.cos.shape[2]}
-    numbers = {**shape, "eps": 0.0 if norm is None else norm.eps, "TOKENS": block, "WIDTH": width, "num_warps": 8}
-    return (tokens + block - 1) // block, reads, numbers
 
 
 def _grid(tokens: int) -> tuple[int]:
