@@ -1,45 +1,44 @@
 """What context parallelism holds, and how evenly it shares attention: `python -m benchmarks.context_parallel`.
 
 Memory is that of live tensors on one rank of torch's fake back end, as in `memory_model.py`. Attention's work is the
-blocks of 128 queries by 128 keys that a GPU's mask lists. `--full` adds whole steps of DeepSeek-V3 and V3.2 at 131,072
-tokens, which take some minutes.
+blocks of 128 queries by 128 keys that a GPU's mask lists. `--full` measures the activations of whole models and not of
+four blocks, and adds steps of DeepSeek-V3 and V3.2 at 131,072 tokens. That takes some minutes.
 """
 
 import argparse
+from itertools import product
 
 import torch
 
-from tests.parallel.context_costs import LONG_STEPS, activations, attention_blocks
+from tests.parallel.context_costs import LONG_STEPS, activations, attention_blocks, random_documents
 
 LENGTH = 131072
 SHORT = "layers=4 model.first_k_dense_replace=1"
-MODELS = [
-    ("deepseek-v3", f"{SHORT} recompute=none"),
-    ("deepseek-v3", f"{SHORT} recompute=projections"),
-    ("deepseek-v3.2", f"{SHORT} recompute=none"),
-]
+MODELS = [*(("deepseek-v3", recompute) for recompute in ("none", "projections", "blocks")), ("deepseek-v3.2", "none")]
 
 
-def memory() -> None:
+def memory(keys: str) -> None:
     print(
-        "| Model | Keys | Saved on one rank, GB | At cp=4 | Peak on one rank, GB | At cp=4 |\n|---|---|--:|--:|--:|--:|"
+        "| Model | Recompute | Saved on one rank, GB | At cp=4 | Peak on one rank, GB | At cp=4 |\n|---|---|--:|--:|--:|--:|"
     )
-    for preset, keys in MODELS:
-        alone, shared = (activations(preset, keys, cp) for cp in (1, 4))
+    for preset, recompute in MODELS:
+        alone, shared = (activations(preset, f"{keys} recompute={recompute}", cp) for cp in (1, 4))
         cells = (f"{whole / 1e9:.1f} | {part / whole:.3f}" for whole, part in zip(alone, shared, strict=True))
-        print(f"| {preset} | {keys.split()[-1]} | {' | '.join(cells)} |", flush=True)
+        print(f"| {preset} | {recompute} | {' | '.join(cells)} |", flush=True)
 
 
 def balance() -> None:
-    """Documents end at random, so their lengths are geometric. Each figure is over 16 sequences."""
-    print("\n| Mean document | cp | Blocks run, of causal | Busiest over mean |\n|--:|--:|--:|--:|")
+    """Each figure is over 8 micro-batches of one sequence."""
+    degrees = (4, 8, 32)
+    print(f"\n| Model | Mean document | Blocks run, of causal | Busiest over mean at cp={degrees} |\n|---|--:|--:|--:|")
     causal = LENGTH // 128 * (LENGTH // 128 + 1) / 2
-    for mean in (None, 32768, 4096):
-        ends = torch.rand(16, LENGTH, generator=torch.Generator().manual_seed(0)) < (1 / mean if mean else 0)
-        for cp in (4, 8):
-            blocks = attention_blocks(ends.cumsum(1), cp).double()
-            share, uneven = blocks.sum(0).mean() / causal, blocks.amax(0).sum() / blocks.mean(0).sum()
-            print(f"| {mean or 'The sequence'} | {cp} | {share:.3f} | {uneven:.3f} |", flush=True)
+    for preset, mean in product(("deepseek-v3", "kimi-k3"), (32768, 4096, 1024)):
+        micro_batches = random_documents(8, LENGTH, mean)
+        blocks = [
+            torch.stack([attention_blocks(each, cp, preset) for each in micro_batches]).double() for cp in degrees
+        ]
+        uneven = ", ".join(f"{each.amax(1).sum() / each.mean(1).sum():.3f}" for each in blocks)
+        print(f"| {preset} | {mean} | {blocks[0].sum(1).mean() / causal:.3f} | {uneven} |", flush=True)
 
 
 def long_steps() -> None:
@@ -53,7 +52,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", action="store_true")
     is_full = parser.parse_args().full
-    memory()
+    memory("" if is_full else SHORT)
     balance()
     if is_full:
         long_steps()

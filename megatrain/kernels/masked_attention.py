@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from megatrain.kernels.torch_private import compile_each_shape
-
-BLOCK = 128
+from megatrain.spec.chunks import MASK_BLOCK as BLOCK
 
 # From the largest to the leanest: the rows that a program holds, the rows of each step of its loop, pipeline stages
 # and warps. The first of each compile for Hopper without spills, at heads of 192 and 128. None has been timed.

@@ -53,16 +53,18 @@ Target = tuple[slice, slice | Tensor, Tensor, Tensor]
 
 
 def causal_ranges(
-    chunks: Sequence[range], shape: tuple[int, int], documents: Tensor | None, device: torch.device
+    positions: Tensor, latest: Sequence[int], shape: tuple[int, int], documents: Tensor | None
 ) -> KeyRanges:
-    """For keys that are whole sequences [B, S], as `documents` is, and queries at the positions in `chunks` of each."""
+    """For keys that are whole sequences [B, S], as `documents` is, and queries at these positions [L] of each.
+
+    `latest` is the host's upper bound on each position.
+    """
     sequences, length = shape
-    positions = torch.cat([torch.arange(chunk.start, chunk.stop, device=device) for chunk in chunks])
-    origins = torch.arange(sequences, device=device)[:, None] * length
+    origins = torch.arange(sequences, device=positions.device)[:, None] * length
     first = origins.expand(-1, len(positions))
     if documents is not None:
         first = first + torch.searchsorted(documents.contiguous(), documents[:, positions].contiguous())
-    reach = [position + 1 for chunk in chunks for position in chunk]
+    reach = [position + 1 for position in latest]
     return KeyRanges(first.flatten(), (origins + positions + 1).flatten(), sequences, reach)
 
 

@@ -1,24 +1,29 @@
-"""The seam through which the model takes part in context parallelism, without knowing of ranks.
+"""How the ranks of context parallelism share a micro-batch's sequences, in terms that need no process group.
 
-P ranks share each sequence of S tokens. It is cut into 2P chunks, and rank r has chunks r and 2P − 1 − r: an early one
-and a late one, so that causal attention costs every rank the same. This is the *zigzag* order. A rank's L = S / P
-tokens are those two chunks, one after the other.
+P ranks share each sequence of S tokens. It is cut into equal chunks, and each rank gets as many as every other. A
+rank's L = S / P tokens are its chunks, in the sequence's order.
 
-Every rank has the whole `Batch`, so no id or position is ever exchanged. Activations cross ranks in one way only:
-`gather`. The rows before a chunk, for a convolution, come from gathering the chunks' ends.
+Causal attention costs a token as many keys as come before it in its document, and the chunks are dealt so that this
+is even. For one document, rank r has chunks r and 2P − 1 − r of 2P: an early one and a late one, the *zigzag* order.
+With document masking there are more chunks, and each micro-batch deals them anew by their cost.
+
+Every rank has the whole `Batch` and finds the same deal, so no id or position is ever exchanged. Activations cross
+ranks in one way only: `gather`. The rows before a chunk, for a convolution, come from gathering the chunks' ends.
 """
+
+import math
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatrain.spec.chunks import MASK_BLOCK
 
-class ContextParallel:
-    """The ranks that share each sequence.
 
-    This class is a single rank, whose one chunk is the whole sequence. `parallel/context.py` puts a subclass in its
-    place, which sets `rank` and `size` and supplies `stack`.
-    """
+class ContextGroup:
+    """The ranks that share each sequence. This class is a single rank; `parallel/context.py` has the subclass."""
 
     rank, size = 0, 1
 
@@ -26,43 +31,84 @@ class ContextParallel:
         """Every rank's x along a new first dimension. Backward sums the ranks' gradients in FP32."""
         return x[None]
 
-    def chunks(self, length: int) -> list[range]:
-        """The positions in the whole sequence of this rank's `length` tokens."""
-        if self.size == 1:
-            return [range(length)]
-        chunk = length // 2
-        return [range(number * chunk, (number + 1) * chunk) for number in (self.rank, 2 * self.size - 1 - self.rank)]
+
+@dataclass(frozen=True)
+class ContextParallel:
+    """One micro-batch's chunks on the ranks. By default there is one rank, whose one chunk is the whole sequence."""
+
+    group: ContextGroup = field(default_factory=ContextGroup)
+    deal: Tensor | None = None
+    """[P, chunks]: the numbers of each rank's chunks, rising. It stays on the device, so a CUDA graph can deal anew."""
+    is_zigzag: bool = True
+
+    @classmethod
+    def zigzag(cls, group: ContextGroup, device: torch.device) -> Self:
+        """For sequences that are one document each."""
+        early = torch.arange(group.size, device=device)
+        return cls(group, torch.stack([early, 2 * group.size - 1 - early], 1))
+
+    @classmethod
+    def by_cost(cls, group: ContextGroup, documents: Tensor, chunks: int) -> Self:
+        """Deals each rank so many chunks of sequences with these documents [B, S]. All B are cut alike.
+
+        The chunks go out in rounds of P, the costliest first. In a round, the rank with the least work so far takes the
+        costliest. Costs are integers and the sorts are stable, so every rank and pipeline stage gets the same result.
+        """
+        costs, device = _attention_costs(documents, chunks * group.size), documents.device
+        costs, numbers = (x.view(chunks, -1) for x in costs.sort(descending=True, stable=True))
+        work, places = costs[0], [torch.arange(group.size, device=device)]
+        for round_costs in costs[1:]:
+            places.append(work.argsort(stable=True).argsort())  # each rank's place, from the least work to the most
+            work = work + round_costs.gather(0, places[-1])
+        return cls(group, numbers.gather(1, torch.stack(places)).T.sort().values, is_zigzag=False)
+
+    @property
+    def size(self) -> int:
+        """P"""
+        return self.group.size
+
+    @property
+    def chunks(self) -> int:
+        """How many chunks of a sequence a rank has."""
+        return 1 if self.deal is None else self.deal.shape[1]
 
     def positions(self, length: int, device: torch.device) -> Tensor:
-        """`chunks` as one tensor [L]."""
-        return torch.cat([torch.arange(chunk.start, chunk.stop, device=device) for chunk in self.chunks(length)])
+        """[L]: where this rank's `length` tokens lie in the whole sequence."""
+        return self.own(torch.arange(length * self.size, device=device), dim=0)
+
+    def latest_positions(self, length: int) -> list[int]:
+        """For each of this rank's `length` tokens, the latest position that it can have, as far as the host knows."""
+        chunk, count, rank = length // self.chunks, self.chunks * self.size, self.group.rank
+        numbers = (rank, count - 1 - rank) if self.is_zigzag and self.size > 1 else range(count - self.chunks, count)
+        return [position for number in numbers for position in range(number * chunk, (number + 1) * chunk)]
 
     def own(self, x: Tensor, dim: int = 1) -> Tensor:
         """This rank's tokens of something that every rank has whole: from [B, S, ...] to [B, L, ...]."""
-        if self.size == 1:
+        if self.deal is None:
             return x
-        return torch.cat([x.narrow(dim, at.start, len(at)) for at in self.chunks(x.shape[dim] // self.size)], dim)
+        by_chunk = x.unflatten(dim, (self.deal.numel(), -1))
+        return by_chunk.index_select(dim, self.deal[self.group.rank]).flatten(dim, dim + 1)
 
     def gather(self, x: Tensor) -> Tensor:
         """An all-gather, from [B, L, ...] to [B, S, ...] in the sequence's order.
 
-        The rows need not be tokens. Any even number will do, if its halves belong to the rank's two chunks.
+        The rows need not be tokens. Any number will do, if each of the rank's chunks has an equal run of them.
         """
-        if self.size == 1:
+        if self.deal is None:
             return x
-        early, late = self.stack(x).unflatten(2, (2, -1)).movedim(0, 1).unbind(2)  # each [B, P, chunk, ...]
-        return torch.cat([early, late.flip(1)], 1).flatten(1, 2)
+        by_rank = self.group.stack(x).movedim(0, 1).unflatten(2, (self.chunks, -1)).flatten(1, 2)
+        return by_rank.index_select(1, self.deal.flatten().argsort()).flatten(1, 2)
 
     def sum(self, x: Tensor) -> Tensor:
         """The sum of the ranks' x, without a gradient."""
-        return x if self.size == 1 else self.stack(x.detach()).sum(0)
+        return x if self.deal is None else self.group.stack(x.detach()).sum(0)
 
     def with_rows_before(self, x: Tensor, rows: int) -> Tensor:
-        """From [B, L, ...] to [2B, rows + L / 2, ...]: each chunk as a sequence, after the rows that precede it.
+        """From [B, L, ...] to [B·chunks, rows + L / chunks, ...]: each chunk as a sequence, after the rows before it.
 
         Before the start of the whole sequence there are zeros. A chunk may be shorter than `rows`.
         """
-        chunks = x.unflatten(1, (2, -1))
+        chunks = x.unflatten(1, (self.chunks, -1))
         handed_on = min(rows, chunks.shape[2])
         if not handed_on:
             return chunks.flatten(0, 1)
@@ -72,7 +118,18 @@ class ContextParallel:
 
     def windows(self, whole: Tensor, rows: int, with_chunk: bool = True, fill: int = 0) -> Tensor:
         """`with_rows_before` for something that every rank has whole, [B, S, ...]; or only the rows before."""
+        assert self.deal is not None
+        chunk = whole.shape[1] // self.deal.numel()
         padded = F.pad(whole, (0, 0) * (whole.dim() - 2) + (rows, 0), value=fill)
-        chunks = self.chunks(whole.shape[1] // self.size)
-        parts = [padded[:, at.start : rows + (at.stop if with_chunk else at.start)] for at in chunks]
-        return torch.stack(parts, 1).flatten(0, 1)
+        within = torch.arange(rows + chunk * with_chunk, device=whole.device)
+        places = self.deal[self.group.rank][:, None] * chunk + within
+        return padded.index_select(1, places.flatten()).unflatten(1, places.shape).flatten(0, 1)
+
+
+def _attention_costs(documents: Tensor, chunks: int) -> Tensor:
+    """[chunks]: the blocks of keys that each chunk's blocks of queries read, from their first query's document on."""
+    length = documents.shape[1]
+    block = math.gcd(length // chunks, MASK_BLOCK)
+    document_starts = torch.searchsorted(documents.contiguous(), documents[:, ::block].contiguous())
+    blocks_read = torch.arange(1, length // block + 1, device=documents.device) - document_starts // block
+    return blocks_read.view(len(documents), chunks, -1).sum((0, 2))

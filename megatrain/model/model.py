@@ -19,13 +19,14 @@ from megatrain.model.block import Block, BlockState, MtpModule
 from megatrain.model.builder import Builder, check_tensors
 from megatrain.model.connection import add_connection
 from megatrain.model.context import Context
-from megatrain.model.context_parallel import ContextParallel
+from megatrain.model.context_parallel import ContextGroup, ContextParallel
 from megatrain.model.embedding import Vocabulary
 from megatrain.model.layer import Layer
 from megatrain.model.rope import rotation
 from megatrain.model.router import Router, Routing
 from megatrain.model.sequence_parallel import SequenceParallel
 from megatrain.precision import Linear, Precision
+from megatrain.spec.chunks import chunks_per_rank
 from megatrain.spec.model import EMBEDDING, HEAD, model_spec
 
 
@@ -61,7 +62,7 @@ class Model(nn.Module):
     def __init__(self, config: ModelConfig, precision: Precision, held: Iterable[int] | None = None) -> None:
         super().__init__()
         self.config, self.spec, self.precision = config, model_spec(config), precision
-        self.sequence_parallel, self.context_parallel = SequenceParallel(), ContextParallel()
+        self.sequence_parallel, self.context_group = SequenceParallel(), ContextGroup()
         units = self.spec.units if held is None else [self.spec.units[number] for number in sorted(held)]
         tensors = self.spec.parameters_of(units)
         build = Builder(tensors, precision, config.rms_norm_eps)
@@ -104,7 +105,7 @@ class Model(nn.Module):
 
     def context(self, batch: Batch, recompute: str = "none") -> Context:
         """What the layers need of a batch of whole sequences."""
-        ranks, documents, positions = self.context_parallel, batch.documents, None
+        ranks, documents, positions = self._deal_chunks(batch), batch.documents, None
         if ranks.size > 1:  # attention then needs a mask even for one document, to place its queries among the keys
             positions = ranks.positions(batch.ids.shape[1] // ranks.size, batch.ids.device)
             documents = torch.zeros_like(batch.ids) if documents is None else documents
@@ -120,6 +121,15 @@ class Model(nn.Module):
             context_parallel=ranks,
             query_positions=positions,
         )
+
+    def _deal_chunks(self, batch: Batch) -> ContextParallel:
+        group = self.context_group
+        if group.size == 1:
+            return ContextParallel()
+        if batch.documents is None:
+            return ContextParallel.zigzag(group, batch.ids.device)
+        chunks = chunks_per_rank(self.spec.layers, batch.ids.shape[1] // group.size, masks_documents=True)
+        return ContextParallel.by_cost(group, batch.documents, chunks)
 
     def embed(self, ids: Tensor) -> Tensor:
         """From ids [B, S] to the embeddings of this rank's tokens."""

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from megatrain.config import ModelConfig
 from megatrain.model.batch import Batch
+from megatrain.model.context_parallel import ContextParallel
 from megatrain.model.model import Model
 from megatrain.model.router import Routing, balance_loss
 from megatrain.precision import head_loss
@@ -57,7 +58,7 @@ class MicroBatch:
     """[B], in validation: each sequence's cross-entropy at depth 0 is added to it, as far as this rank has it."""
 
 
-FurtherLoss = Callable[[Model, Tensor, MicroBatch], Tensor]
+FurtherLoss = Callable[[Model, Tensor, MicroBatch, ContextParallel], Tensor]
 """Gives a rank's part of the user's own terms, from the trunk's output for its tokens."""
 
 
@@ -75,21 +76,22 @@ class Objective(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Runs a span of units, as `Model.run`. Returns the residual stream, and their part of the loss."""
         trains = torch.is_grad_enabled()
-        out = self.model.run(self.model.context(micro.batch, self.recompute if trains else "none"), span, hidden)
+        context = self.model.context(micro.batch, self.recompute if trains else "none")
+        out, ranks = self.model.run(context, span, hidden), context.context_parallel
         loss = torch.zeros((), device=out.hidden.device)
         if out.head_inputs:
-            loss = loss + self.cross_entropy(out.head_inputs, micro)
+            loss = loss + self.cross_entropy(out.head_inputs, micro, ranks)
         if self.further_loss and trains and 0 in out.head_inputs:
-            loss = loss + self.further_loss(self.model, out.head_inputs[0], micro)
+            loss = loss + self.further_loss(self.model, out.head_inputs[0], micro, ranks)
         if out.routings and trains:
-            loss = loss + self.balance_weight * micro.sequence_weight * self.balance(out.routings, micro)
+            loss = loss + self.balance_weight * micro.sequence_weight * self.balance(out.routings, micro, ranks)
         for name, terms in out.losses.items():
             total = torch.stack(terms).sum()
             micro.tally.auxiliary_losses[name] += total.detach()
             loss = loss + total * micro.sequence_weight
         return out.hidden, loss
 
-    def cross_entropy(self, head_inputs: dict[int, Tensor], micro: MicroBatch) -> Tensor:
+    def cross_entropy(self, head_inputs: dict[int, Tensor], micro: MicroBatch, ranks: ContextParallel) -> Tensor:
         """The weighted loss of these depths. They pass the head together, so that its gradient is formed once."""
         head, sequence_parallel = self.model.head, self.model.sequence_parallel
         depths, count = slice(min(head_inputs), max(head_inputs) + 1), len(head_inputs)
@@ -97,7 +99,7 @@ class Objective(nn.Module):
         hidden = torch.cat(states) if count > 1 else states[0]
         target_weights = micro.depth_weights[depths].repeat_interleave(len(states[0]))
         from_all_shards = sequence_parallel.stack if len(head.weight) < head.size else None
-        targets = self.model.context_parallel.own(micro.batch.targets[depths], dim=2).flatten()
+        targets = ranks.own(micro.batch.targets[depths], dim=2).flatten()
         total, losses, correct, z_losses = head_loss(
             hidden, head, targets, target_weights, head.first_id, from_all_shards, self.z_weight
         )
@@ -109,13 +111,13 @@ class Objective(nn.Module):
         micro.tally.correct[depths] += correct.view(count, -1).sum(1)
         return total
 
-    def balance(self, routings: dict[int, Routing], micro: MicroBatch) -> Tensor:
+    def balance(self, routings: dict[int, Routing], micro: MicroBatch, ranks: ContextParallel) -> Tensor:
         """The sum of the layers' sequence-wise balance losses. It also counts each expert's load, for the bias."""
         layers: list[Any] = list(routings.values())
         shares = torch.stack([routing.shares for routing in layers])
         chosen, unbiased = torch.stack([routing.counts for routing in layers]).sum(2, dtype=torch.int32).unbind(2)
         micro.tally.load[min(routings) : max(routings) + 1] += chosen.sum(1)
-        top_k, ranks = self.model.config.num_experts_per_tok, self.model.sequence_parallel
-        loss = balance_loss(shares, self.model.context_parallel.sum(unbiased), len(micro.batch), top_k, ranks)
+        top_k, sequence_parallel = self.model.config.num_experts_per_tok, self.model.sequence_parallel
+        loss = balance_loss(shares, ranks.sum(unbiased), len(micro.batch), top_k, sequence_parallel)
         micro.tally.balance += loss.detach()
         return loss

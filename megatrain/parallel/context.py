@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megatrain.model import Model
-from megatrain.model.context_parallel import ContextParallel
+from megatrain.model.context_parallel import ContextGroup
 from megatrain.parallel.mesh import Axis
 from megatrain.parallel.tensor import all_gather, reduce_scatter
 
@@ -28,8 +28,8 @@ class _Stack(torch.autograd.Function):
         return reduce_scatter(grad.float(), ctx.cp)[0].to(grad.dtype), None
 
 
-class ContextParallelRanks(ContextParallel):
-    """`ContextParallel` over a process group."""
+class ContextProcessGroup(ContextGroup):
+    """`ContextGroup` over a process group."""
 
     def __init__(self, cp: Axis) -> None:
         self.cp, self.rank, self.size = cp, cp.rank, cp.size
@@ -40,4 +40,4 @@ class ContextParallelRanks(ContextParallel):
 
 def share_sequences(model: Model, cp: Axis) -> None:
     """Has the model run this rank's chunks of each sequence. Its layers find the ranks in their `Context`."""
-    model.context_parallel = ContextParallelRanks(cp)
+    model.context_group = ContextProcessGroup(cp)

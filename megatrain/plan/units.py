@@ -9,6 +9,7 @@ from collections.abc import Hashable
 from functools import lru_cache
 
 from megatrain.config import Config
+from megatrain.spec.chunks import chunks_per_rank
 from megatrain.spec.costs import Workload
 from megatrain.spec.model import Unit, model_spec
 from megatrain.spec.parameters import Cut
@@ -89,5 +90,6 @@ class PlannedModel:
 @lru_cache(1 << 14)
 def workload(planned: PlannedModel, tokens: int, tp: int, ep: int, cp: int, recompute: str) -> Workload:
     """A micro-batch of so many tokens. Equal arguments give the same object, so that it can key other caches."""
-    seq_len = planned.config.data.seq_len
-    return Workload(tokens // cp, seq_len, planned.recipe, tp, ep, recompute, planned.gpu, planned.node_size, cp)
+    data, machine = planned.config.data, (planned.gpu, planned.node_size)
+    chunks = chunks_per_rank(planned.spec.layers, data.seq_len // cp, data.mask_documents and cp > 1)
+    return Workload(tokens // cp, data.seq_len, planned.recipe, tp, ep, recompute, *machine, cp, chunks)

@@ -85,6 +85,7 @@ class Workload:
         gpu: bool = True,
         node_size: int = 1,
         cp: int = 1,
+        chunks: int = 2,
     ) -> None:
         self.tokens = tokens
         """The micro-batch, or a context-parallel rank's part of it. A GEMM that `tp` cuts runs on this many."""
@@ -94,6 +95,8 @@ class Workload:
         self.sequences = tokens * cp // seq_len
         self.recipe = recipe
         self.tp, self.ep, self.cp = tp, ep, cp
+        self.chunks = chunks
+        """Under context parallelism, how many chunks of each sequence a rank has."""
         self.recompute = recompute
         """The value of `train.recompute`. The planner allows for `blocks`, so a layer minds only `projections`."""
         self.gpu = gpu
@@ -157,7 +160,7 @@ class Workload:
 
     def context_look_back(self, rows: int, width: float) -> ContextTraffic:
         """`Context.look_back` over so many rows of this width."""
-        return self.context_gather(min(2 * rows * self.sequences, self.tokens) * width)
+        return self.context_gather(min(self.chunks * rows * self.sequences, self.tokens) * width)
 
     def widened(self, rows: float, inputs: float, outputs: float) -> float:
         """The bytes of a CPU's FP32 copies of a GEMM's input, output and weight. They are 0 on a GPU."""

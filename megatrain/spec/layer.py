@@ -162,6 +162,11 @@ class LayerSpec(ABC):
         """Under context parallelism, the tokens in a chunk of a sequence must be a multiple of this."""
         return 1
 
+    @property
+    def shortest_chunk(self) -> int:
+        """A rank takes more than two chunks only if each has this many tokens. For layers that pay for each chunk."""
+        return 1
+
     def kernel_cases(self, tp: int) -> LayerCases | None:
         """The cases of any kernels that only this kind of layer runs, at one tensor-parallel rank's sizes."""
         return None

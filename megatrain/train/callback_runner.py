@@ -20,6 +20,7 @@ from megatrain.config.plugins import import_plugins
 from megatrain.errors import UserError
 from megatrain.model import Model
 from megatrain.model.batch import IGNORE
+from megatrain.model.context_parallel import ContextParallel
 from megatrain.model.objective import MicroBatch
 from megatrain.parallel.world import World
 from megatrain.train.metrics import Row
@@ -79,10 +80,10 @@ class CallbackRunner:
         yield
         self.step_sums = self.sums.clone()
 
-    def loss(self, model: Model, hidden: Tensor, micro: MicroBatch) -> Tensor:
+    def loss(self, model: Model, hidden: Tensor, micro: MicroBatch, ranks: ContextParallel) -> Tensor:
         """Returns this rank's part of all terms, given the trunk's output for its tokens."""
         ids, targets = (
-            model.sequence_parallel.own(model.context_parallel.own(whole).flatten())
+            model.sequence_parallel.own(ranks.own(whole).flatten())
             for whole in (micro.batch.ids, micro.batch.targets[0])
         )
         logits = cache(partial(_logits, model, hidden))

@@ -141,9 +141,9 @@ def test_some_queries_of_two_sequences_select_the_best_keys_of_their_documents(k
         q, keys = (ops.rotate_and_round(kernels, x.bfloat16() * 1e-3, element) for x in (q, keys * keys[:, :1].exp()))
     weights[4] = -weights[4].abs()  # its best keys all tie at 0
     with record_launches() as launches:
-        found = ops.select(
-            kernels, q, keys, weights, 5, ops.causal_ranges(chunks, (2, 40), documents, CPU), bool(element)
-        )
+        positions = [position for chunk in chunks for position in chunk]
+        visible = ops.causal_ranges(torch.tensor(positions), positions, (2, 40), documents)
+        found = ops.select(kernels, q, keys, weights, 5, visible, bool(element))
     assert any("KEY_SCALES" in job.reads for job in launches) == bool(element)
     scores = torch.einsum("th,ths->ts", weights.double(), (q.double() @ keys.double().T).relu())
     for t, (sequence, position) in enumerate((b, i) for b in (0, 1) for chunk in chunks for i in chunk):
@@ -263,7 +263,7 @@ def test_at_131072_tokens_the_scratch_fits_the_planners_allowance_and_the_flops_
     sizes = (4096, 64, 128), (131072, 128), (4096, 128, 576), (131072, 576)
     index_q, index_keys, q, keys = (torch.empty(x, dtype=torch.bfloat16, device=META).requires_grad_() for x in sizes)
     with record_launches() as launches:
-        visible = ops.causal_ranges([chunk], shape, None, META)
+        visible = ops.causal_ranges(torch.tensor(chunk, device=META), chunk, shape, None)
         selection = ops.select(kernels, index_q, index_keys, torch.empty(4096, 64, device=META), 2048, visible, True)
         out = ops.attend(kernels, q, keys, selection, spec.kv_lora_rank, 1.0).out
         forward = sum(kernel_cost(job, "any", Load(0, 1), Rates()).flops for job in launches)

@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from megatrain.config import load_config
 from megatrain.kernels.masked_attention import block_mask
-from megatrain.model.context_parallel import ContextParallel
+from megatrain.model.context_parallel import ContextGroup, ContextParallel
+from megatrain.spec.chunks import chunks_per_rank
+from megatrain.spec.model import model_spec
 from tests.fake_cluster import fake_rank
 from tests.plan.layouts import Case, configure
 from tests.ranks import CONTEXT
@@ -29,16 +32,25 @@ class Activations(NamedTuple):
 
 def one_of(size, rank):
     """A rank that can select its tokens, and has no peers to gather from."""
-    ranks = ContextParallel()
-    ranks.rank, ranks.size = rank, size
-    return ranks
+    group = ContextGroup()
+    group.rank, group.size = rank, size
+    return group
 
 
-def attention_blocks(documents, cp):
-    """[cp, B]: the blocks that a GPU's attention runs on each rank, for documents [B, S]."""
-    length = documents.shape[1] // cp
-    masks = (block_mask(documents, one_of(cp, rank).positions(length, documents.device)) for rank in range(cp))
-    return torch.stack([(mask.kv_num_blocks + mask.full_kv_num_blocks).sum((1, 2)) for mask in masks])
+def attention_blocks(documents, cp, preset="deepseek-v3"):
+    """[cp]: the blocks that a GPU's attention runs on each rank, for a micro-batch with these documents [B, S]."""
+    length, blocks = documents.shape[1] // cp, []
+    chunks = chunks_per_rank(model_spec(load_config([preset]).model).layers, length, masks_documents=True)
+    for rank in range(cp):
+        ranks = ContextParallel.by_cost(one_of(cp, rank), documents, chunks)
+        mask = block_mask(documents, ranks.positions(length, documents.device))
+        blocks.append((mask.kv_num_blocks + mask.full_kv_num_blocks).sum())
+    return torch.stack(blocks)
+
+
+def random_documents(sequences, length, mean):
+    """[sequences, 1, S]: micro-batches whose documents end at random, so that their lengths are geometric."""
+    return (torch.rand(sequences, 1, length, generator=torch.Generator().manual_seed(0)) < 1 / mean).cumsum(2)
 
 
 def activations(preset, keys, cp):

@@ -1,5 +1,6 @@
 """Compares any layout with one process."""
 
+import math
 from functools import cache
 from unittest import mock
 
@@ -66,8 +67,17 @@ def _samples_with_awkward_documents(config, step=1, samples_of=small.samples_of)
     return samples
 
 
+def _up_to_four_chunks(layers, length, masks_documents):
+    """A rank of a real run has many chunks. Sequences as short as the tests' would give it only two."""
+    multiple = math.lcm(*(layer.chunk_multiple for layer in layers))
+    return next(chunks for chunks in (4, 3, 2) if length % (chunks * multiple) == 0)
+
+
 def record_awkward_documents(config):
-    with mock.patch.object(small, "samples_of", _samples_with_awkward_documents):
+    with (
+        mock.patch.object(small, "samples_of", _samples_with_awkward_documents),
+        mock.patch("megatrain.model.model.chunks_per_rank", _up_to_four_chunks),
+    ):
         return record_training(config)
 
 

@@ -14,10 +14,11 @@ import torch
 from megatrain.kernels import attention, document_mask
 from megatrain.kernels.delta_rule import recurrent
 from megatrain.model.batch import IGNORE, Batch
+from megatrain.model.context_parallel import ContextParallel
 from megatrain.model.convolution import earlier
 from megatrain.model.layers.delta_attention import _delta_rule_across_ranks
 from tests.parallel.context_costs import one_of
-from tests.parallel.equivalence import assert_matches_under_cp
+from tests.parallel.equivalence import assert_matches_one_process, assert_matches_under_cp
 from tests.parallel.fp64 import in_fp64
 from tests.parallel.test_frontier import _losses_of_the_preset
 from tests.ranks import run_ranks
@@ -88,7 +89,32 @@ def test_further_layouts_match_one_process(ranks, layout, keys):
 
 
 def test_a_rank_has_an_early_chunk_and_a_late_one():
-    assert [one_of(2, rank).positions(4, "cpu").tolist() for rank in (0, 1)] == [[0, 1, 6, 7], [2, 3, 4, 5]]
+    shares = [ContextParallel.zigzag(one_of(2, rank), "cpu") for rank in (0, 1)]
+    assert [share.positions(4, "cpu").tolist() for share in shares] == [[0, 1, 6, 7], [2, 3, 4, 5]]
+
+
+def test_chunks_are_dealt_by_their_keys_in_their_documents():
+    """Documents of 6 and 2 tokens make chunks of 3, 7, 11 and 3 pairs. Zigzag would give the ranks 6 and 18."""
+    shares = [ContextParallel.by_cost(one_of(2, rank), torch.tensor([[0] * 6 + [1] * 2]), 2) for rank in (0, 1)]
+    assert [share.positions(4, "cpu").tolist() for share in shares] == [[4, 5, 6, 7], [0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_deal_gives_each_token_to_one_rank_in_order_and_within_the_hosts_bound(seed):
+    torch.manual_seed(seed)
+    size, chunks, chunk, sequences = (int(torch.randint(low, 7, ())) for low in (2, 2, 1, 1))
+    length = chunks * chunk
+    documents = (torch.rand(sequences, size * length) < torch.rand(()) / 2).cumsum(1)
+    shares = [ContextParallel.by_cost(one_of(size, rank), documents, chunks) for rank in range(size)]
+    positions = torch.stack([share.positions(length, "cpu") for share in shares])
+    assert positions.flatten().sort().values.tolist() == list(range(size * length))
+    assert (positions.diff() > 0).all()
+    assert (positions <= torch.tensor([share.latest_positions(length) for share in shares])).all()
+
+
+def test_sequences_long_enough_for_many_chunks_match_one_process():
+    keys = f"{ENGRAM} {TWO_STEPS} data.seq_len=768 train.global_batch_size=2 model.max_position_embeddings=768"
+    assert_matches_one_process(2, "cp=2", keys)
 
 
 def test_queries_are_placed_at_their_own_positions_and_not_at_the_first_keys():
@@ -101,8 +127,9 @@ def test_queries_are_placed_at_their_own_positions_and_not_at_the_first_keys():
 
 def _worked_values():
     model = new_trainer(small_config("parallel.cp=2")).model
-    ranks, whole = model.context_parallel, Batch.from_samples(torch.arange(10, 19)[None], 1)
+    whole = Batch.from_samples(torch.arange(10, 19)[None], 1)
     context, x = model.context(whole), torch.arange(1.0, 9).view(1, 8, 1)
+    ranks = context.context_parallel
 
     def four_taps(x, documents):
         return sum(earlier(x, lag, documents) for lag in range(4))

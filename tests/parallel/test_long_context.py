@@ -10,10 +10,12 @@ from megatrain.config import load_config
 from megatrain.config.layout import check_layout, layout_problem
 from megatrain.errors import UserError
 from megatrain.plan import check_memory
+from megatrain.spec.chunks import chunks_per_rank
 from megatrain.spec.layers.latent_attention import LatentAttentionSpec
 from megatrain.spec.layers.mlp import MLPSpec
+from megatrain.spec.model import model_spec
 from tests.manual import BLOCK, ROOT
-from tests.parallel.context_costs import LONG_STEPS, activations, attention_blocks
+from tests.parallel.context_costs import LONG_STEPS, activations, attention_blocks, random_documents
 from tests.plan.commands import run
 from tests.recovery.runs import events, rows, signal_at, train, train_on
 from tests.small import small_config
@@ -37,10 +39,34 @@ def test_a_step_of_131072_tokens_fits_in_80_gb(case):
 
 @pytest.mark.parametrize("cp", [2, 4, 8])
 def test_ranks_share_attention_evenly_and_skip_the_blocks_between_documents(cp):
-    positions = torch.arange(8192)
-    one_document, eight = attention_blocks(torch.stack([positions * 0, positions // 1024]), cp).unbind(1)
-    assert one_document.tolist() == [64 * 65 // 2 // cp] * cp
-    assert eight.sum() == 8 * (8 * 9 // 2)
+    positions = torch.arange(8192)[None]
+    assert attention_blocks(positions * 0, cp).tolist() == [64 * 65 // 2 // cp] * cp
+    assert attention_blocks(positions // 1024, cp).tolist() == [8 * (8 * 9 // 2) // cp] * cp
+
+
+@pytest.mark.parametrize("cp", [2, 4, 8])
+@pytest.mark.parametrize("mean", [1024, 4096, 32768])
+def test_the_busiest_rank_is_within_five_percent_of_the_mean_in_every_micro_batch_of_documents(cp, mean):
+    for documents in random_documents(3, 32768, mean):
+        blocks = attention_blocks(documents, cp).double()
+        assert blocks.max() <= 1.05 * blocks.mean()
+
+
+@pytest.mark.parametrize(
+    ("preset", "length", "chunks"),
+    [
+        ("deepseek-v3", 32768, 32),
+        ("deepseek-v3", 5 * 128, 5),
+        ("deepseek-v3", 1000, 2),  # no number of chunks makes whole blocks
+        ("deepseek-v4-flash", 8192, 8),
+        ("kimi-k3", 16384, 4),
+        ("kimi-k3", 4096, 2),
+    ],
+)
+def test_chunks_are_whole_blocks_and_as_long_as_the_layers_need(preset, length, chunks):
+    layers = model_spec(load_config([preset]).model).layers
+    assert chunks_per_rank(layers, length, masks_documents=True) == chunks
+    assert chunks_per_rank(layers, length, masks_documents=False) == 2
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,8 @@ RANKS = {
     SHARED: 4,
     f"{SHORT} cp=2 train.global_batch_size=2 train.recompute=blocks model.index_topk=4 model.index_head_dim=128 "
     "model.engram_layers=[1] model.layer_types=[linear_attention,full_attention]": 2,
+    "cp=2 data.seq_len=768 model.max_position_embeddings=768 train.global_batch_size=1 precision.recipe=fp32 "
+    "data.mask_documents=true model.engram_layers=[1]": 2,  # three chunks a rank
     TWO_HOPS: 4,
     f"{FP8} {LATENT} train.recompute=blocks": 2,
     FP8: 2,

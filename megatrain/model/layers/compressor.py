@@ -45,12 +45,12 @@ class Runs:
         assert context.whole is not None
         self.ranks, places, documents = context.context_parallel, context.whole.positions, context.whole.documents
         self.sequences, self.length = places.shape
-        self.chunks: list[range] | None = self.ranks.chunks(context.shape[1])
+        self.latest_positions = self.ranks.latest_positions(context.shape[1])
         places = self.ranks.own(places)
         self.document_starts = torch.zeros_like(places)
         if documents is not None:
             self.document_starts = torch.searchsorted(documents.contiguous(), self.ranks.own(documents).contiguous())
-        self.positions = (places - self.document_starts).view(self.sequences * len(self.chunks), -1)
+        self.positions = (places - self.document_starts).view(self.sequences * self.ranks.chunks, -1)
         """[runs, C]: each token's position in its document."""
 
     def with_past(self, x: Tensor, lag: int, owner: nn.Module) -> Tensor:
@@ -66,7 +66,7 @@ class Runs:
         """The rows of that table which each query may read: the finished groups of its document."""
         offsets = torch.arange(self.sequences, device=self.positions.device)[:, None] * self.entries_of_each(rate)
         first = ((self.document_starts + rate - 1) // rate + offsets).flatten()
-        reach = [place // rate + 1 for chunk in self.chunks or () for place in chunk]
+        reach = [place // rate + 1 for place in self.latest_positions]
         return KeyRanges(first, first + (self.positions.flatten() + 1) // rate, self.sequences, reach or None)
 
     def all_entries(
@@ -81,7 +81,7 @@ class CachedRuns(Runs):
 
     def __init__(self, window: Window, memories: dict[nn.Module, CachedPast]) -> None:
         self.window, self.memories, self.positions = window, memories, window.positions
-        self.sequences, self.length, self.chunks = len(window.positions), window.length, None
+        self.sequences, self.length, self.latest_positions = len(window.positions), window.length, []
         self.document_starts = torch.zeros_like(window.positions)
 
     def with_past(self, x: Tensor, lag: int, owner: nn.Module) -> Tensor:

@@ -118,13 +118,13 @@ class DeltaAttention(Layer):
 
 
 def _delta_rule_across_ranks(inputs: tuple[Tensor, ...], ranks: ContextParallel) -> Tensor:
-    """`delta_rule` for this rank's two chunks of each sequence."""
-    chunks = (x.unflatten(1, (2, -1)).flatten(0, 1) for x in inputs)
+    """`delta_rule` for this rank's chunks of each sequence."""
+    chunks = (x.unflatten(1, (ranks.chunks, -1)).flatten(0, 1) for x in inputs)
     from_zero, reads, maps = delta_rule_from_any_state(*chunks)
     memories = [maps.new_zeros(len(inputs[0]), *maps.shape[1:-1], reads.shape[-1])]
-    for each in ranks.gather(maps.unflatten(0, (-1, 2))).unbind(1)[:-1]:  # in the sequence's order
+    for each in ranks.gather(maps.unflatten(0, (-1, ranks.chunks))).unbind(1)[:-1]:  # in the sequence's order
         added, carried = each.chunk(2, -1)
         memories.append(added + carried @ memories[-1])
-    incoming = torch.stack([memories[chunk.start] for chunk in ranks.chunks(2)], 1).flatten(0, 1)
+    incoming = ranks.own(torch.stack(memories, 1)).flatten(0, 1)
     out = from_zero + (reads.transpose(1, 2).float() @ incoming).transpose(1, 2)
     return out.to(from_zero.dtype).reshape(inputs[2].shape)

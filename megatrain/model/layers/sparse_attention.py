@@ -111,9 +111,8 @@ class SparseAttention(LatentAttention):
 
         assert context.whole is not None
         kernels, ranks, whole = self.precision.kernels, context.context_parallel, context.whole
-        visible = sparse_attention.causal_ranges(
-            ranks.chunks(context.shape[1]), (len(whole), whole.ids.shape[1]), whole.documents, x.device
-        )
+        positions = ranks.positions(context.shape[1], x.device), ranks.latest_positions(context.shape[1])
+        visible = sparse_attention.causal_ranges(*positions, (len(whole), whole.ids.shape[1]), whole.documents)
         keys = self.shared_keys(kv_latent, k_rope, context)
         index = index._replace(keys=ranks.gather(index.keys.unflatten(0, context.shape)).flatten(0, 1))
         indexer_trains = torch.is_grad_enabled() and index.queries.requires_grad

@@ -162,6 +162,11 @@ class SlidingAttentionSpec(LayerSpec):
     def chunk_multiple(self) -> int:
         return self.rate or 1
 
+    @property
+    def shortest_chunk(self) -> int:
+        """The window before each chunk is gathered, which at this length is an eighth of the tokens."""
+        return 8 * self.keys.sliding_window
+
     def context_traffic(self, work: Workload) -> ContextTraffic:
         """A rank fetches the window and the unfinished groups before its chunks, and gathers all entries."""
         traffic = work.context_look_back(self.keys.sliding_window - 1, self.head_dim)

@@ -117,8 +117,13 @@ class DeltaAttentionSpec(LayerSpec):
         maps = work.context_gather(self._map_values(work), FP32_BYTES)
         return maps.plus(work.context_look_back(self.taps - 1, 3 * self.channels // work.tp))
 
+    @property
+    def shortest_chunk(self) -> int:
+        """Every rank holds every chunk's two matrices. At this length, they are 1/16 of the chunk's values."""
+        return 32 * self.head_dim
+
     def _map_values(self, work: Workload) -> int:
-        return 2 * work.sequences * 2 * self.channels // work.tp * self.head_dim
+        return work.chunks * work.sequences * 2 * self.channels // work.tp * self.head_dim
 
     def mixing_flops(self, seq_len: int) -> float:
         """Each head's state is read by the key, written, and read by the query."""
