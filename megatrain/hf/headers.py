@@ -1,15 +1,21 @@
-"""Lists the arrays of a Hugging Face folder from the headers of its safetensors files, without reading any values."""
+"""Lists the arrays of a Hugging Face folder from the headers of its safetensors files, and maps one when it is read."""
 
+import json
+import math
+import mmap
+import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from megatrain.errors import UserError
 from megatrain.export_formats import EXPORT_FORMATS, SCALE_SUFFIX
 from megatrain.files import read_json
 from megatrain.hf.config import INDEX
-from megatrain.hf.storage import DTYPE_OF, E8M0
+from megatrain.hf.storage import DTYPE_OF, E8M0, TORCH_DTYPES
 from megatrain.recipes import MXFP4
 from megatrain.spec.family import Family
 
@@ -22,32 +28,57 @@ class ArrayHeader(NamedTuple):
     """Where one array lies, and what its file says of it."""
 
     file: Path
-    key: str
-    """Its name in that file, which need not be the usual one."""
+    file_bytes: int
+    offset: int
+    """Of the array's first byte in the file."""
     dtype: str
     shape: tuple[int, ...]
 
+    def mapped(self) -> Tensor:
+        """The array on a memory map of its own. Only the pages in use are read, and they are freed with the tensor.
 
-def open_safetensors(path: Path) -> Any:
-    """The file, mapped into memory. Raises UserError if it cannot be."""
+        The library maps a whole file, and keeps every page that was read until the file is closed. To open the file
+        again, it would parse the whole header again.
+        """
+        dtype, count = TORCH_DTYPES[self.dtype], math.prod(self.shape)
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY  # a map has to start at a page
+        size = lead + count * dtype.itemsize
+        try:
+            with self.file.open("rb") as file:
+                if os.fstat(file.fileno()).st_size != self.file_bytes:
+                    raise UserError(f"{self.file} has changed while it was being read; run the command again")
+                memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=self.offset - lead)
+        except OSError as error:
+            raise UserError(f"cannot read {self.file}: {error.strerror}") from None
+        return torch.frombuffer(memory, dtype=dtype, offset=lead).view(self.shape)
+
+
+def _arrays_in(path: Path) -> dict[str, ArrayHeader]:
+    """The arrays of one file, by their names there. The library checks the header, but does not give its offsets."""
     try:
-        return safe_open(path, "pt")
+        with safe_open(path, "pt") as checked, path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            names, data_start, file_bytes = checked.keys(), file.tell(), os.fstat(file.fileno()).st_size
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is missing, truncated or not a safetensors file: {error}") from None
+    arrays = {}
+    for name in names:
+        entry = entries[name]
+        offset = data_start + entry["data_offsets"][0]
+        arrays[name] = ArrayHeader(path, file_bytes, offset, entry["dtype"], tuple(entry["shape"]))
+    return arrays
 
 
 def read_headers(folder: Path, family: Family) -> dict[str, ArrayHeader]:
     """Every array of the folder but those that are never read, with the family's usual name and shape."""
     headers: dict[str, ArrayHeader] = {}
     for path in _weight_files(folder):
-        with open_safetensors(path) as file:
-            for name in file.keys():  # noqa: SIM118
-                if name.endswith(_ROTARY_TABLES) or name.startswith(family.unread_prefixes):
-                    continue
-                if name in headers:
-                    raise UserError(f"{name} is in both {headers[name].file} and {path}")
-                array = file.get_slice(name)
-                headers[name] = ArrayHeader(path, name, array.get_dtype(), tuple(array.get_shape()))
+        for name, header in _arrays_in(path).items():
+            if name.endswith(_ROTARY_TABLES) or name.startswith(family.unread_prefixes):
+                continue
+            if name in headers:
+                raise UserError(f"{name} is in both {headers[name].file} and {path}")
+            headers[name] = header
     for name in list(headers):
         header = headers.pop(name)
         headers[family.usual_name(name)] = header._replace(shape=family.usual_shape(name, header.shape))

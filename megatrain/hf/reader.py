@@ -4,8 +4,6 @@ One of our tensors stacks several published ones. The reader finds those that a 
 columns of each, and dequantises them to FP32.
 """
 
-import math
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -15,7 +13,7 @@ from megatrain.errors import UserError
 from megatrain.export_formats import SCALE_SUFFIX
 from megatrain.files import expand_home
 from megatrain.hf.config import read_family, read_model_config, read_quantization
-from megatrain.hf.headers import ArrayHeader, open_safetensors, read_headers
+from megatrain.hf.headers import ArrayHeader, read_headers
 from megatrain.hf.storage import DTYPE_OF, E8M0, file_entries
 from megatrain.model.pieces import Piece, PieceReader
 from megatrain.quant import unpack_mxfp4
@@ -29,8 +27,6 @@ from megatrain.spec.sizes import TILE
 
 PLAIN_DTYPES = ("F32", "BF16", "F16")
 ID_DTYPES = ("I64", "I32")
-MAPPED_BYTES = 1 << 26
-"""After reading so much, the files are closed. Opening one parses its header, but an open one keeps what was read."""
 
 
 class HfReader(PieceReader):
@@ -42,7 +38,6 @@ class HfReader(PieceReader):
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = expand_home(folder)
-        self._close_files()
         stated = read_family(self.folder)(read_model_config(self.folder))
         quantization = read_quantization(self.folder)
         self._headers = read_headers(self.folder, stated)
@@ -66,26 +61,14 @@ class HfReader(PieceReader):
                 continue
             values = self._read_values(tensor, slice(top - tensor.first_row, bottom - tensor.first_row), columns)
             piece.data[top - piece.row : bottom - piece.row] = values
-            self._mapped_bytes += values.nbytes
-            if self._mapped_bytes > MAPPED_BYTES:
-                self._close_files()
-
-    def _close_files(self) -> None:
-        self._open = cache(open_safetensors)
-        self._mapped_bytes = 0
 
     def _read_values(self, tensor: PublishedTensor, rows: slice, columns: slice) -> Tensor:
         """These rows and columns of a published tensor, dequantised. A vector counts as a single column."""
         header = self._headers[tensor.name]
-        file = self._open(header.file)
-        if not tensor.is_stored_as_matrix:
-            unpadded = file.get_tensor(header.key).flatten()[: math.prod(tensor.shape)]
-            return unpadded.view(tensor.shape[0], -1)[rows, columns]
-        stored = file.get_slice(header.key)
+        stored = header.mapped().view(tensor.shape[0], -1)
         if header.dtype in PLAIN_DTYPES + ID_DTYPES:
             return stored[rows, columns]
-        scales_header = self._headers[tensor.name + SCALE_SUFFIX]
-        scales = self._open(scales_header.file).get_tensor(scales_header.key)
+        scales = self._headers[tensor.name + SCALE_SUFFIX].mapped()
         if header.dtype == DTYPE_OF[MXFP4]:
             return unpack_mxfp4(stored[rows], scales[rows])[:, columns]
         # Blocks start at multiples of 128, however partial the last one is.

@@ -19,7 +19,7 @@ from megatrain.recipes import FP8_BLOCKS, MXFP4
 from megatrain.spec.parameters import ParameterSpec
 from megatrain.spec.sizes import TILE
 
-CHUNK_VALUES = 1 << 22
+CHUNK_VALUES = 1 << 18
 """About how many values are read at once. A chunk is at least one row of blocks."""
 
 

@@ -21,7 +21,9 @@ TORCH_DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     E8M0: torch.float8_e8m0fnu,
     "BF16": torch.bfloat16,
+    "F16": torch.float16,
     "F32": torch.float32,
+    "I32": torch.int32,
     "I64": torch.int64,
 }
 _SCALE_DTYPES = {"fp32": "F32", "e8m0": E8M0}

@@ -1,11 +1,15 @@
+import resource
 import shutil
 
 import pytest
 import torch
 
 import megatrain
+from megatrain.errors import UserError
 from megatrain.hf import shards
 from megatrain.infer.saved import open_model
+from tests.infer.models import save_model
+from tests.ranks import run_ranks
 from tests.recovery.runs import command, train
 from tests.small import ENGRAM
 
@@ -33,6 +37,31 @@ def test_the_mean_is_that_of_the_loaded_models(checkpoints, tmp_path, monkeypatc
         assert torch.equal(mean, (sum(one[name].double() for one in each) / 3).float()), name
     assert open_model(tmp_path / "mean").trained_on == open_model(checkpoints[0]).trained_on
     assert "export of another model" in command("average", *models[:2], "--out", tmp_path / "mean").text
+
+
+def growth_from_small_to_large(folder):
+    """The first mean loads all the code that the second needs."""
+    peaks = []
+    for size in ("small", "large"):
+        assert command("average", *folder.glob(f"{size}*"), "--out", folder / f"mean-{size}").code == 0
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    return peaks[1] - peaks[0]
+
+
+def test_memory_grows_neither_with_a_tensor_nor_with_the_number_of_folders(tmp_path):
+    for size, vocabulary in (("small", 5_000), ("large", 150_000)):  # an embedding of 38 MB
+        save_model(run := tmp_path / size, "model.hidden_size=64", f"model.vocab_size={vocabulary}")
+        for format in ("fp32", "bf16"):
+            assert command("export", run, "--out", f"{run}-{format}", "--format", format).code == 0
+    assert run_ranks(1, growth_from_small_to_large, tmp_path)[0] < 25e6
+
+
+def test_a_folder_that_is_replaced_while_it_is_open_is_refused(checkpoints, tmp_path):
+    assert command("export", checkpoints[0], "--out", tmp_path, "--format", "bf16").code == 0
+    opened = open_model(tmp_path)
+    assert command("export", checkpoints[0], "--out", tmp_path, "--format", "fp32").code == 0
+    with pytest.raises(UserError, match="has changed while it was being read"):
+        opened.tensors.read("norm.weight")
 
 
 def test_what_has_no_mean_is_refused_and_nothing_is_written(checkpoints, tmp_path):
