@@ -76,6 +76,9 @@ class CallbackRunner:
     def during(self, step: int) -> Iterator[None]:
         """Wraps a step. What passes outside it add to `sums`, such as the probes after a spike, is not logged."""
         self.step = step
+        if not self.losses:
+            yield
+            return
         self.sums.zero_()
         yield
         self.step_sums = self.sums.clone()
