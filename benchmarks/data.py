@@ -127,7 +127,7 @@ def loading(prepared: Path) -> Iterator[tuple[str, str]]:
         config = load_config([f"data.path={prepared}", *settings])
         corpus, start = open_corpus(config), time.perf_counter()
         for step in range(1, 5001):
-            corpus.train(config.train.samples(step))
+            corpus.train_samples(config.train.samples(step))
         rate = 5000 * 8 * seq_len / (time.perf_counter() - start)
         yield f"Loader, batches of 8 × {seq_len}", f"{rate / 1e6:.0f}M tokens/s"
 
@@ -154,7 +154,7 @@ def simulate(prepared: Path, folder: Path, shards: int, documents: int) -> None:
 def time_first_batch(sources: list[dict[str, Any]], step: int) -> float:
     config = load_config(["deepseek-v3", f"data.path={json.dumps(sources)}"])
     start = time.perf_counter()
-    open_corpus(config, verify=False).train(config.train.samples(step)[:8])
+    open_corpus(config, verify=False).train_samples(config.train.samples(step)[:8])
     return time.perf_counter() - start
 
 

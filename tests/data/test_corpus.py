@@ -26,7 +26,6 @@ class Counting:
     """A tokenizer for shards in which every token is its own position."""
 
     vocab_size, eos_id, fingerprint = 2**31, 0, "counting"
-    pad_id = 0
 
     def decode(self, ids):
         return ""

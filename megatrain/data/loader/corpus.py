@@ -17,6 +17,7 @@ from megatrain.data.loader.reading_schedule import ReadingSchedule, source_key
 from megatrain.data.loader.sample_order import MAX_WEIGHT_RATIO, Mixture, integer_weights, permute
 from megatrain.data.loader.samples import Sample, Samples, stack_samples
 from megatrain.data.loader.token_source import TokenSource
+from megatrain.data.loader.token_stream import TokenStream
 from megatrain.data.loader.tokenizer_checks import check_ids
 from megatrain.data.loader.validation_split import Stream, split_source
 from megatrain.data.tokenizer import Tokenizer
@@ -55,7 +56,7 @@ class Corpus:
         self._notes += notes
         self._train = [part.train for part in self._splits]
         self._validation = [part.validation for part in self._splits]
-        sizes = [self._sample_count(stream) for stream in self._train]
+        self._epoch_sizes = sizes = [self._sample_count(stream) for stream in self._train]
         if config.data.sources and sum(sizes) < (first_batch := len(config.train.samples(1))):
             raise UserError(
                 f"data.path has {sum(s.tokens for s in self._train):,} tokens for training, and one step needs "
@@ -114,7 +115,7 @@ class Corpus:
         key, number = self._mixture.locate(int(index))
         if (source := self._source_numbers.get(key)) is None:
             raise UserError(f"sample {index} is of a source that data.path no longer has; ask the run that read it")
-        size = self._sample_count(self._train[source])
+        size = self._epoch_sizes[source]
         epoch, place = divmod(number, size)
         return source, epoch, permute(place, size, (self._seed, epoch, size))
 
@@ -124,20 +125,19 @@ class Corpus:
         else:
             sample = Sample(np.empty(self._seq_len + 1, np.int64))
             stream.read(place * self._seq_len, sample.tokens)
-        # As unsigned numbers, negative ids are too large as well.
-        if sample.tokens.view(np.uint64).max() >= self.tokenizer.vocab_size:
-            check_ids(sample.tokens, self.sources[source], self.tokenizer)
+        self._check_ids(sample.tokens[None], [source])
         return sample
+
+    def _check_ids(self, rows: np.ndarray, sources: Sequence[int]) -> None:
+        """Refuses ids outside the vocabulary. `sources` has the number of each row's source."""
+        # As unsigned numbers, negative ids are too large as well.
+        if rows.view(np.uint64).max(initial=0) >= self.tokenizer.vocab_size:
+            for row, source in zip(rows, sources, strict=True):
+                check_ids(row, self.sources[source], self.tokenizer)
 
     def stack(self, rows: Sequence[Sample]) -> Samples:
         """Pads samples to the full length. If any source has conversations, all samples get masks."""
         return stack_samples(rows, self._seq_len + 1, self.has_conversations, self._separator)
-
-    def _ids(self, rows: Sequence[Sample]) -> np.ndarray:
-        ids = np.full((len(rows), self._seq_len + 1), self.tokenizer.pad_id, np.int64)
-        for padded, row in zip(ids, rows, strict=True):
-            padded[: len(row.tokens)] = row.tokens
-        return ids
 
     def train_sample(self, index: int) -> Sample:
         """The training sample of this index. It depends only on the seed, the data, `reading` and the index."""
@@ -146,11 +146,23 @@ class Corpus:
 
     def train_samples(self, indices: Sequence[int]) -> Samples:
         """These training samples, as a step takes them."""
-        return self.stack([self.train_sample(index) for index in indices])
+        if self.has_conversations:
+            return self.stack([self.train_sample(index) for index in indices])
+        # Plain text needs no padding or masks, so it is read straight into the batch, which is then checked at once.
+        tokens = np.empty((len(indices), self._seq_len + 1), np.int64)
+        sources = []
+        for row, index in zip(tokens, indices, strict=True):
+            source, _, place = self._locate(index)
+            stream = self._train[source]
+            assert isinstance(stream, TokenStream)
+            stream.read(place * self._seq_len, row)
+            sources.append(source)
+        self._check_ids(tokens, sources)
+        return Samples(tokens, np.full(len(tokens), self._seq_len + 1, np.int64), None, None)
 
     def train(self, indices: Sequence[int]) -> np.ndarray:
-        """The ids of these training samples, as int64 [len(indices), seq_len + 1]. Conversations end in `pad_id`s."""
-        return self._ids([self.train_sample(index) for index in indices])
+        """Just the ids of `train_samples`, as int64 [len(indices), seq_len + 1]. The manual offers it to users."""
+        return self.train_samples(indices).tokens
 
     def validation_sample(self, held: HeldOut) -> Sample:
         """A validation sample. Each source's are shuffled once, whatever the seed, so any first few are a fair draw."""
@@ -166,7 +178,7 @@ class Corpus:
         """The ids of these samples of the validation mixture, shaped as in `train`."""
         if not all(0 <= index < self.validation_samples for index in indices):
             raise IndexError(f"there are {self.validation_samples} validation samples")
-        return self._ids([self.validation_sample(self._in_validation_mixture(index)) for index in indices])
+        return self.stack([self.validation_sample(self._in_validation_mixture(index)) for index in indices]).tokens
 
     def validation_plan(self, limit: int) -> tuple[list[HeldOut], list[HeldOut]]:
         """The first `limit` samples of the validation mixture, and the rest of each source's own first `limit`.
