@@ -53,8 +53,10 @@ def prepare(
 
     if tokenizer is not None and vocab_size is not None:
         raise UserError("--tokenizer uses a tokenizer and --vocab-size trains one; give only one of them")
-    if chat_template and not chat:
+    if chat_template is not None and not chat:
         raise UserError("--chat-template is for conversations; add --chat, or leave it out")
+    if chat_template == "":
+        raise UserError("--chat-template is empty; give a Jinja file, another tokenizer, or `plain`")
     if chat and tokenizer is None:
         raise UserError("--chat needs the tokenizer of the model that is to be fine-tuned; add --tokenizer MODEL")
     if task >= tasks:

@@ -6,7 +6,6 @@ from collections import Counter
 from functools import cache
 from itertools import pairwise
 
-import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -25,6 +24,7 @@ from megatrain.files import digest
 from tests.data import chats
 from tests.data.chats import CHATML, MARKERS, conversations, marked_tokenizer, turns, write_chats
 from tests.data.corpora import FIXTURE, config_for, contents, documents, jsonl, small_tokenizer, write
+from tests.infer.models import save_model
 from tests.recovery.runs import command
 
 TEXT = st.text(' \n\tabkm.<|>"\\é日🙂', min_size=1, max_size=12)
@@ -69,7 +69,11 @@ def assert_equals_transformers(encoder, theirs, with_blocks, conversation):
     masks = theirs.apply_chat_template(messages, tools, chat_template=with_blocks, return_assistant_tokens_mask=True)
     assert is_target.tolist() == masks["assistant_masks"] and is_target.any()
     prompt = theirs.apply_chat_template(messages, tools, add_generation_prompt=True)["input_ids"]
-    assert encoder.encode_prompt(conversation) == prompt
+    if tools and "tools" not in with_blocks:
+        with pytest.raises(ValueError, match="leaves out the tools"):
+            encoder.encode_prompt(conversation)
+    else:
+        assert encoder.encode_prompt(conversation) == prompt
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -206,8 +210,8 @@ def test_mistaken_commands_are_refused(tmp_path, tokenizer):
     file, out = write_chats(tmp_path / "a.jsonl", conversations(3)), tmp_path / "out"
     assert "--chat-template plain" in prepare(file, out, FIXTURE, code=2)
     assert "has no chat template" in prepare(file, out, tokenizer, "--chat-template", FIXTURE, code=2)
-    broken = write(tmp_path / "broken.jinja", "{% for %}")
-    assert "template fails" in prepare(file, out, tokenizer, "--chat-template", broken, code=2)
+    assert "is empty" in prepare(file, out, tokenizer, "--chat-template", "", code=2)
+    assert "is empty" in prepare(file, out, tokenizer, "--chat-template", write(tmp_path / "t.jinja", "\n"), code=2)
     assert "plain text" in prepare(write(tmp_path / "a.txt", "a"), out, tokenizer, code=2)
     assert "add --tokenizer" in command("prepare", file, "--out", out, "--chat").text
     assert "prepare --chat" in command("prepare", file, "--out", tmp_path / "text", "--tokenizer", tokenizer).text
@@ -215,6 +219,43 @@ def test_mistaken_commands_are_refused(tmp_path, tokenizer):
     prepare(file, out, tokenizer)
     assert "already prepared" in prepare(file, out, tokenizer)
     assert "other inputs or settings" in prepare(file, out, tokenizer, "--chat-template", "plain", code=2)
+
+
+def _only(role):
+    return CHATML.replace("in messages", f"in messages if m.role {role}")
+
+
+NEEDS_SYSTEM = "{% if messages[0].role != 'system' %}{{ raise_exception('no system turn') }}{% endif %}" + CHATML
+# A template, and what `prepare` and `generate` say of it. None is for success.
+ODD_TEMPLATES = {
+    "no replies": (_only("!= 'assistant'"), "does not write the assistant's replies", None),
+    "no user": (_only("!= 'user'"), "does not write the user's turns", "leaves out the user turn"),
+    "no system": (_only("!= 'system'"), None, "leaves out the system turn"),
+    "needs a system turn": (NEEDS_SYSTEM, None, None),
+    "map": ({"default": CHATML}, None, None),
+    "empty blocks": (CHATML + "{% generation %}.{% endgeneration %}", "blocks do not hold", None),
+    "blank": (" ", "does not write", "leaves out"),
+    "no Jinja": ("User: {prompt}", "a trial gave 'User: {prompt}'", "leaves out"),
+    "syntax": ("\n{% for %}", *["not valid Jinja, at its line 2"] * 2),
+    "raises": ("{{ raise_exception('never') }}", *["fails: never"] * 2),
+    "surrogate": (CHATML + "{{ '\\ud800' }}", *["surrogates"] * 2),
+    "no default": ([{"name": "rag", "template": CHATML}], *["none is the default"] * 2),
+    **{repr(value): (value, *["must be Jinja text"] * 2) for value in (7, ["a"], [{"name": "a"}], {"default": 7})},
+}
+
+
+@pytest.mark.parametrize("case", ODD_TEMPLATES)
+def test_an_odd_template_works_or_is_refused_with_its_fault(tmp_path, case):
+    template, *faults = ODD_TEMPLATES[case]
+    save_model(
+        model := tmp_path / "model", "model.vocab_size=416", tokenizer=marked_tokenizer().with_chat_template(template)
+    )
+    file = write_chats(tmp_path / "a.jsonl", [[{"role": "system", "content": "Be kind."}, *turns("a", "b")]])
+    prepared = command("prepare", file, "--out", tmp_path / "out", "--chat", "--tokenizer", model)
+    replied = command("generate", model, "--chat", "--system", "Hi", "--prompt", "a", "--max-new-tokens", 1)
+    for ended, fault in zip((prepared, replied), faults, strict=True):
+        assert ended.code == (2 if fault else 0) and (fault or "") in ended.text, ended.text
+    assert (UNWRITTEN in prepared.text) == (case == "no system")
 
 
 def test_the_output_does_not_depend_on_workers_or_a_stop(tmp_path, tokenizer, monkeypatch):
@@ -309,8 +350,9 @@ def test_the_packing_and_the_split_are_part_of_the_format(tmp_path):
         write_chats(tmp_path / "a.jsonl", conversations(200)), tmp_path / "out", FIXTURE, "--chat-template", "plain"
     )
     corpus = open_corpus(config_for(tmp_path, tmp_path / "out", "data.seq_len=200"))
-    samples = np.concatenate([corpus.train(range(99)), corpus.validation(range(corpus.validation_samples))])
-    assert digest(samples.tolist()) == "cd03bd90a5edef98"
+    held_out = map(corpus.validation_sample, corpus.validation_plan(corpus.validation_samples)[0])
+    samples = [sample.tokens.tolist() for sample in (*map(corpus.train_sample, range(99)), *held_out)]
+    assert digest([ids + [corpus.tokenizer.pad_id] * (201 - len(ids)) for ids in samples]) == "cd03bd90a5edef98"
 
 
 def test_the_sequences_of_one_record_are_held_out_together(tmp_path, tokenizer):

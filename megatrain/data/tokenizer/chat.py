@@ -11,6 +11,7 @@ rendering. Afterwards the others are replaced by aliases, which alone the encode
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ import tokenizers
 
 from megatrain.data.tokenizer.interface import Tokenizer, load_tokenizer
 from megatrain.data.tokenizer.json_backend import plain_text_encoder
+from megatrain.data.tokenizer.settings import SETTINGS_FILE
 from megatrain.errors import UserError
 from megatrain.files import digest, expand_home
 
@@ -71,9 +73,25 @@ def read_chat_template(name: str) -> Any:
     if path.suffix == ".json":
         raise UserError(f"--chat-template {name} is not a Jinja file; name its folder to use that tokenizer's template")
     try:
-        return path.read_text("utf-8-sig")
+        template = path.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(f"cannot read the chat template {name}: {error}") from None
+    if not template.strip():
+        raise UserError(f"the chat template {name} is empty")
+    return template
+
+
+def _templates_by_name(template: Any) -> dict[str, str]:
+    """A tokenizer's `chat_template` is one text, or a list of named ones."""
+    if isinstance(template, str):
+        return {"default": template}
+    with suppress(TypeError, KeyError, AttributeError):
+        if all(isinstance(text, str) for each in template for text in each.values()):
+            return {each["name"]: each["template"] for each in template}
+    raise UserError(
+        f"the chat_template in the tokenizer's {SETTINGS_FILE} must be Jinja text, or a list of "
+        f'{{"name": ..., "template": ...}}, and is {template!r:.60}'
+    )
 
 
 class ChatEncoder:
@@ -88,10 +106,7 @@ class ChatEncoder:
 
         self._render_with_transformers = render_jinja_template
         self._tokenizer = tokenizer
-        template = tokenizer.chat_template
-        self._templates: dict[str, str] = (
-            {"default": template} if isinstance(template, str) else {t["name"]: t["template"] for t in template}
-        )
+        self._templates = _templates_by_name(tokenizer.chat_template)
         self._variables = tokenizer.special_tokens
         self.key = digest(self._templates, self._variables)
 
@@ -116,23 +131,56 @@ class ChatEncoder:
 
     @cached_property
     def end_of_turn(self) -> int:
-        """The marker that follows a reply, or the separator if the template writes none."""
-        reply = "The reply."
-        messages = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": reply}]
-        _, found, after = self._render({"messages": messages}).text.rpartition(reply)
-        if not found:
-            raise ValueError("the chat template does not write the assistant's replies")
-        marker = self._any_marker.search(after)
+        """The marker that follows a reply, or the separator if the template writes none.
+
+        It is found from a trial conversation, and raises ValueError if nothing could be learnt from that.
+        """
+        question, reply = "What is 907 + 811?", "It is 1718."
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+        try:
+            trial = self._render({"messages": messages})
+        except ValueError:  # some templates insist on a system turn
+            trial = self._render({"messages": [{"role": "system", "content": "Be brief."}, *messages]})
+        for text, turns in ((reply, "the assistant's replies"), (question, "the user's turns")):
+            if text not in trial.text:
+                raise ValueError(f"the chat template does not write {turns}: a trial gave {trial.text!r:.80}")
+        if trial.replies and not any(reply in trial.text[start:stop] for start, stop in trial.replies):
+            raise ValueError("the chat template's {% generation %} blocks do not hold the assistant's replies")
+        marker = self._any_marker.search(trial.text.rpartition(reply)[2])
         return self._marker_ids[marker[0]] if marker else self._tokenizer.eos_id
 
     @cached_property
     def stop_ids(self) -> set[int]:
-        """The tokens that end a reply: `end_of_turn`, and those at which the tokenizer's model stops anyway."""
-        return {self.end_of_turn, *self._tokenizer.stop_ids}
+        """The tokens that end a reply: those at which the model stops anyway, and `end_of_turn` if it can be found."""
+        stops = set(self._tokenizer.stop_ids)
+        with suppress(ValueError):  # a template that only writes prompts is enough for generation
+            stops.add(self.end_of_turn)
+        return stops
 
     def encode_prompt(self, conversation: dict[str, Any]) -> list[int]:
-        """The ids after which the model writes the assistant's next turn."""
-        return self._encode(self._render(self._escaped(conversation), add_generation_prompt=True)).ids.tolist()
+        """The ids after which the model writes the assistant's next turn.
+
+        A template may shorten the history. It is refused if it drops the last turn, a system turn or the tools.
+        """
+        conversation = self._escaped(conversation)
+        prompt = self._render(conversation, add_generation_prompt=True)
+        messages = conversation["messages"]
+
+        def is_ignored(change: dict[str, Any]) -> bool:
+            with suppress(ValueError):
+                return self._render(conversation | change, add_generation_prompt=True).text == prompt.text
+            return False
+
+        for number, message in enumerate(messages):
+            if message["role"] in ("system", "developer") or number + 1 == len(messages):
+                longer = message | {"content": message.get("content", "") + " and more"}
+                if is_ignored({"messages": [*messages[:number], longer, *messages[number + 1 :]]}):
+                    raise ValueError(
+                        f"the chat template leaves out the {message['role']} turn, so the model would not see it"
+                    )
+        if conversation.get("tools") and is_ignored({"tools": None}):
+            raise ValueError("the chat template leaves out the tools, so the model would not see them")
+        return self._encode(prompt).ids.tolist()
 
     def encode(self, conversation: dict[str, Any]) -> tuple[list[ChatSequence], list[str]]:
         """The sequences to train on, usually one, and what there is to remark on the conversation."""
@@ -191,6 +239,8 @@ class ChatEncoder:
         return _escape(conversation | {"messages": []}, self._any_marker) | {"messages": messages}
 
     def _render(self, conversation: dict[str, Any], add_generation_prompt: bool = False) -> _Rendering:
+        from jinja2 import TemplateSyntaxError
+
         name = "tool_use" if "tools" in conversation and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise ValueError("the tokenizer has several chat templates, and none is the default")
@@ -203,6 +253,11 @@ class ChatEncoder:
                 add_generation_prompt=add_generation_prompt,
                 **variables,
             )
+            texts[0].encode()  # Jinja's strings may hold what is not Unicode
+        except TemplateSyntaxError as error:
+            raise ValueError(
+                f"the chat template is not valid Jinja, at its line {error.lineno}: {error.message}"
+            ) from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise ValueError(f"the chat template fails: {error}") from None
         return _Rendering(texts[0], replies[0] if replies else [])

@@ -77,6 +77,8 @@ def portable_settings(settings: dict[str, Any], vocabulary: Container[str] | Non
     Given a `vocabulary`, it leaves out other tokens, for which transformers would make up ids that no model has.
     """
     portable = {key: value for key, value in settings.items() if key not in _BUILD_KEYS and not key.endswith("_file")}
+    if isinstance(templates := portable.get("chat_template"), dict):
+        portable["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
     listed: list[str] = []
     for tokens in (portable.pop(key, None) or [] for key in TOKEN_LISTS):
         if isinstance(tokens, dict):  # tokens with roles of their own, such as image_token
