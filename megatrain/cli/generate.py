@@ -1,12 +1,11 @@
 """`megatrain generate`: continues prompts, and streams the text to standard output or prints it as JSON.
 
-This file checks the options, reads the prompts and prints. The decoding itself is in `infer/generation.py`.
+This file checks the options and prints. The decoding itself is in `infer/generation.py`.
 """
 
 import json
 import re
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -22,14 +21,13 @@ if TYPE_CHECKING:
     from megatrain.infer.generation import GenerationReport
     from megatrain.infer.text import TextStream
 
-MAX_PROMPTS_CHARS = 256 << 20
 Format = Literal["fp32", "bf16", "fp8"]
 
 
 def generate(
     model: Model,
     prompt: Annotated[list[str] | None, Option(help="Text to continue. Repeat it for a batch.")] = None,
-    prompts: Annotated[Path | None, Option(help='A file with a prompt a line, or .jsonl of {"prompt": ...}.')] = None,
+    prompts: Annotated[Path | None, Option(help='A file with a prompt a line, or records of {"prompt": ...}.')] = None,
     chat: Annotated[bool, Option("--chat", help="Reply to each prompt, by the model's chat template.")] = False,
     system: Annotated[str | None, Option(help="With --chat, a system turn before each prompt.")] = None,
     max_new_tokens: Annotated[int | None, Option(min=1, help="For each prompt.  [default: 128]")] = None,
@@ -63,7 +61,11 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue prompts, with speculative decoding. Under torchrun the layers are pipelined over the ranks."""
-    texts = [*(prompt or ()), *(_read_prompts(expand_home(prompts), chat) if prompts else ())]
+    from megatrain.data.inputs.prompts import read_prompts
+
+    if chat and not all(text.strip() for text in prompt or ()):
+        raise UserError("a --prompt is empty; give some text to reply to")
+    texts = [*(prompt or ()), *(read_prompts(expand_home(prompts), chat) if prompts else ())]
     if not texts:
         raise UserError("there is no prompt; give --prompt TEXT, or --prompts FILE with one on each line")
     if system is not None and not chat:
@@ -103,41 +105,6 @@ def generate(
         print(json.dumps(_as_tree(report, [stream.read() for stream in streams])))
     elif report:
         print(_summary(report), file=sys.stderr)
-
-
-def _read_prompts(path: Path, chat: bool) -> list[Any]:
-    """The prompts of a text or JSONL file, one for each line that is not blank. A chat's may be conversations."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_PROMPTS_CHARS + 1)
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(f"cannot read prompts from {path}: {error}. Give a UTF-8 file") from None
-    if len(text) > MAX_PROMPTS_CHARS:
-        raise UserError(f"{path} is larger than 256 MiB; divide the prompts among several files")
-    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        return list(lines.values())
-    read = _conversation_of_record if chat else _prompt_of_record
-    return [read(line, f"line {number} of {path}") for number, line in lines.items()]
-
-
-def _prompt_of_record(line: str, where: str) -> str:
-    with suppress(ValueError, TypeError, KeyError):
-        if isinstance(prompt := json.loads(line)["prompt"], str):
-            return prompt
-    raise UserError(f'{where} is not of the form {{"prompt": "some text"}}')
-
-
-def _conversation_of_record(line: str, where: str) -> dict[str, Any]:
-    from megatrain.data.inputs.chat_records import conversation_of
-
-    try:
-        conversation = conversation_of(json.loads(line), None, with_completion=False)
-    except ValueError as error:
-        raise UserError(f"{where}: {error}") from None
-    if not conversation["messages"] or conversation["messages"][-1]["role"] == "assistant":
-        raise UserError(f"{where} has no turn to reply to; end its messages with the user's or a tool's")
-    return conversation
 
 
 class _StreamPrinter:

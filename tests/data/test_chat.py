@@ -18,7 +18,16 @@ from megatrain.data.inputs import readers
 from megatrain.data.loader.packing import best_fit
 from megatrain.data.prepare import shard_writer
 from megatrain.data.shards.manifest import read_manifest
-from megatrain.data.tokenizer.chat import ENDLESS, NO_REPLY, ODD_ROLE, PLAIN_TEMPLATE, SPLIT, UNWRITTEN, ChatEncoder
+from megatrain.data.tokenizer.chat import (
+    ENDLESS,
+    NO_QUESTION,
+    NO_REPLY,
+    ODD_ROLE,
+    PLAIN_TEMPLATE,
+    SPLIT,
+    UNWRITTEN,
+    ChatEncoder,
+)
 from megatrain.errors import UserError
 from megatrain.files import digest
 from tests.data import chats
@@ -142,6 +151,7 @@ def test_what_cannot_be_learnt_is_remarked_on_or_refused():
         assert learnt(template, [first, reply | {"weight": 0}, second, last]) == (["d<|im_end|>\n"], [])
         assert learnt(template, [first]) == learnt(template, turns("a", "")) == ([], [NO_REPLY])
     assert learnt(CHATML, [first, reply | {"role": "asistant"}, second, last]) == (["d<|im_end|>\n"], [ODD_ROLE])
+    assert learnt(CHATML, turns("", "b")) == (["b<|im_end|>\n"], [NO_QUESTION])
     assert learnt(CHATML, [reply, second, last]) == (["d<|im_end|>\n"], [])
     assert learnt(chats.BARE_MARKERS, [first, reply | {"tool_calls": [CALL]}])[1] == [UNWRITTEN]
     assert learnt(chats.BARE_MARKERS.replace(" + eos_token", ""), [first, reply]) == (["b"], [ENDLESS])
@@ -212,6 +222,9 @@ def test_mistaken_commands_are_refused(tmp_path, tokenizer):
     assert "has no chat template" in prepare(file, out, tokenizer, "--chat-template", FIXTURE, code=2)
     assert "is empty" in prepare(file, out, tokenizer, "--chat-template", "", code=2)
     assert "is empty" in prepare(file, out, tokenizer, "--chat-template", write(tmp_path / "t.jinja", "\n"), code=2)
+    assert "takes `plain`" in prepare(file, out, tokenizer, "--chat-template", "{{ messages }}", code=2)
+    pair = write_chats(tmp_path / "pair.jsonl", [{"prompt": "a", "completion": "b"}])
+    assert "need no --text-field" in prepare(pair, out, tokenizer, "--text-field", "prompt", code=2)
     assert "plain text" in prepare(write(tmp_path / "a.txt", "a"), out, tokenizer, code=2)
     assert "add --tokenizer" in command("prepare", file, "--out", out, "--chat").text
     assert "prepare --chat" in command("prepare", file, "--out", tmp_path / "text", "--tokenizer", tokenizer).text

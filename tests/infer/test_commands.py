@@ -97,6 +97,7 @@ def test_prompts_come_from_a_file(name, content, run, tmp_path, capsys):
         (["--prompt", "a" * 30, "--max-new-tokens", 11], "try --max-new-tokens 10"),
         (["--prompt", "\udcff"], "UTF-8"),
         (["--prompts", "absent.txt"], "absent.txt"),
+        (["--chat", "--prompt", " "], "--prompt is empty"),
         (["--prompt", "a", "--temperature", "nan"], "--temperature"),
         (["--prompt", "a", "--top-p", 0], "--top-p"),
         (["--prompt", "a", "--top-k", 0], "--top-k"),

@@ -10,5 +10,6 @@
 | `hf_datasets.py` | Looks up and streams Hugging Face datasets |
 | `readers.py`, `csv_reader.py` | Read the documents of a part |
 | `chat_records.py` | Reads a record of a chat dataset as a conversation |
+| `prompts.py` | Reads a file of prompts for generation |
 | `format_checks.py` | Refuses files that are not what their names say |
 """

@@ -27,6 +27,8 @@ def conversation_of(record: Any, field: str | None, with_completion: bool = True
         raise ValueError('it is not a record such as {"messages": [...]}')
     # A table has every field in every row, so a null is a field that this record lacks.
     given = {key: value for key, value in record.items() if value is not None}
+    if field in ("prompt", "completion") and isinstance(given.get(field), str) and given[field][:1] != "[":
+        raise ValueError(f"its {field} is no list of messages; a prompt and a completion need no --text-field")
     names = (field,) if field else MESSAGE_FIELDS
     if name := next((name for name in names if name in given), None):
         messages = _messages(_parsed(given[name], name), name)

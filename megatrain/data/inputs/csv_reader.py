@@ -44,7 +44,13 @@ def _read_header(lines: Iterator[tuple[int, str]], part: InputPart) -> tuple[int
     delimiter = max(headers, key=lambda mark: (part.field in headers[mark], len(headers[mark]), mark == usual))
     header = headers[delimiter]
     if line and part.field not in header:
-        refuse_missing_field(f"{part.path}, line {number}, which must be the header,", part.field, header)
+        where = f"{part.path}, line {number}, which must be the header,"
+        if part.chat and part.field == "prompt":
+            raise UserError(
+                f"{where} has no column 'prompt'; its columns are: {', '.join(header)[:1000]}. Call the user's text "
+                "prompt, and a reply completion. `prepare` also takes a column of messages, named by --text-field"
+            )
+        refuse_missing_field(where, part.field, header)
     if header.count(part.field) > 1:
         raise UserError(f"{part.path} has {header.count(part.field)} columns named {part.field!r}; rename all but one")
     return number, line, delimiter, header

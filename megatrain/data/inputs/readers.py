@@ -242,8 +242,8 @@ def _is_json_list(stream: Any) -> bool:
     return stream.peek(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
 
 
-def _chat_records(stream: Any, part: InputPart) -> Iterator[tuple[str, Any]]:
-    """Yields the place and the content of each record of conversations, in any format."""
+def placed_records(stream: Any, part: InputPart) -> Iterator[tuple[str, Any]]:
+    """Yields the place and the content of each whole record, in any format. `part.chat` must be set."""
     if part.kind == "json" and not _is_json_list(stream):
         for number, line in enumerate(_decoded(stream, part, by_line=True), 1):
             if record := line.removeprefix("\ufeff").strip():
@@ -267,7 +267,7 @@ def _chat_batches(stream: Any, part: InputPart, position: Callable[[], int]) -> 
     texts: Texts = []
     places: list[str] = []
     size = 0
-    for place, record in _chat_records(stream, part):
+    for place, record in placed_records(stream, part):
         try:
             conversation = conversation_of(record, None if part.field == "text" else part.field)
             texts.append(_checked_text(text := json.dumps(conversation, ensure_ascii=False, default=str)))

@@ -45,6 +45,7 @@ NO_REPLY = "are left out, as they have no reply by the assistant to learn from"
 SPLIT = "are split into several sequences, as the template rewrites a turn once another follows"
 UNWRITTEN = "have text, tools or tool calls that the template leaves out or rewrites"
 ODD_ROLE = "have a role other than system, developer, user, assistant and tool, whose turns are only context"
+NO_QUESTION = "have an empty turn by the user"
 ENDLESS = "have no end-of-turn token among their targets, so they do not teach the model to stop"
 
 
@@ -64,10 +65,14 @@ class _Rendering:
 
 def read_chat_template(name: str) -> Any:
     """The template that `--chat-template` names: `plain`, a Jinja file, or that of another tokenizer."""
-    if name == "plain":
+    if name.lower() == "plain":
         return PLAIN_TEMPLATE
     if not (path := expand_home(name)).is_file() and path.suffix not in (".jinja", ".j2", ".txt"):
-        if not (template := load_tokenizer(name).chat_template):
+        try:
+            template = load_tokenizer(name).chat_template
+        except UserError as error:
+            raise UserError(f"--chat-template takes `plain`, a Jinja file or a tokenizer: {error}") from None
+        if not template:
             raise UserError(f"--chat-template {name} has no chat template")
         return template
     if path.suffix == ".json":
@@ -201,6 +206,7 @@ class ChatEncoder:
         remarks = {
             SPLIT: len(sequences) > 1,
             ODD_ROLE: any(message["role"] not in USUAL_ROLES for message in messages),
+            NO_QUESTION: any(message["role"] == "user" and not message.get("content") for message in messages),
             UNWRITTEN: not all(_is_written(text, texts) for text in _texts_of(conversation)),
             ENDLESS: any(self.stop_ids.isdisjoint(ids[is_target].tolist()) for ids, is_target in sequences),
         }
