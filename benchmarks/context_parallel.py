@@ -18,9 +18,8 @@ MODELS = [*(("deepseek-v3", recompute) for recompute in ("none", "projections", 
 
 
 def memory(keys: str) -> None:
-    print(
-        "| Model | Recompute | Saved on one rank, GB | At cp=4 | Peak on one rank, GB | At cp=4 |\n|---|---|--:|--:|--:|--:|"
-    )
+    print("| Model | Recompute | Saved on one rank, GB | At cp=4 | Peak on one rank, GB | At cp=4 |")
+    print("|---|---|--:|--:|--:|--:|")
     for preset, recompute in MODELS:
         alone, shared = (activations(preset, f"{keys} recompute={recompute}", cp) for cp in (1, 4))
         cells = (f"{whole / 1e9:.1f} | {part / whole:.3f}" for whole, part in zip(alone, shared, strict=True))
