@@ -6,7 +6,7 @@
 
 The real Trainer runs as one rank of torch's `fake` process group, on tensors that hold no data but take a GPU's
 branches. A few micro-batches are traced, and the second stands for all that were left out. Routing is even, and
-every slot of sparse attention holds a key. Delta attention and Engram have no categories of their own.
+every slot of sparse attention holds a key. The delta rule counts as fla-core's kernels. Engram has no category.
 
 Launches, bytes and FLOPs are COUNTS. An eager operation is one launch (a sort or an attention backward is really
 several) that reads each input and writes each output once; L2 is ignored. `floor_ms` is a roofline at the peaks.

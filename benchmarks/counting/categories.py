@@ -12,6 +12,7 @@ LAYERS = "quantise, norm, SwiGLU, permute"
 ROPE = "RoPE and head assembly"
 CONNECTIONS = "residual connections"
 COMPRESSORS = "compressors and lists of rows"
+AROUND_RULE = "convolution, decay and gates"
 OPTIMIZER = "optimizer and weight casts"
 
 # A part of a file's path; the functions in it, or None for all; and their category. The innermost match decides.
@@ -37,6 +38,9 @@ SOURCES: list[tuple[str, tuple[str, ...] | None, str]] = [
     ("precision/grouped.py", ("_rotate_forward", "_rotate_backward"), ROPE),
     ("precision/grouped.py", None, LAYERS),
     ("model/layers/compress", None, COMPRESSORS),
+    ("model/layers/delta_attention.py", None, AROUND_RULE),
+    ("kernels/triton/convolution.py", None, AROUND_RULE),
+    ("kernels/triton/gates.py", None, AROUND_RULE),
     ("/streams.py", None, CONNECTIONS),
     ("model/connections/", None, CONNECTIONS),
     ("megatrain/optim/", None, OPTIMIZER),

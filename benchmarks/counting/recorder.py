@@ -62,6 +62,10 @@ class Recorder(TorchDispatchMode):
         category, block = self._place()
         self.entries.append(Entry(self.micro_batch, block, kernel_cost(job, category, self.load, self.rates)))
 
+    def note(self, cost: Cost) -> None:
+        """Notes a launch that a stand-in has priced."""
+        self.entries.append(Entry(self.micro_batch, self._place()[1], cost))
+
     def note_sync(self) -> None:
         """Notes that the host waits for the device here."""
         self.syncs.append((self.micro_batch, len(self.entries)))

@@ -39,6 +39,7 @@ def report(trace: Trace, top: int = 25) -> dict[str, Any]:
         "step": step,
         "micro_batch": _table(of_micro_batch, _category, rates),
         "moe_block": _table(of_block, _category, rates),
+        "moe_block_by_kind": _table(of_block, _kind, rates),
         "moe_block_operations": _table(of_block, _operation, rates, most=top),
         "step_operations": _table(recorder.entries, _operation, rates, repeats, top),
         "rates": asdict(rates),
@@ -47,6 +48,12 @@ def report(trace: Trace, top: int = 25) -> dict[str, Any]:
 
 def _category(cost: Cost) -> str:
     return cost.category
+
+
+def _kind(cost: Cost) -> str:
+    if cost.flops or cost.category == "attention":
+        return "GEMMs and attention"
+    return "small operations, in our kernels" if cost.triton else "small operations, in plain torch"
 
 
 def _operation(cost: Cost) -> str:

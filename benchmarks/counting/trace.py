@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -27,6 +28,7 @@ from megatrain.train.trainer import Trainer
 
 from .costs import Rates
 from .even_routing import even_sizes
+from .fla_rule import fla_rule
 from .kernels import Load
 from .recorder import Recorder
 
@@ -131,6 +133,7 @@ def _without_values(recorder: Recorder, config: Config, tokens: int) -> Iterator
     with (
         patch("megatrain.parallel.routes.read_sizes", read_sizes),
         patch("torch.nn.functional.scaled_dot_product_attention", attention),
+        patch("megatrain.kernels.delta_rule._checked_fla", lambda device, sizes: partial(fla_rule, recorder)),
         patch("torch.addmm", addmm),
         patch("torch._fused_adamw_", adamw),
     ):
