@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatrain.kernels.delta_rule import CHUNK
+
 from .costs import Cost
 from .recorder import Recorder
 
@@ -30,14 +32,15 @@ class _Rule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recorder: Recorder, state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         ctx.recorder = recorder
-        ctx.save_for_backward(*inputs)
+        q, _, _, g, _ = inputs
+        ctx.save_for_backward(*inputs, torch.empty_like(g), q.new_empty(2, *q.shape[:3], CHUNK))  # as fla does
         ctx.set_materialize_grads(False)
         _note(recorder, "delta rule", FORWARD_BYTES, *inputs[1:3])
         return torch.empty_like(inputs[2]), None if state is None else torch.empty_like(state)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
+        inputs = ctx.saved_tensors[:-2]
         grad.contiguous()  # a copy, if one is needed, is counted
         _note(ctx.recorder, "delta rule backward", BACKWARD_BYTES, *inputs[1:3])
         return None, None, *map(torch.empty_like, inputs)

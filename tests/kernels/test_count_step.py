@@ -6,6 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from benchmarks.counting import kernels
+from benchmarks.counting.categories import AROUND_RULE
 from benchmarks.counting.costs import Rates
 from benchmarks.counting.report import report
 from benchmarks.counting.trace import trace_step
@@ -46,3 +47,14 @@ def test_a_micro_batch_of_small_stays_within_its_launches_and_bytes():
     assert counts["moe_block"]["total"]["launches"] <= 80
     assert 100 < total["launches"] <= 360
     assert 10 < total["gb"] <= 39
+
+
+def test_the_passes_around_the_delta_rule_take_under_a_tenth_of_a_block():
+    keys = "model.num_hidden_layers=1 model.first_k_dense_replace=0 model.layer_types=[linear_attention] parallel.ep=8"
+    keys += " model.vocab_size=1024 precision.recipe=fp8 train.micro_batch_size=1 train.global_batch_size=8"
+    counts = report(trace_step(load_config(["kimi-linear-48b", *keys.split()]), ranks=8, rank=0, rates=Rates()))
+    block, values = counts["moe_block"], 4096 * 32 * 128
+    assert block["attention"]["gb"] == pytest.approx(207e-9 * values, rel=1e-3)
+    # Each pass reads its inputs and writes its results: 30 bytes in the convolution, 14 in the decay, 16 in the gate.
+    assert 60 <= block[AROUND_RULE]["gb"] * 1e9 / values <= 63
+    assert block[AROUND_RULE]["estimate_ms"] < block["total"]["estimate_ms"] / 10

@@ -10,16 +10,20 @@ M·S + Z, for two matrices that the ranks gather. Each rank then knows what reac
 read of that.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from megatrain.kernels import convolution, gates
+from megatrain.kernels.cases import Case
+from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.delta_rule import FORGET, chunked, delta_rule, delta_rule_from_any_state, recurrent
 from megatrain.model.builder import Builder
 from megatrain.model.context import Context
 from megatrain.model.context_parallel import ContextParallel
-from megatrain.model.convolution import earlier, short_convolution
+from megatrain.model.convolution import earlier
 from megatrain.model.kv_cache import RecentInputs, Storage, Window
 from megatrain.model.layer import Layer, LayerOutput
 from megatrain.precision import RMSNorm
@@ -55,45 +59,39 @@ class DeltaAttention(Layer):
 
     def forward(self, x: Tensor, norm: RMSNorm, context: Context) -> LayerOutput:
         own_heads, (sequences, length), size = self.sequence_parallel.own, context.shape, self.head_dim
-        cuts = [size, size if self.has_full_gate else 2 * size]
-        decay_latent, gate_latent, beta = self.latent_proj(x, norm).tensor_split(cuts, -1)
-        time_step = (self.f_b_proj(decay_latent) + own_heads(self.dt_bias)).view(sequences, length, -1, size)
-        rates = own_heads(self.A_log).exp()[:, None]
-        if self.lower_bound is None:
-            log_decay = -rates * nn.functional.softplus(time_step)  # [B, S, H, D]
-        else:
-            log_decay = self.lower_bound * (rates * time_step).sigmoid()
+        widths = [size, 0 if self.has_full_gate else size, self.A_log.shape[0]]
+        decay_latent, gate_latent, beta = self.latent_proj(x, norm).split_with_sizes(widths, -1)
+        log_decay = self.log_decay(self.f_b_proj(decay_latent).view(sequences, length, -1, size), context)
         beta = own_heads(beta.float().sigmoid(), dim=1).view(sequences, length, -1)  # [B, S, H]
         qkv = self.qkv_proj(x, norm).view(sequences, length, -1)
         if context.window is None:
             out = self.mix(qkv, log_decay, beta, context)
         else:
             out = self.mix_cached(qkv, log_decay, beta, context.window)
-        normed = self.o_norm(out).view(sequences * length, -1)
         gate = self.g_proj(x, norm) if self.has_full_gate else self.g_b_proj(gate_latent)
-        return LayerOutput(self.o_proj(normed * gate.sigmoid()))
+        return LayerOutput(self.o_proj(gates.gated_norm(self.precision.kernels, out, gate, self.o_norm)))
+
+    def log_decay(self, time_step: Tensor, context: Context) -> Tensor:
+        """g [B, S, H, D] in FP32, from the time step before its bias. At a document's start it wipes the memory."""
+        own_heads, starts = self.sequence_parallel.own, None
+        if context.whole is not None and (documents := context.whole.documents) is not None:
+            starts = context.context_parallel.own(earlier(documents, 1, None) != documents)
+        bias, rates = own_heads(self.dt_bias), own_heads(self.A_log).exp()
+        return gates.log_decay(self.precision.kernels, time_step, bias, rates, self.lower_bound, starts, FORGET)
 
     def mix(self, qkv: Tensor, log_decay: Tensor, beta: Tensor, context: Context) -> Tensor:
-        """The delta rule over whole sequences, [B, S, H, D]. At the start of a document the memory is wiped."""
-        assert context.whole is not None
-        ranks, documents = context.context_parallel, context.whole.documents
-        if documents is not None:
-            starts = ranks.own(earlier(documents, 1, None) != documents)
-            log_decay = log_decay.masked_fill(starts[..., None, None], FORGET)
-        convolved = context.look_back(self.convolve, qkv, self.conv_weight.shape[1] - 1)
-        inputs = *self.split_heads(convolved), log_decay, beta
-        return delta_rule(*inputs) if ranks.size == 1 else _delta_rule_across_ranks(inputs, ranks)
+        """The delta rule over whole sequences, [B, S, H, D]."""
+        ranks = context.context_parallel
+        if ranks.size == 1:
+            return delta_rule(*self.convolve(qkv, context.documents), log_decay, beta)
+        rows = self.conv_weight.shape[1] - 1
+        heads = context.look_back(lambda x, documents: torch.stack(self.convolve(x, documents), 2), qkv, rows)
+        return _delta_rule_across_ranks((*heads.unbind(2), log_decay, beta), ranks)
 
-    def convolve(self, qkv: Tensor, documents: Tensor | None) -> Tensor:
-        """The short convolution of the projection [B, S, 3·H·D]."""
+    def convolve(self, qkv: Tensor, documents: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """From the projection [B, S, 3·H·D] to scaled unit queries, unit keys, and values, each [B, S, H, D]."""
         filters = self.sequence_parallel.own(self.conv_weight.unflatten(0, (3, -1)), dim=1).flatten(0, 1)
-        return short_convolution(qkv, filters, documents)
-
-    def split_heads(self, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Scaled unit queries, unit keys, and values, each [B, S, H, D]."""
-        q, k, v = convolved.unflatten(-1, (3, -1, self.head_dim)).unbind(2)
-        q, k = (x * (x.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-        return q * self.head_dim**-0.5, k, v
+        return convolution.convolved_heads(self.precision.kernels, qkv, filters, documents, self.head_dim)
 
     def new_state(self, storage: Storage) -> DeltaState:
         (channels, taps), size = self.conv_weight.shape, self.head_dim
@@ -104,7 +102,7 @@ class DeltaAttention(Layer):
         """`mix` for the tokens of one pass of generation, going on from each sequence's stored memory."""
         recent, memories = window.states[self]
         kept, memories, first = memories.shape[1], memories.flatten(0, 1), window.positions[:, :1]
-        q, k, v = (x[:, recent.lag :] for x in self.split_heads(self.convolve(recent.extend(qkv, window), None)))
+        q, k, v = (x[:, recent.lag :] for x in self.convolve(recent.extend(qkv, window), None))
         memory = memories[window.ring(first - 1, kept)[:, 0]].masked_fill_(first[..., None, None] == 0, 0)
         # With no decay and β = 0, padding leaves the memory as it is.
         inputs = q, k, v, log_decay * window.real[..., None, None], beta * window.real[..., None], memory
@@ -115,6 +113,13 @@ class DeltaAttention(Layer):
             out, after_each_token = recurrent(*inputs)
             memories[places] = torch.stack(after_each_token, 1)
         return out.contiguous()
+
+
+def cases(kernels: TorchKernels, device: torch.device, tokens: int, sizes: Sequence[int]) -> Iterator[Case]:
+    """For the self-check. `sizes` are the heads, their channels and the convolution's taps."""
+    heads, head_dim, taps = sizes
+    yield from convolution.cases(kernels, device, tokens, heads, head_dim, taps)
+    yield from gates.cases(kernels, device, tokens, heads, head_dim)
 
 
 def _delta_rule_across_ranks(inputs: tuple[Tensor, ...], ranks: ContextParallel) -> Tensor:

@@ -14,7 +14,7 @@ from megatrain.schema.fields import NoneAsText, Size
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
 from megatrain.spec.costs import FP32_BYTES, ContextTraffic, Footprint, Workload
-from megatrain.spec.layer import Collective, LayerSpec
+from megatrain.spec.layer import Collective, LayerCases, LayerSpec
 from megatrain.spec.parameters import (
     FILTERS,
     SCALARS,
@@ -125,6 +125,9 @@ class DeltaAttentionSpec(LayerSpec):
     def _map_values(self, work: Workload) -> int:
         return work.chunks * work.sequences * 2 * self.channels // work.tp * self.head_dim
 
+    def kernel_cases(self, tp: int) -> LayerCases:
+        return LayerCases("megatrain.model.layers.delta_attention:cases", (self.heads // tp, self.head_dim, self.taps))
+
     def mixing_flops(self, seq_len: int) -> float:
         """Each head's state is read by the key, written, and read by the query."""
         return 6 * self.heads * self.head_dim**2
@@ -135,17 +138,11 @@ class DeltaAttentionSpec(LayerSpec):
         return self.channels * (self.head_dim + 3 * (self.taps - 1))
 
     def footprint(self, work: Workload) -> Footprint:
-        """That of the rule in plain torch. fla's kernel would have a lower peak."""
+        """It allows for either form of the rule: fla's kernel saves more, and plain torch has the higher peak."""
         width, value = self.model.hidden_size, work.value_bytes
         values = work.tokens * self.channels // work.tp  # in one tensor [tokens, this rank's channels]
 
-        # The bytes that are saved for each of those values.
-        convolutions = 3 * (value * (self.taps + 1) + FP32_BYTES)  # each tap's input; SiLU's input and output
-        widened_queries_and_keys = 2 * FP32_BYTES if value < FP32_BYTES else 0
-        normed_queries_and_keys = 2 * FP32_BYTES
-        decay = 3 * FP32_BYTES  # its three steps
-        output = 3 * value + work.saved_bytes  # as it is, normed, its gate, and gated for o_proj
-        saved = values * (convolutions + widened_queries_and_keys + normed_queries_and_keys + decay + output)
+        saved = values * self._saved_for_each_value(work)
         if work.cp > 1:  # what the queries read of the incoming memory; each chunk's map, and the memory before it
             saved += values * FP32_BYTES + 1.5 * work.cp * self._map_values(work) * FP32_BYTES
         gathered_tokens = work.tokens * (1 + self.has_full_gate) if work.tp > 1 else 0
@@ -158,3 +155,19 @@ class DeltaAttentionSpec(LayerSpec):
         # The gradients of q, k, v, the decay and the gate, and o_proj's input; the input twice, and o_proj's gradient.
         wgrad_operands = 6 * values + (3 + self.has_full_gate) * work.tokens * width
         return Footprint(saved, saved + in_rule, wgrad_operands * work.operand_bytes)
+
+    def _saved_for_each_value(self, work: Workload) -> float:
+        """The bytes that are saved for each token and channel, between the projections."""
+        value = work.value_bytes
+        if work.gpu and value < FP32_BYTES:  # each kernel saves its inputs
+            convolutions, decay = 3 * value, value
+            rule = 3 * value + FP32_BYTES  # q, k, v and the log-decay
+            rule += FP32_BYTES + 2 * value * RULE_CHUNK / self.head_dim  # fla's sums of that, and scores within a chunk
+            output = 2 * value + work.saved_bytes  # as it is, its gate, and gated for o_proj
+            return convolutions + decay + rule + output
+        convolutions = 3 * (value * (self.taps + 1) + FP32_BYTES)  # each tap's input; SiLU's input and output
+        widened_queries_and_keys = 2 * FP32_BYTES if value < FP32_BYTES else 0
+        normed_queries_and_keys = 2 * FP32_BYTES
+        decay = 3 * FP32_BYTES  # its three steps
+        output = 3 * value + work.saved_bytes  # as it is, normed, its gate, and gated for o_proj
+        return convolutions + widened_queries_and_keys + normed_queries_and_keys + decay + output

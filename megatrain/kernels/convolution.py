@@ -1,0 +1,82 @@
+"""Operations that look a few tokens back, but never past the start of a document: a shift, and a short convolution.
+
+`convolved_heads` is what linear attention makes of the convolution. On the Triton back end it is one kernel in each
+pass, from `triton/convolution.py`. `cases` compares the two.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from megatrain.kernels.cases.case import Case, random_inputs
+from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.gemm_variant import Gpu
+
+LENGTH_EPS = 1e-6
+"""Added to the squared length of a query or a key."""
+
+
+def earlier(x: Tensor, lag: int, documents: Tensor | None, fill: int = 0) -> Tensor:
+    """x [B, S, ...] as of `lag` tokens before, or `fill` where that is before the sequence or the document."""
+    length = x.shape[1]
+    lag = min(lag, length)
+    if not lag:
+        return x
+    kept = x[:, : length - lag]
+    if documents is not None:
+        same = documents[:, lag:] == documents[:, : length - lag]
+        kept = kept.where(same.view(*same.shape, *[1] * (x.dim() - 2)), fill)
+    return torch.cat([torch.full_like(x[:, :lag], fill), kept], 1)
+
+
+def short_convolution(x: Tensor, weight: Tensor, documents: Tensor | None, dilation: int = 1) -> Tensor:
+    """SiLU of a causal depthwise convolution of x [B, S, C], computed in FP32.
+
+    `weight` is [C, taps]. The last tap is for the token itself, and each one before looks `dilation` further back.
+    """
+    taps = weight.T.contiguous().unbind()
+    total = x * taps[-1]
+    for back, tap in enumerate(reversed(taps[:-1]), 1):
+        total = total.addcmul(earlier(x, back * dilation, documents), tap)
+    return nn.functional.silu(total).to(x.dtype)
+
+
+def convolved_heads(
+    kernels: TorchKernels, x: Tensor, weight: Tensor, documents: Tensor | None, head_dim: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values [B, S, H, D] from the `short_convolution` of x [B, S, 3·H·D].
+
+    Keys have unit length, and queries the length 1/√D. The definition leaves those two in FP32, and the kernel rounds
+    them to x's dtype. A document's tokens must be consecutive.
+    """
+    if isinstance(kernels, Gpu):
+        from megatrain.kernels.triton.convolution import ConvolveHeads  # Triton may be missing
+
+        return ConvolveHeads.apply(x, weight, documents, head_dim, LENGTH_EPS)
+    q, k, v = short_convolution(x, weight, documents).unflatten(-1, (3, -1, head_dim)).unbind(2)
+    q, k = (y * (y.float().square().sum(-1, keepdim=True) + LENGTH_EPS).rsqrt() for y in (q, k))
+    return q * head_dim**-0.5, k, v
+
+
+def cases(
+    kernels: TorchKernels, device: torch.device, tokens: int, heads: int, head_dim: int, taps: int
+) -> Iterator[Case]:
+    """Both passes over two sequences, without documents and with some that are shorter than the filters."""
+    random, _ = random_inputs(kernels, device)
+    shape = 2, (tokens + 1) // 2
+    x, weight = random(*shape, 3 * heads * head_dim), random(3 * heads * head_dim, taps, dtype=torch.float32)
+    grads = [random(*shape, heads, head_dim) for _ in "qkv"]
+    # The definition rounds each tap's share of x's gradient to BF16, and the kernel only their sum.
+    tolerance = 1e-5 if kernels.dtype == torch.float32 else 1e-2
+
+    @torch.enable_grad()
+    def both_passes(each: TorchKernels, documents: Tensor | None) -> tuple[Tensor, ...]:
+        leaves = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        outputs = convolved_heads(each, *leaves, documents, head_dim)
+        return *(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, grads)
+
+    for name, documents in (("", None), (" in documents", (random(*shape) > 1).cumsum(1))):
+        call = partial(both_passes, documents=documents)
+        yield Case(f"convolved_heads{name}, both passes", kernels, call, tolerance, 0, 5 * x.nbytes)
