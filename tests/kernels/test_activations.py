@@ -16,7 +16,7 @@ from megatrain.kernels.emulation import values_of  # noqa: E402
 from megatrain.kernels.triton.backend import TritonKernels  # noqa: E402
 from megatrain.recipes import RECIPES  # noqa: E402
 from megatrain.spec.activation import Activation  # noqa: E402
-from tests.kernels.test_triton import compiled  # noqa: E402
+from tests.kernels.test_triton import compiled, unwritten_memory_is_nan  # noqa: E402, F401
 from tests.model import moe_reference  # noqa: E402
 
 CLAMPED, SITU = Activation(limit=10.0), Activation(gate_cap=4.0, up_cap=25.0)
@@ -100,9 +100,11 @@ CHANGED = ("swiglu", "route")
     ],
 )
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.usefixtures("unwritten_memory_is_nan")
 def test_the_cases_match_their_definitions(name, recipe, width):
     *_, rule, mlps = MODELS[name]
-    sizes = 20, 32, width, 2, 2
+    tokens = 70 if recipe == "mxfp8" else 20  # there SiTU's backward takes 64 rows at a time
+    sizes = tokens, 32, width, 2, 2
     options = {"router": rule, "mlps": mlps._replace(latent=mlps.latent and 16), "exchange": False}
     checked = []
     for case in cases(TritonKernels(RECIPES[recipe]), torch.device("cpu"), *sizes, **options):
@@ -120,14 +122,12 @@ def test_the_cases_match_their_definitions(name, recipe, width):
         ("fp8", 90),
         *(
             pytest.param(*each, marks=pytest.mark.manual)
-            for each in [("bf16", 90), ("bf16", 80), ("fp8", 89), ("mxfp8", 100)]
+            for each in [("bf16", 90), ("bf16", 80), ("fp8", 89), ("mxfp8", 100), ("mxfp8", 120)]
         ),
     ],
 )
 @pytest.mark.parametrize("name", MODELS)
-def test_they_compile_without_spills(name, recipe, capability, tmp_path, request):
-    if (name, recipe) == ("K3", "mxfp8"):
-        request.applymarker(pytest.mark.xfail(reason="SiTU's backward spills up to 16 bytes a thread"))
+def test_they_compile_without_spills(name, recipe, capability, tmp_path):
     *sizes, rule, mlps = MODELS[name]
     shape = 4096, *sizes, True, DEEPSEEK_HEADS, rule, False, None, mlps
     kernels = TritonKernels(RECIPES[recipe], capability=capability)

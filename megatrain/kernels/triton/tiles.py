@@ -94,12 +94,13 @@ def _encode_rows(x, SCALES, ROUNDING: tl.constexpr):
 
 @triton.jit
 def _encode_columns(x, SCALES, ROUNDING: tl.constexpr):
-    """The codes of x [128, 128] in column tiles, and their scales [128 / span, 128]."""
+    """The codes of x [height, 128] in column tiles, and their scales [height / span, 128]."""
     if _span(SCALES.dtype) == 128:
+        tl.static_assert(x.shape[0] == 128)
         return _encode(x, tl.max(_abs_bits(x), 0, keep_dims=True), ROUNDING)
     else:
-        codes, scale = _encode_microscaled(x.reshape(4, 32, 128), 1, ROUNDING)
-        return codes.reshape(128, 128), scale.reshape(4, 128)
+        codes, scale = _encode_microscaled(x.reshape(x.shape[0] // 32, 32, 128), 1, ROUNDING)
+        return codes.reshape(x.shape[0], 128), scale.reshape(x.shape[0] // 32, 128)
 
 
 @triton.jit
@@ -170,7 +171,7 @@ def _store_rows(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl.co
 def _store_columns(x, OUT, SCALES, row, column, M, N: tl.constexpr, ROUNDING: tl.constexpr):
     if OUT is not None:
         codes, scale = _encode_columns(x, SCALES, ROUNDING)
-        down, across = tl.arange(0, 128)[:, None], tl.arange(0, 128)[None, :]
+        down, across = tl.arange(0, x.shape[0])[:, None], tl.arange(0, 128)[None, :]
         height, inside = (M + 127) // 128 * 128, column + across < N
         scales = SCALES + tl.cast(row // _span(SCALES.dtype), tl.int64) * N + column
         tl.store(scales + (tl.arange(0, scale.shape[0])[:, None] * N + across), scale, inside)
@@ -377,8 +378,8 @@ def swiglu_backward(
 ):  # fmt: skip
     """Both tilings of H's gradient, column tiles of the recomputed output, and ROUTING_GRAD [N/128, slots] to sum.
 
-    Column tiles need a HEIGHT of 128, and three such results do not fit in registers. With 3 PARTS, three neighbouring
-    programs make one each, and share their loads through L2. With scales, 128 divides N.
+    HEIGHT must hold whole column tiles, and three such results do not fit in registers. With 3 PARTS, three
+    neighbouring programs make one each, and share their loads through L2. With scales, 128 divides N.
     """
     row, column = _corner(tl.program_id(0) // PARTS, N, HEIGHT)
     if _is_spare(row, END):

@@ -185,8 +185,8 @@ class LinearLaunches(Gpu):
         if usual and kernel_quantizes and routing_weights is not None and activation.gate_cap is None:
             sizes["maxnreg"] = 128
         if kernel_quantizes and self.recipe.microscaled and activation.gate_cap is not None:
-            sizes["num_warps"] = 16  # a thread then spills 2 to 4 words, and not 10 to 14
-        grid = (_grid(m, n, height)[0] * parts,)
+            sizes["HEIGHT"] = TILE // 2  # SiTU would spill, and these column tiles are only 32 rows tall
+        grid = (_grid(m, n, height)[0] * (height // sizes["HEIGHT"]) * parts,)
         launch("swiglu_backward", grid, reads | _slots(groups), writes, **sizes, **bounds, ROUNDING=self._rounding)
 
         if casts_separately:
