@@ -28,21 +28,30 @@ class MuonWork(NamedTuple):
 @lru_cache(1 << 14)
 def muon_work(planned: PlannedModel, unit: PlannedUnit, sharding: WeightSharding) -> MuonWork:
     """All zero under AdamW, and for a unit that does not train."""
-    config, values, flops, sent = planned.config.optimizer, 0, 0.0, 0.0
-    steps, value_bytes = len(ITERATIONS[config.muon_iteration]), planned.recipe.dtype.bits // 8
+    config, values, sent = planned.config.optimizer, 0, 0.0
+    value_bytes = planned.recipe.dtype.bits // 8
     for weight in unit.weights if unit.trains else ():
         if not muon_rows(weight, config):
             continue
         is_expert = weight.cut is Cut.EXPERT_PARALLEL
         shards = sharding.expert_shards if is_expert else sharding.shards
         values += rank_weights([weight], sharding, shards).shard
-        flops += sum(newton_schulz_flops(len(rows), weight.columns, steps) for rows in muon_matrices(weight, config))
         copies = sharding.replicas * (sharding.tp if weight.cut is Cut.WHOLE else 1)
         if is_expert and weight.experts % (sharding.ep * shards) == 0:  # whole on a rank, so only copies are sent it
             sent += weight.size * value_bytes * (copies - 1)
         else:  # to the owner, and back to each copy
             sent += weight.size * value_bytes * (1 + copies) * share_sent(sharding.ranks)
-    return MuonWork(values, flops / sharding.ranks, sent / sharding.ranks)
+    return MuonWork(values, _muon_flops(planned, unit) / sharding.ranks, sent / sharding.ranks)
+
+
+@lru_cache(1 << 10)
+def _muon_flops(planned: PlannedModel, unit: PlannedUnit) -> int:
+    """Of all ranks together. A unit may have thousands of matrices, so they are not counted again for each layout."""
+    config = planned.config.optimizer
+    steps = len(ITERATIONS[config.muon_iteration])
+    weights = [weight for weight in unit.weights if unit.trains and muon_rows(weight, config)]
+    shapes = ((len(rows), weight.columns) for weight in weights for rows in muon_matrices(weight, config))
+    return sum(newton_schulz_flops(*shape, steps) for shape in shapes)
 
 
 def state_bytes(planned: PlannedModel, unit: PlannedUnit, sharding: WeightSharding, values: int) -> int:
