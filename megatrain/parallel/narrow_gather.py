@@ -147,7 +147,7 @@ class QuantizedWeight(NarrowWeight):
             assert operand is not None
             quantized = kernels.keep(operand)
             assert quantized.scale is not None
-            codes = quantized.data.view(torch.uint8).reshape(-1, columns)
+            codes = quantized.data.view(torch.uint8).contiguous().view(-1, columns)  # dgrad's are stored transposed
             messages += [codes if self.places is None else codes[self.places], _aligned(quantized.scale)]
         self.prepared = [*messages, _aligned(count_nonzero(self.master))]
 

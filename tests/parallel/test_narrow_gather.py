@@ -27,6 +27,7 @@ def gather_by_hand(layer, shards):
         amax = torch.stack([rank.own_amax() for rank in ranks]).amax(0)
         for rank in ranks:
             rank.quantize(amax)
+    assert all(sent.is_contiguous() for rank in ranks for sent in rank.messages()), "FSDP views each as a vector"
     ranks[0].received = [torch.stack(sent).flatten(0, 1) for sent in zip(*(r.messages() for r in ranks), strict=True)]
     return ranks[0]
 
@@ -66,6 +67,11 @@ def test_the_working_copy_is_that_of_the_whole_weight(recipe, experts, rows, col
 @pytest.mark.parametrize("keys", [{"recipe": "fp8", "power_of_two_scales": False}, {"recipe": "fp4_qat"}], ids=str)
 def test_with_unrounded_scales_and_on_the_kernels(backend, keys):
     assert_gathers_exactly(PrecisionConfig(backend=backend, **keys), 2, 136, 144, 3)
+
+
+@pytest.mark.parametrize("rows", [32, 64], ids=["one band on a rank", "two"])
+def test_the_kernels_transposed_mxfp8_codes_are_sent_row_by_row(rows):
+    assert_gathers_exactly(PrecisionConfig(recipe="mxfp8", backend="triton"), None, 2 * rows, 64, 2)
 
 
 def _train(config):
