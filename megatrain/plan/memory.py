@@ -57,7 +57,8 @@ def fits(job: Job, limit: float) -> bool:
     """Whether every rank's peak is within `limit` bytes. It stops at the first sign that one is not."""
     planned, sharding, zero, pp = job.planned, job.sharding, _zero_stage(job), job.layout.parallel.pp
     counts = planned.counts.items()
-    if sum(count * _weight_memory(planned, unit, sharding, zero).lasting for unit, count in counts) > limit * pp:
+    weights = (count * _weight_memory(planned, unit, sharding, zero, _runs_once(job)).lasting for unit, count in counts)
+    if sum(weights) > limit * pp:
         return False
     ends_first = dict.fromkeys((0, pp - 1, *range(pp)))  # the fullest rank is usually one of those two
     return all(sum(rank_memory(job, rank)) <= limit for rank in ends_first)
@@ -92,12 +93,15 @@ def _held_wgrad_operands(job: Job, rank: int) -> float:
     return total
 
 
+def _runs_once(job: Job) -> bool:
+    """Whether a step is one forward and one backward, which as the step's last reduces and frees as it goes."""
+    return job.layout.parallel.pp == 1 and job.micro_batches == 1
+
+
 def _zero_stage(job: Job) -> int:
-    """A step's last backward reduces gradients as it goes, so with one micro-batch ZeRO 1 behaves as ZeRO 2."""
-    parallel = job.layout.parallel
-    if parallel.zero_stage == 1 and parallel.pp == 1 and job.micro_batches == 1:
-        return 2
-    return parallel.zero_stage
+    """With a single backward, ZeRO 1 behaves as ZeRO 2."""
+    stage = job.layout.parallel.zero_stage
+    return 2 if stage == 1 and _runs_once(job) else stage
 
 
 class _WeightMemory(NamedTuple):
@@ -114,7 +118,7 @@ class _WeightMemory(NamedTuple):
     expert_reduction: int = 0
     """Those of the routed experts, if they are a second group."""
     gathered: int = 0
-    """Under ZeRO 3, the working weights that exist only while the unit runs."""
+    """The working weights that exist only while the unit runs: under ZeRO 3, all of them."""
     prefetched: int = 0
     """Under ZeRO 3, the part of those that arrives while the unit before it runs."""
     last_reduction: int = 0
@@ -128,9 +132,9 @@ class _WeightMemory(NamedTuple):
 
 @lru_cache(1 << 14)
 def _weight_memory(
-    planned: PlannedModel, unit: PlannedUnit, sharding: WeightSharding, zero: int, is_cast: bool = True
+    planned: PlannedModel, unit: PlannedUnit, sharding: WeightSharding, zero: int, once: bool, is_cast: bool = True
 ) -> _WeightMemory:
-    """`is_cast` is False for the embedding, which is read from its master with no copy in another format."""
+    """`once` is `_runs_once`. `is_cast` is False for the embedding, which is read from its master with no copy."""
     dense, experts = unit_weights(unit, sharding)
     shard = dense.shard + experts.shard
     owned = shard + unit.lookup_table_size // sharding.ranks  # a table is never gathered, and has no whole gradient
@@ -141,7 +145,10 @@ def _weight_memory(
     if zero == 3 and unit is not planned.vocabulary:  # the embedding and head stay gathered through a stage
         frozen = _WeightMemory(FP32_BYTES * owned, working=prepared, gathered=while_running, prefetched=gathered)
     else:
-        frozen = _WeightMemory(FP32_BYTES * owned, working=prepared + while_running)
+        # A GPU transposes gathered codes in their first backward, unless it is compiled, and frees them after the last.
+        are_brief = once and planned.gpu and not planned.config.train.compile
+        transposed = sum(part.derived for part in gathers if part.prepared) if are_brief else 0
+        frozen = _WeightMemory(FP32_BYTES * owned, working=prepared + while_running - transposed, gathered=transposed)
     if not unit.trains:
         return frozen
 
@@ -252,7 +259,7 @@ def _stage_memories(job: Job, rank: int, zero: int) -> list[_StageMemory]:
 
     def use_of(matrix: str, footprint: Footprint) -> _BackwardSegment:
         """A rank holds the embedding or the head once, and each stage reduces its gradient once."""
-        whole = _weight_memory(planned, planned.vocabulary, sharding, zero, matrix == "head")
+        whole = _weight_memory(planned, planned.vocabulary, sharding, zero, _runs_once(job), matrix == "head")
         weights = _WeightMemory()
         if matrix not in on_rank:
             weights = _WeightMemory(whole.masters, whole.optimizer, whole.working, whole.gradients)
@@ -273,7 +280,7 @@ def _stage_memories(job: Job, rank: int, zero: int) -> list[_StageMemory]:
         for unit, repeats in reversed(stage.runs):
             # Without a pipeline, no gradient comes back as far as a frozen unit.
             footprint = unit_footprint(unit, work) if unit.trains or pipelined else NO_FOOTPRINT
-            weights = _weight_memory(planned, unit, sharding, zero)
+            weights = _weight_memory(planned, unit, sharding, zero, _runs_once(job))
             segments.append(_BackwardSegment(repeats, footprint, weights, exchanges=bool(unit.expert_layers)))
             if unit.embeds:
                 segments.append(use_of(embedding, NO_FOOTPRINT))

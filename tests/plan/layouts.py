@@ -71,6 +71,8 @@ AS_ON_GPU = [
     Case("deepseek-v2-lite", 32, f"{ONLY_EXPERTS} batch=128 micro=4 ep=32 node_size=8", 0),
     Case("deepseek-v2-lite", 8, f"{ONLY_EXPERTS} {LATENT} batch=32 micro=4 ep=8", 0),
     Case("deepseek-v2-lite", 16, "layers=3 batch=32 zero_stage=3 shard_size=8 recompute=blocks", 0),
+    # One micro-batch, whose backward makes each block's transposed FP8 weights and frees them again.
+    Case("qwen3-30b-a3b", 64, "layers=3 batch=64 micro=1 ep=8 recompute=blocks model.vocab_size=1024", 0),
     # With no dense block and a small head, the peak lies inside a pair.
     Case("deepseek-v2-lite", 8, "layers=3 batch=24 ep=8 model.vocab_size=1024 model.first_k_dense_replace=0", 0),
     Case("deepseek-v3", 2048, "batch=256 pp=16 ep=32 zero_stage=2", 0),
