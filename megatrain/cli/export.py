@@ -20,7 +20,7 @@ def export(
     plugin: Plugins = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a model in DeepSeek-V3's published form, for transformers, vLLM and SGLang."""
+    """Write a model as a Hugging Face folder, for transformers, vLLM and SGLang."""
     if not 0 < shard_gb < 1e6:
         raise UserError(f"--shard-gb {shard_gb} must be a positive number of gigabytes, such as 5")
 

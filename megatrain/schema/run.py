@@ -17,9 +17,9 @@ class RunConfig(Section):
     seed: Count = 0
     """Seeds the initial weights and the order of the data."""
     time_limit_minutes: Amount = 0
-    """Save and leave this long after each start; 0 is no limit. Leave room for two steps and a save."""
+    """Save and exit this long after each launch; 0 is no limit. Leave room for two steps and a save."""
     allow_changes: bool = False
-    """Let this start resume with another optimizer, batch size, loss weight or recipe, or with a jump in the rate."""
+    """Let this one resume change `optimizer` keys, the batch size, loss weights or recipe, or make the rate jump."""
     wandb_project: Annotated[str | None, Field(pattern=r"^[^/\\#?%:]{1,128}$")] = None
     """Also log the metrics to this Weights & Biases project. It needs the `wandb` install extra."""
     plugins: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field(default=[])
@@ -28,11 +28,11 @@ class RunConfig(Section):
 
 class CheckpointConfig(Section):
     every: Count = 100
-    """Steps between checkpoints; 0 turns these off. The last step is always saved."""
+    """Steps between checkpoints; 0 turns these saves off. The last step is always saved."""
     every_minutes: Amount = 2
-    """Also save when the newest checkpoint has been on disk this long; 0 turns these off."""
+    """Also save once this many minutes have passed since the last save ended; 0 turns these saves off."""
     keep: Size = 2
-    """How many of the newest checkpoints stay, beside those below and the one that a rollback would need."""
+    """How many of the newest checkpoints stay, besides those below and the one that a rollback would need."""
     keep_best: bool = True
     """Save whenever the validation loss is the lowest so far, and keep that checkpoint."""
     keep_before_decay: bool = True
@@ -53,8 +53,8 @@ class RecoveryConfig(Section):
     patience: Size = 5
     """Skipped steps in a row after which the run rolls back, or takes them for a lasting shift in the data."""
     max_rollbacks: Count = 5
-    """Rollbacks for non-finite values, after which the run stops; and as many for spikes, which never stop it."""
+    """The run stops after this many rollbacks for NaN or infinity. After as many for spikes, it trains through them."""
     compare_every: Count = 100
-    """Steps between comparisons of replicated weights across ranks, which also precede each save; 0 turns all off."""
+    """Steps between comparisons of replicated weights across ranks, made before each save too; 0 turns them all off."""
     hang_minutes: Amount = 5
     """The longest that a step may take. Starting, saving and validating get six times this; 0 is no limit."""

@@ -69,7 +69,7 @@ class TrainConfig(ExtensibleSection):
     validate_every: Count = 100
     """Steps between validations, which also follow the first and last step; 0 turns them off."""
     validation_sequences: Size = 64
-    """The most sequences that one validation reads."""
+    """The most sequences that one validation reads of each source, and of their mixture."""
     init_from: str | None = None
     """A run, checkpoint, Hugging Face folder or hub name whose weights start this run."""
     resume_from: str | None = None
@@ -81,7 +81,7 @@ class TrainConfig(ExtensibleSection):
     cuda_graphs: bool = True
     """On one GPU, replay the micro-batches as CUDA graphs where that is possible and gives the eager results."""
     profile: bool = False
-    """Write a profiler trace of three early steps of this start into the run's `profile` folder."""
+    """Write a profiler trace of three early steps after the launch into the run's `profile` folder."""
 
     @model_validator(mode="after")
     def _ramp_reaches_the_batch_size(self) -> Self:
