@@ -115,6 +115,21 @@ def _runs_with_keys(q: Tensor, keys: Tensor, visible: KeyRanges, per_pair: int) 
             yield rows, slice(sequence * count, sequence * count + reach)
 
 
+def _runs_of_sequences(q: Tensor, keys: Tensor, visible: KeyRanges) -> Iterator[tuple[slice, slice, int]]:
+    """`_runs_with_keys` for the kernels, with the number of sequences in each run.
+
+    Short sequences share a run, as in decoding, unless a `reach` lets each run leave out some keys.
+    """
+    length, count = len(q) // visible.sequences, len(keys) // visible.sequences
+    together = SPARSE_RUN_ON_GPU // (length * count) if visible.reach is None and length * count else 0
+    if not together:
+        yield from ((rows, seen, 1) for rows, seen in _runs_with_keys(q, keys, visible, 1))
+        return
+    for first in range(0, visible.sequences, together):
+        stop = min(first + together, visible.sequences)
+        yield slice(first * length, stop * length), slice(first * count, stop * count), stop - first
+
+
 def _masked(visible: KeyRanges, queries: slice, keys: slice) -> Tensor:
     """[queries, keys]: True where the query does not see the key."""
     key = torch.arange(keys.start, keys.stop, device=visible.first.device)
@@ -185,9 +200,10 @@ def select(
     selection = torch.full((len(q), min(k, len(keys) // visible.sequences)), -1, dtype=torch.int32, device=q.device)
     if isinstance(kernels, Gpu) and _launches().takes_indexer(q):
         q, keys, head_weights = q.detach(), keys.detach().to(q.dtype).contiguous(), head_weights.detach()
-        for rows, seen in _runs_with_keys(q, keys, visible, 1):
-            ends = visible.first, visible.stop
-            ranges = [(x[rows] - seen.start).clamp(0, seen.stop - seen.start).int() for x in ends]
+        for rows, seen, sequences in _runs_of_sequences(q, keys, visible):
+            ends, count = (visible.first, visible.stop), (seen.stop - seen.start) // sequences
+            origins = torch.arange(seen.start, seen.stop, count, device=q.device)[:, None]
+            ranges = [(x[rows].view(sequences, -1) - origins).clamp(0, count).int() for x in ends]
             run = q[rows], keys[seen], head_weights[rows]
             _launches().select(kernels, *run, ranges, seen.start, in_fp8, selection[rows])
         return selection
@@ -401,6 +417,14 @@ def cases(kernels: TorchKernels, device: torch.device, tokens: int, sizes: Seque
             tolerance=0.0,
             flops=2 * index[0].numel() * (count - queries),
         )
+
+    def select_in_decoding(each: TorchKernels) -> Tensor:
+        """Four sequences with one query each, which sees fewer of its keys than the one before."""
+        first = place[:4] * (count // 4)
+        own = KeyRanges(first, first + count // 4 - place[:4] * (count // 16), 4)
+        return select(each, index[0][:4], index[1], index[2][:4], k, own, kernels.quantized).sort().values
+
+    yield case("select in decoding", call=select_in_decoding, tolerance=0.0, flops=2 * index[0][0].numel() * count)
 
     chosen, counted = listed(min(k, count)), draw(queries)
     target = draw(*chosen.shape) ** 4 * (chosen >= 0)

@@ -5,6 +5,7 @@ import torch
 
 from megatrain.kernels import split_heads
 from megatrain.kernels.streams import gating_cases, pooling_cases
+from megatrain.model.layers import delta_attention
 from megatrain.precision.choice import turn_off_tf32
 from megatrain.precision.grouped import head_rotation_cases
 from tests.precision.layers import new_precision
@@ -19,6 +20,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.hardware("tests/kernels interprets an
         (pooling_cases, (7168, 8), (200, 1)),
         (split_heads.cases, (128, 64), (22, 6)),
         (head_rotation_cases, (64, 512, 64), (3, 22, 6)),
+        (delta_attention.cases, (32, 128, 4), (3, 22, 3)),
     ],
 )
 @pytest.mark.parametrize("recipe", ["bf16", "fp32"])

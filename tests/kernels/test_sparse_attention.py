@@ -154,6 +154,25 @@ def test_some_queries_of_two_sequences_select_the_best_keys_of_their_documents(k
         assert sorted(found[t].tolist()) == sorted(best + [-1] * (5 - len(best))), t
 
 
+@pytest.mark.parametrize(("kernels", "in_fp8"), [(TritonKernels(FP32), False), (TritonKernels(FP8), True)])
+@pytest.mark.parametrize(("scores_at_once", "runs"), [(ops.SPARSE_RUN_ON_GPU, 1), (2 * 2 * 20, 2)])
+def test_in_decoding_the_sequences_share_their_launches(kernels, in_fp8, scores_at_once, runs, monkeypatch):
+    """Three sequences, each with two queries and 20 keys."""
+    monkeypatch.setattr(ops, "SPARSE_RUN_ON_GPU", scores_at_once)
+    torch.manual_seed(0)
+    q, keys, weights = torch.randn(6, 2, 64), torch.randn(60, 64), torch.randn(6, 2)
+    if in_fp8:
+        q, keys = (ops.rotate_and_round(kernels, x.bfloat16(), "e4m3") for x in (q, keys * keys[:, :1].exp()))
+    first, stop = [0, 0, 20, 20, 40, 43], [0, 2, 39, 40, 52, 60]
+    with record_launches() as launches:
+        found = ops.select(kernels, q, keys, weights, 5, ops.KeyRanges(*torch.tensor([first, stop]), 3), in_fp8)
+    assert [job.name for job in launches if job.name in OURS] == ["index_scores", "top_k"] * runs
+    scores = torch.einsum("th,ths->ts", weights.double(), (q.double() @ keys.double().T).relu())
+    for t in range(6):
+        best = sorted(range(first[t], stop[t]), key=lambda s: (float(scores[t, s]), s))[-5:]
+        assert sorted(found[t].tolist()) == sorted(best + [-1] * (5 - len(best))), t
+
+
 @BOTH
 def test_an_indexer_with_no_keys_at_all_selects_nothing_and_learns_nothing(kernels):
     index, nowhere = (torch.ones(2, 3, 8), torch.ones(0, 8), torch.ones(2, 3)), torch.zeros(2, dtype=torch.long)
@@ -295,6 +314,6 @@ def test_compiles_without_spills_and_on_tensor_cores(capability, shared_memory, 
         if "KEYS" in job.reads:
             kind = "Q" if "KEY_SCALES" in job.reads else "H"
             assert re.search(f"{kind}GMMA" if capability == 90 else f"{kind}MMA", listing), (case, job.name)
-        if case != "select" and case != "select in FP8":  # where the histogram counts in integers
+        if not case.startswith("select"):  # where the histogram counts in integers
             assert not re.search(r"\b(ATOM|RED)[GS]?\.", listing), (case, job.name)
     assert names == OURS or not sizes[-1]

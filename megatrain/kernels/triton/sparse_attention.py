@@ -64,10 +64,14 @@ def index_scores(
     Q, KEYS, KEY_SCALES, HEAD_WEIGHTS, FIRST, STOP, SCORES, T, L, H: tl.constexpr, W: tl.constexpr,
     QUERIES: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr, STEP: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    """SCORES [T, L] of QUERIES queries and up to SPAN keys. Only those between FIRST and STOP are sure to be written.
+    """SCORES of QUERIES queries and up to SPAN keys. Only those between FIRST and STOP are sure to be written.
 
-    The keys are the GEMM's rows, so the sum over a query's heads stays inside a warp.
+    Each sequence has T queries and L keys. The keys are the GEMM's rows, so the sum over a query's heads stays inside
+    a warp.
     """
+    queries_before, keys_before = tl.program_id(2).to(tl.int64) * T, tl.program_id(2).to(tl.int64) * L
+    Q, HEAD_WEIGHTS, KEYS = Q + queries_before * H * W, HEAD_WEIGHTS + queries_before * H, KEYS + keys_before * W
+    FIRST, STOP, SCORES = FIRST + queries_before, STOP + queries_before, SCORES + queries_before * L
     origin, span = tl.program_id(0) * QUERIES, tl.program_id(1) * SPAN
     queries = origin + tl.arange(0, QUERIES)
     first = tl.maximum(tl.min(tl.load(FIRST + queries, queries < T, L), 0), span)
@@ -83,7 +87,7 @@ def index_scores(
         dots = tl.dot(_rows(KEYS, keys, keys < stop, channels, W), tl.trans(q), input_precision="ieee")
         scores = tl.sum(tl.reshape(tl.maximum(dots, 0.0) * weights[None, :], (STEP, QUERIES, HEADS)), 2)
         if KEY_SCALES is not None:
-            scores *= tl.load(KEY_SCALES + keys, keys < stop, 0.0)[:, None]
+            scores *= tl.load(KEY_SCALES + keys_before + keys, keys < stop, 0.0)[:, None]
         pointers = SCORES + queries[None, :].to(tl.int64) * L + keys[:, None]
         tl.store(pointers, scores, (keys < stop)[:, None] & (queries < T)[None, :])
 
@@ -277,8 +281,12 @@ def takes_indexer(q: Tensor) -> bool:
 def select(
     gpu: Gpu, q: Tensor, keys: Tensor, weights: Tensor, bounds: list[Tensor], origin: int, in_fp8: bool, out: Tensor
 ) -> None:
-    """Writes one run's selection. `bounds` are its ranges' two ends within these keys, whose first is row `origin`."""
-    (tokens, heads, width), count, key_scales = q.shape, len(keys), None
+    """Writes the selection of a run, whose first key is row `origin`.
+
+    `bounds` are the ranges' two ends within each sequence's keys, as [sequences, queries of each].
+    """
+    (tokens, heads, width), (sequences, length) = q.shape, bounds[0].shape
+    count, key_scales = len(keys) // sequences, None
     channels = _block(width, 256)
     if in_fp8 and gpu.capability >= 89 and width <= TILE:
         # With powers of two as scales, the codes hold the values as they are. A scale can wait until after ReLU.
@@ -292,12 +300,12 @@ def select(
     queries, step = cdiv(columns, head_block), 16 if q.itemsize == 4 else 64
     scores, ranges = weights.new_empty(tokens, count), {"FIRST": bounds[0], "STOP": bounds[1]}
     reads = {"Q": q, "KEYS": keys, "KEY_SCALES": key_scales, "HEAD_WEIGHTS": weights, **ranges}
-    sizes = {"T": tokens, "L": count, "H": heads, "W": width, "HEADS": head_block, "CHANNELS": channels}
-    grid = (cdiv(tokens, queries), cdiv(count, span))
+    sizes = {"T": length, "L": count, "H": heads, "W": width, "HEADS": head_block, "CHANNELS": channels}
+    grid = (cdiv(length, queries), cdiv(count, span), sequences)
     launch("index_scores", grid, reads, {"SCORES": scores}, **sizes, QUERIES=queries, STEP=step, SPAN=span)
     sizes = {"L": count, "K": out.shape[1], "offset": origin, "LANES": 4096, "BLOCK": 1024, "maxnreg": 128}
     writes = {"CANDIDATES": out.new_empty(scores.shape), "OUT": out}
-    launch("top_k", (tokens,), {"VALUES": scores, **ranges}, writes, **sizes)
+    launch("top_k", (length, sequences), {"VALUES": scores, **ranges}, writes, **sizes)
 
 
 class _AttentionTiles:

@@ -48,9 +48,11 @@ def top_k(VALUES, FIRST, STOP, CANDIDATES, OUT, L, K, offset, LANES: tl.constexp
     """OUT [rows, K]: the columns of the K largest in VALUES[row, FIRST[row]:STOP[row]], ascending and plus `offset`.
 
     Ties go to the last column. Where the range is shorter than K, the rest of OUT's row is not written.
-    CANDIDATES is scratch, as large as VALUES [rows, L].
+    CANDIDATES is scratch, as large as VALUES [rows, L]. Along the grid's second axis lie equal groups of rows, and each
+    numbers its columns on from the group before.
     """
-    row = tl.program_id(0).to(tl.int64)
+    row = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
+    offset += tl.program_id(1) * L
     ROW, CANDIDATES = VALUES + row * L, CANDIDATES + row * L
     count = _list_candidates(ROW, CANDIDATES, tl.load(FIRST + row), tl.load(STOP + row), K, LANES, BLOCK)
     bins = tl.arange(0, 256)
