@@ -10,6 +10,8 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
+from megatrain.infer.frozen import load_frozen
+from megatrain.infer.saved import open_model
 from megatrain.kernels import convolution, gates
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.triton.backend import TritonKernels
@@ -17,6 +19,8 @@ from megatrain.kernels.triton.launch import record_launches
 from megatrain.model.layers.delta_attention import cases
 from megatrain.precision.selfcheck import Shapes
 from megatrain.recipes import RECIPES
+from tests.infer import test_cache
+from tests.infer.models import save_model
 from tests.kernels.test_triton import compiled, unwritten_memory_is_nan  # noqa: F401
 from tests.parallel.equivalence import record_awkward_documents
 from tests.ranks import run_ranks
@@ -105,6 +109,15 @@ def test_a_step_with_them_has_the_gradients_of_one_process_without(model, ranks,
     expected = run_ranks(1, record_awkward_documents, alone)
     error, name = worst_error(*(assemble(*(rank["grads"][0] for rank in run)) for run in (found, expected)))
     assert error < 1e-5, name
+
+
+@pytest.mark.manual
+def test_decoding_with_them_gives_the_logits_of_training_without(tmp_path):
+    model = save_model(tmp_path / "run", *LINEAR.split(), "model.num_hidden_layers=2")
+    with only_these_kernels(), record_launches() as launches:
+        _, found = test_cache.stepwise_logits(load_frozen(open_model(tmp_path / "run"), CPU, None), "fp32")
+    assert {launch.name for launch in launches} == {name for name in NAMES if "backward" not in name}
+    assert test_cache.worst_error(found, model(test_cache.IDS).logits) < 1e-5
 
 
 def test_the_self_check_runs_them_at_a_ranks_sizes():

@@ -7,9 +7,9 @@ Whatever there is one of for each tap is a tuple of tiles [HEADS, WIDTH], whose 
 back. A token's `age` counts the tokens before it in its document, as far as the program has seen them.
 """
 
-# Triton reads annotations as part of its own language, so only constants have them.
+# Triton reads annotations as part of its own language, so only constants have them, and no tuple that grows.
 # ruff: noqa: ANN001, ANN201, ANN202
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 
 from typing import Any
 

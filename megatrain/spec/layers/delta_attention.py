@@ -162,9 +162,9 @@ class DeltaAttentionSpec(LayerSpec):
         if work.gpu and value < FP32_BYTES:  # each kernel saves its inputs
             convolutions, decay = 3 * value, value
             rule = 3 * value + FP32_BYTES  # q, k, v and the log-decay
-            rule += FP32_BYTES + 2 * value * RULE_CHUNK / self.head_dim  # fla's sums of that, and scores within a chunk
+            by_fla = FP32_BYTES + 2 * value * RULE_CHUNK / self.head_dim  # sums of that; scores within a chunk
             output = 2 * value + work.saved_bytes  # as it is, its gate, and gated for o_proj
-            return convolutions + decay + rule + output
+            return convolutions + decay + rule + by_fla + output
         convolutions = 3 * (value * (self.taps + 1) + FP32_BYTES)  # each tap's input; SiLU's input and output
         widened_queries_and_keys = 2 * FP32_BYTES if value < FP32_BYTES else 0
         normed_queries_and_keys = 2 * FP32_BYTES
