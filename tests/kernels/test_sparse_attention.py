@@ -315,5 +315,6 @@ def test_compiles_without_spills_and_on_tensor_cores(capability, shared_memory, 
             kind = "Q" if "KEY_SCALES" in job.reads else "H"
             assert re.search(f"{kind}GMMA" if capability == 90 else f"{kind}MMA", listing), (case, job.name)
         if not case.startswith("select"):  # where the histogram counts in integers
-            assert not re.search(r"\b(ATOM|RED)[GS]?\.", listing), (case, job.name)
+            # No atomic sum. Blackwell's allocator of tensor memory sets and clears bits atomically.
+            assert not re.search(r"\b(ATOM|RED)[GS]?\.(?!AND|OR)", listing), (case, job.name)
     assert names == OURS or not sizes[-1]
