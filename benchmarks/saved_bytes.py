@@ -9,6 +9,7 @@ which saves q, k, v, the output and one FP32 number per query, as cuDNN's does.
 import gc
 import weakref
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 from unittest import mock
 
@@ -99,7 +100,9 @@ def main() -> None:
         "megatrain.model.layers.latent_attention.attention", lambda q, k, v, *_: fused_attention(q, k, v)[0]
     )
     histc = mock.patch("torch.histc", lambda x, bins, **_: x.new_empty(bins))
-    with torch.device("meta"), attention, ours_too, histc:
+    # Or our heads would be padded for flash attention.
+    cudnn = mock.patch.object(import_module("megatrain.kernels.attention"), "_has_cudnn_attention", lambda _: True)
+    with torch.device("meta"), attention, ours_too, histc, cudnn:
         rows = {"transformers": transformers(config), "TorchTitan": torchtitan(config)}
         leaner = min(rows.values())
         for recipe, recompute in (("bf16", "none"), ("fp8", "none"), ("fp8", "projections")):
