@@ -84,13 +84,12 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tens
 def delta_rule_from_any_state(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
     """`delta_rule` before the first state S is known. The output is then o + R·S, and the last state Z + M·S.
 
-    Gives o and R, each [B, S, H, D], and [Z, M] side by side, [B, H, D, 2·D] in FP32. R and M are what D more channels
+    Gives [o, R] side by side, [B, S, H, 2·D], and [Z, M], [B, H, D, 2·D] in FP32. R and M are what D more channels
     give, whose values are zero and whose first state is the identity.
     """
     size, empty = v.shape[-1], _empty_state(q)
     state = torch.cat([empty, empty + torch.eye(size, dtype=empty.dtype, device=v.device)], -1)
-    out, maps = _train(q, k, F.pad(v, (0, size)), g, beta, state)
-    return *out.chunk(2, -1), maps
+    return _train(q, k, F.pad(v, (0, size)), g, beta, state)
 
 
 def _train(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> tuple[Tensor, Any]:

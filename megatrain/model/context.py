@@ -51,10 +51,12 @@ class Context:
 
         Under context parallelism, each chunk is handed over as a sequence, after those rows.
         """
-        ranks = self.context_parallel
-        if ranks.size == 1:
+        if self.context_parallel.size == 1:
             return function(x, self.documents)
+        return function(*self.chunks_with_past(x, rows))[:, rows:].unflatten(0, (len(x), -1)).flatten(1, 2)
+
+    def chunks_with_past(self, x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+        """Under context parallelism: `with_rows_before` of x, and those rows' documents, -1 before the sequence."""
         assert self.whole is not None
         documents = torch.zeros_like(self.whole.ids) if self.whole.documents is None else self.whole.documents
-        result = function(ranks.with_rows_before(x, rows), ranks.windows(documents, rows, fill=-1))
-        return result[:, rows:].unflatten(0, (len(x), -1)).flatten(1, 2)
+        return self.context_parallel.with_rows_before(x, rows), self.context_parallel.windows(documents, rows, fill=-1)

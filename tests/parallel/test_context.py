@@ -138,7 +138,8 @@ def _worked_values():
     values = torch.tensor([4.0, 8, 2, 6, 0, 0, 0, 0]).view(1, 8, 1, 1)
     ones, half = torch.ones_like(values), torch.full((1, 8, 1), 0.5)
     inputs = ones, ones, values, (ones / 2).log(), half
-    memories = ranks.gather(_delta_rule_across_ranks(tuple(map(ranks.own, inputs)), ranks))
+    chunks = tuple(ranks.own(each).view(2, 2, *each.shape[2:]) for each in inputs)
+    memories = ranks.gather(_delta_rule_across_ranks(chunks, ranks).reshape(1, 4, 1, 1))
     assert relative_error(memories, recurrent(*inputs, torch.zeros(1, 1, 1, 1))[0]) < 1e-6
     return {
         "future ids": context.future_ids[0, ~context.padding[1]].tolist(),

@@ -20,6 +20,7 @@ from megatrain.kernels import convolution, gates
 from megatrain.kernels.cases import Case
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.delta_rule import FORGET, chunked, delta_rule, delta_rule_from_any_state, recurrent
+from megatrain.kernels.matmul import matmul
 from megatrain.model.builder import Builder
 from megatrain.model.context import Context
 from megatrain.model.context_parallel import ContextParallel
@@ -85,8 +86,9 @@ class DeltaAttention(Layer):
         if ranks.size == 1:
             return delta_rule(*self.convolve(qkv, context.documents), log_decay, beta)
         rows = self.conv_weight.shape[1] - 1
-        heads = context.look_back(lambda x, documents: torch.stack(self.convolve(x, documents), 2), qkv, rows)
-        return _delta_rule_across_ranks((*heads.unbind(2), log_decay, beta), ranks)
+        heads = (x[:, rows:] for x in self.convolve(*context.chunks_with_past(qkv, rows)))
+        rates = (x.unflatten(1, (ranks.chunks, -1)).flatten(0, 1) for x in (log_decay, beta))
+        return _delta_rule_across_ranks((*heads, *rates), ranks).reshape(log_decay.shape)
 
     def convolve(self, qkv: Tensor, documents: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """From the projection [B, S, 3·H·D] to scaled unit queries, unit keys, and values, each [B, S, H, D]."""
@@ -123,13 +125,13 @@ def cases(kernels: TorchKernels, device: torch.device, tokens: int, sizes: Seque
 
 
 def _delta_rule_across_ranks(inputs: tuple[Tensor, ...], ranks: ContextParallel) -> Tensor:
-    """`delta_rule` for this rank's chunks of each sequence."""
-    chunks = (x.unflatten(1, (ranks.chunks, -1)).flatten(0, 1) for x in inputs)
-    from_zero, reads, maps = delta_rule_from_any_state(*chunks)
-    memories = [maps.new_zeros(len(inputs[0]), *maps.shape[1:-1], reads.shape[-1])]
-    for each in ranks.gather(maps.unflatten(0, (-1, ranks.chunks))).unbind(1)[:-1]:  # in the sequence's order
+    """`delta_rule` for this rank's chunks of each sequence, which are laid out as sequences: [B·chunks, C, ...]."""
+    outputs, maps = delta_rule_from_any_state(*inputs)
+    maps, size = ranks.gather(maps.unflatten(0, (-1, ranks.chunks))), maps.shape[-2]
+    memories = [torch.zeros_like(maps[:, 0, ..., :size])]
+    for each in maps.unbind(1)[:-1]:  # in the sequence's order
         added, carried = each.chunk(2, -1)
         memories.append(added + carried @ memories[-1])
-    incoming = ranks.own(torch.stack(memories, 1)).flatten(0, 1)
-    out = from_zero + (reads.transpose(1, 2).float() @ incoming).transpose(1, 2)
-    return out.to(from_zero.dtype).reshape(inputs[2].shape)
+    incoming = ranks.own(torch.stack(memories, 1)).flatten(0, 1).to(outputs.dtype)
+    identity = torch.eye(size, dtype=incoming.dtype, device=incoming.device).expand_as(incoming)
+    return matmul(outputs.transpose(1, 2), torch.cat([identity, incoming], 2)).transpose(1, 2)  # o + R·S in one GEMM

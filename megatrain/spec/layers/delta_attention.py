@@ -143,8 +143,8 @@ class DeltaAttentionSpec(LayerSpec):
         values = work.tokens * self.channels // work.tp  # in one tensor [tokens, this rank's channels]
 
         saved = values * self._saved_for_each_value(work)
-        if work.cp > 1:  # what the queries read of the incoming memory; each chunk's map, and the memory before it
-            saved += values * FP32_BYTES + 1.5 * work.cp * self._map_values(work) * FP32_BYTES
+        if work.cp > 1:  # the rule's output of twice the width; each chunk's map, and the memory before it
+            saved += 2 * values * value + 1.5 * work.cp * self._map_values(work) * FP32_BYTES
         gathered_tokens = work.tokens * (1 + self.has_full_gate) if work.tp > 1 else 0
         saved += (work.own_tokens + gathered_tokens) * width * value  # the input, for each projection of it
 
