@@ -104,6 +104,8 @@ def adopt(config: Config, source: SourceModel, given: Collection[str], say: Call
         if any(config.train.bias_update_speed.values()):
             say("train.bias_update_speed is 0, as the source's routers have no bias")
         config = config.with_keys("train", bias_update_speed={1: 0.0})
+    if "data.seq_len" not in given and config.data.seq_len < source.context:
+        say(f"data.seq_len is {config.data.seq_len}; set it to use more of the source's context of {source.context}")
     model = _adopt_model(config.model, source, given, say)
     return validate(Config, config.model_dump() | {"model": model}).suited_to_model()
 
