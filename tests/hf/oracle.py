@@ -1,8 +1,6 @@
 """transformers, as the reference."""
 
 import json
-import re
-from collections import defaultdict
 
 import torch
 import transformers
@@ -122,14 +120,11 @@ def _assert_same(model, stock, chain, folder, ids):
     _write(model, gradients, folder / "gradients")
     ours = _named_parameters(*_open(folder / "gradients", chain is not None))
     assert ours.keys() == parameters.keys()
-    # A hyper-connection counts as one tensor. Its three scales' gradients are sums that may nearly cancel, which leaves
-    # FP32's rounding on both sides. test_deepseek_v4.py compares each by itself in FP64.
-    pairs = defaultdict(list)
-    for name, parameter in parameters.items():
-        group = re.sub(r"(_hc|hc_head)\..*", r"\1", name)
-        pairs[group].append(torch.stack([ours[name].flatten(), _gradient(parameter).flatten()]))
-    errors = {name: relative_error(*torch.cat(parts, 1)) for name, parts in pairs.items()}
-    assert {name: error for name, error in errors.items() if error >= 1e-5} == {}
+    errors = {name: relative_error(ours[name], _gradient(parameter)) for name, parameter in parameters.items()}
+    # The gradient of a hyper-connection's scale is a sum that nearly cancels, so in FP32 transformers itself is up to
+    # 3e-5 from its FP64. test_deepseek_v4.py measures that, and holds each to 1e-11 in FP64.
+    bounds = {name: 1e-4 if name.endswith(("_hc.scale", ".hc_scale")) else 1e-5 for name in errors}
+    assert {name: error for name, error in errors.items() if error >= bounds[name]} == {}
 
 
 def _gradient(parameter):

@@ -28,6 +28,7 @@ from tests.ranks import run_ranks
 from tests.small import relative_error, small_config
 
 YARN = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 64}
+OUR_YARN = "model.rope_parameters={rope_type: yarn, factor: 16, original_max_position_embeddings: 64}"
 # With fewer heads in the indexer ReLU makes scores tie at 0, and transformers breaks ties otherwise.
 SHAPE = {
     **{"vocab_size": 67, "hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 4, "head_dim": 8},
@@ -97,31 +98,45 @@ def test_a_model_of_transformers_has_its_logits_and_gradients_here(tmp_path):
     assert assert_imports(theirs(), tmp_path).config.num_nextn_predict_layers == 0
 
 
-def _errors_of_the_connections_in_fp64(config, weights, stock_config, stock_weights):
-    with in_fp64():
-        model = Model(config, Precision(small_config().precision, torch.device("cpu")))
-        stock = transformers.DeepseekV4ForCausalLM(stock_config)
-        stock.set_experts_implementation("eager")  # the others have no FP64
-        for each, tensors in (model, weights), (stock, stock_weights):
-            each.load_state_dict(tensors)
-            torch.nn.functional.cross_entropy(each(IDS).logits[:, :-1].mT, IDS[:, 1:]).backward()
-        connections = {name: parameter.grad for name, parameter in model.named_parameters() if "hc" in name}
-        return [relative_error(grad, stock.model.get_parameter(name).grad) for name, grad in connections.items()]
+def _gradients_of_the_connections(model):
+    model.requires_grad_()
+    torch.nn.functional.cross_entropy(model(IDS).logits[:, :-1].mT, IDS[:, 1:]).backward()
+    found = {name.removeprefix("model."): each.grad for name, each in model.named_parameters() if "hc" in name}
+    return {name: grad for name, grad in found.items() if grad is not None}  # MTP's have none
 
 
-def test_each_gradient_of_the_hyper_connections_matches_in_fp64(tmp_path):
-    stock = theirs()
-    stock.save_pretrained(tmp_path)
-    model = megatrain.load(tmp_path)
-    arguments = model.config, model.state_dict(), stock.config, stock.state_dict()
-    (errors,) = run_ranks(1, _errors_of_the_connections_in_fp64, *arguments)
-    assert len(errors) == 21 and max(errors) < 1e-11
+@in_fp64()
+def _both_in_fp64(config, weights, stock_config, stock_weights):
+    model = Model(config, Precision(small_config().precision, torch.device("cpu")))
+    stock = transformers.DeepseekV4ForCausalLM(stock_config)
+    stock.set_experts_implementation("eager")  # the others have no FP64
+    model.load_state_dict(weights)
+    stock.load_state_dict(stock_weights)
+    return _gradients_of_the_connections(model), _gradients_of_the_connections(stock)
+
+
+@pytest.mark.parametrize("direction", ["import", "export"])
+def test_each_gradient_of_the_hyper_connections_matches_in_fp64(direction, tmp_path):
+    """With -s it also prints how far each side's FP32 is from transformers' FP64."""
+    if direction == "import":
+        stock = theirs()
+        stock.save_pretrained(tmp_path)
+        model = megatrain.load(tmp_path)
+    else:
+        model = ours(tmp_path, OUR_YARN)
+        write(model, tmp_path / "ours")
+        stock = open_stock(tmp_path / "ours")
+    ((found, exact),) = run_ranks(1, _both_in_fp64, model.config, model.state_dict(), stock.config, stock.state_dict())
+    assert len(exact) == 21 and max(relative_error(found[name], exact[name]) for name in exact) < 1e-11
+    for side, each in (("megatrain", model), ("transformers", stock)):
+        grads = _gradients_of_the_connections(each)
+        print(side, "in FP32: {:.1e} in {}".format(*max((relative_error(grads[n], exact[n]), n) for n in exact)))
 
 
 @pytest.mark.parametrize(
     "keys",
     [
-        ["model.rope_parameters={rope_type: yarn, factor: 16, original_max_position_embeddings: 64}"],
+        [OUR_YARN],
         ["model.layer_types=[heavily_compressed_attention]", "model.index_topk=null", "model.tie_word_embeddings=true"],
     ],
     ids=["YaRN", "tied, without an indexer"],
