@@ -17,7 +17,9 @@ from tests.hf.oracle import IDS, worst_error
 from tests.infer.models import result, save_model
 from tests.infer.test_cache import stepwise_logits
 from tests.kernels.attention_oracle import check
-from tests.parallel.equivalence import assert_matches_one_process, assert_matches_under_cp
+from tests.parallel.equivalence import assert_matches_one_process
+from tests.parallel.routing import fix_routing
+from tests.parallel.stirred import assert_stirred_model_matches
 from tests.parallel.test_compiled import traced
 from tests.plan.layouts import Case
 from tests.recovery.runs import arguments, command
@@ -72,9 +74,7 @@ def test_a_layout_gives_one_processs_gradients(ranks, layout, keys):
 
 
 def test_context_and_tensor_parallelism_give_one_processs_update_under_muon_and_qk_clip():
-    """All channels turn. The softmax ignores a key's bias in one that does not, so Adam would only magnify rounding."""
-    keys = f"{BIASED} {MUON} model.partial_rotary_factor=1"
-    assert_matches_under_cp(keys, layout="tp=2 train.recompute=projections", ranks=4, fp64=True)
+    assert_stirred_model_matches(4, "cp=2 tp=2 train.recompute=projections", f"{BIASED} {MUON}")
 
 
 @manual
@@ -147,8 +147,11 @@ def test_a_resumed_run_ends_with_the_same_weights_and_is_scored_and_placed(tmp_p
 
 @pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8", "fp4_qat"])
 def test_a_recipe_moves_its_gradients_about_as_far_as_latent_attentions(recipe):
+    """The routing is fixed, or one token that rounding sends to another expert would outweigh the rest."""
+
     def gradients(keys):
-        trainer = new_trainer(small_config(*keys.split(), "model.first_k_dense_replace=9", "model.num_hidden_layers=1"))
+        trainer = new_trainer(small_config(*keys.split(), "model.num_hidden_layers=2", "train.balance_weight=0"))
+        fix_routing(trainer)
         trainer.forward_backward(batch(trainer.config))
         whole = assemble(snapshot(trainer, grads=True))
         return torch.cat([tensor.flatten() for name, tensor in whole.items() if "self_attn" in name])
@@ -157,7 +160,7 @@ def test_a_recipe_moves_its_gradients_about_as_far_as_latent_attentions(recipe):
         relative_error(gradients(f"{keys} precision.recipe={recipe}"), gradients(keys))
         for keys in (PER_HEAD, "model.num_nextn_predict_layers=1")
     )
-    assert 0 < ours < 1.5 * latent
+    assert 0 < ours < 1.2 * latent
 
 
 @pytest.mark.parametrize(
@@ -218,7 +221,8 @@ def test_a_step_completes_in_the_memory_that_is_planned(case):
 @manual
 @pytest.mark.parametrize("recompute", ["none", "projections", "blocks"])
 def test_a_step_sends_what_is_planned(recompute):
+    """To the byte. The model is dense, since the plan leaves out the counts that the balance loss exchanges."""
     keys = f"{GROUPED} model.num_attention_heads=4 model.qk_norm=all_heads data.seq_len=8 precision.recipe=fp32"
     config = wide_config(f"{keys} model.first_k_dense_replace=9 tp=2 cp=2 train.recompute={recompute}")
     predicted = bytes_per_token(Job.of(config, resolve_layout(config, 4)))._asdict()
-    assert predicted == pytest.approx(count_step(config, 4)[0], rel=0.02)
+    assert predicted == pytest.approx(count_step(config, 4)[0], rel=1e-9)

@@ -3,16 +3,12 @@
 import pytest
 import torch
 
-from tests.parallel.equivalence import assert_matches_one_process, record_awkward_documents_in_fp64
-from tests.parallel.fp64 import record_in_fp64
+from tests.parallel.stirred import assert_stirred_model_matches
 from tests.parallel.test_compiled import without_inductor
 from tests.small import HYPER, K3, assemble, new_trainer, share, small_config, snapshot, worst_error
 
 manual = pytest.mark.manual
 each_kind = pytest.mark.parametrize("keys", [HYPER, K3], ids=["hyper-connections", "Kimi K3"])
-# In FP64, where gradients agree to 1e-11. While the streams are still alike, the way that they are mixed has almost no
-# gradient, and AdamW magnifies its rounding in the weights.
-BOUND = 1e-9
 
 
 # There are seven units. Four stages have a boundary inside MTP, and six have nearly every boundary.
@@ -30,14 +26,13 @@ BOUND = 1e-9
     ],
 )
 def test_a_layout_matches_one_process(keys, ranks, layout):
-    assert_matches_one_process(ranks, layout, f"{keys} train.steps=2", record_in_fp64, BOUND)
+    assert_stirred_model_matches(ranks, layout, f"{keys} train.steps=2")
 
 
 @each_kind
 @pytest.mark.parametrize(("ranks", "layout"), [(2, "cp=2"), pytest.param(8, "cp=2 tp=2 pp=2", marks=manual)])
 def test_context_parallelism_with_muon_matches_one_process(keys, ranks, layout):
-    shared = f"{keys} data.seq_len=24 train.steps=1 train.global_batch_size=4 optimizer.name=muon"
-    assert_matches_one_process(ranks, layout, shared, record_awkward_documents_in_fp64, BOUND)
+    assert_stirred_model_matches(ranks, layout, f"{keys} optimizer.name=muon")
 
 
 def gradients(*keys):

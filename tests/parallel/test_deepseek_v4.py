@@ -1,7 +1,7 @@
 """DeepSeek-V4 in each kind of layout has the gradients of one process.
 
-The whole model is compared in FP64. At first its streams are nearly equal, so the gradients of the gates that weigh
-them are mostly rounding in FP32. Its attention, without the streams, holds 1e-5 in FP32.
+The whole model is compared in FP64, since the gradients of the streams' gates are sums that nearly cancel, and reach
+1.3e-5 in FP32. Its attention, without the streams, holds 1e-5 in FP32.
 """
 
 import pytest
@@ -10,12 +10,12 @@ import torch
 from megatrain.config import load_config
 from megatrain.config.layout import layout_problem
 from tests.deepseek_v4 import COMPRESSED, V4
-from tests.parallel.equivalence import assert_matches_one_process_in_fp64, assert_matches_under_cp
+from tests.parallel.equivalence import assert_matches_under_cp
+from tests.parallel.stirred import assert_stirred_model_matches
 from tests.ranks import run_ranks
 from tests.small import new_trainer, relative_error, share, small_config
 
-# Block 0 mixes equal streams, so some of its gradients are 0 but for rounding, which Adam divides by its eps.
-ONE_STEP = f"{V4} train.steps=1 model.num_nextn_predict_layers=1 optimizer.eps=1e-5"
+ONE_STEP = f"{V4} train.steps=1 model.num_nextn_predict_layers=1"
 WARM_UP = "train.indexer_stage=warmup"
 
 
@@ -29,11 +29,12 @@ def manual(*values):
         (2, 4, "tp=2 ep=2 train.recompute=projections", ""),
         manual(4, 4, "zero_stage=3 train.recompute=blocks", "model.sliding_window=9"),  # a window spans three chunks
         manual(2, 4, "tp=2", WARM_UP),
+        manual(2, 2, "", "data.mask_documents=false model.index_topk=null model.num_nextn_predict_layers=2"),
     ],
 )
 def test_context_parallelism(cp, ranks, layout, keys):
     """Chunks must hold whole groups, of 2 and of 3 tokens."""
-    assert_matches_under_cp(f"{ONE_STEP} data.seq_len={12 * cp} {keys}", cp, layout, ranks, fp64=True)
+    assert_stirred_model_matches(ranks, f"cp={cp} {layout}", f"{ONE_STEP} data.seq_len={12 * cp} {keys}")
 
 
 @pytest.mark.manual
@@ -53,7 +54,7 @@ def test_its_attention_in_fp32(tp, keys):
     ],
 )
 def test_the_other_layouts(ranks, layout, keys):
-    assert_matches_one_process_in_fp64(ranks, layout, f"{ONE_STEP} {keys}")
+    assert_stirred_model_matches(ranks, layout, f"{ONE_STEP} {keys}")
 
 
 def _losses_of_the_preset(*keys):

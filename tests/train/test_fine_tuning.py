@@ -19,6 +19,7 @@ from megatrain.data import load_tokenizer, open_corpus
 from megatrain.data.loader.corpus import HeldOut
 from megatrain.data.loader.samples import Sample, stack_samples
 from megatrain.infer.generation import Generator
+from megatrain.kernels.emulation import round_to_fp8
 from megatrain.model import Model
 from megatrain.precision import Precision
 from megatrain.train.batches import batch_on
@@ -106,8 +107,18 @@ def test_padding_changes_no_loss_gradient_or_load():
     assert tally.load[1:].sum(1).tolist() == [3 * count for count in real]
 
 
+def _round_columns_without_subnormals(x, format, by_columns, power_of_two):
+    """Under `ep` a weight gradient's tiles cover other tokens, so other values fall below E4M3's normal range."""
+    rounded, (mantissa, exponent) = round_to_fp8(x, format, by_columns, power_of_two), x.frexp()
+    return rounded._replace(data=torch.ldexp((16 * mantissa).round() / 16, exponent)) if by_columns else rounded
+
+
 def record_packed(config):
-    with mock.patch.object(small, "share", packed_share), in_fp64():
+    with (
+        mock.patch.object(small, "share", packed_share),
+        mock.patch("megatrain.kernels.definitions.linear.round_to_fp8", _round_columns_without_subnormals),
+        in_fp64(),
+    ):
         return small.record_training(config)
 
 
@@ -128,9 +139,7 @@ MORE_LAYOUTS = [
     [(2, "cp=2", ""), *(pytest.param(*case, marks=pytest.mark.manual) for case in MORE_LAYOUTS)],
 )
 def test_the_layout_does_not_change_a_packed_step(ranks, layout, shared):
-    """FP8 has the bound of test_low_precision.py, since its weight gradients' tiles cover other tokens."""
-    bound = 1e-5 if "fp8" in shared else 1e-11
-    assert_matches_one_process(ranks, layout, f"train.steps=1 {shared}", record_packed, bound)
+    assert_matches_one_process(ranks, layout, f"train.steps=1 {shared}", record_packed, bound=1e-11)
 
 
 @pytest.fixture(scope="module")

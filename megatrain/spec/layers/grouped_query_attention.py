@@ -127,8 +127,12 @@ class GroupedQueryAttentionSpec(LayerSpec):
         return {"model.num_attention_heads": self.heads, "model.num_key_value_heads": self.kv_heads}
 
     def extra_tensor_bytes(self, work: Workload) -> float:
-        """The norm over all heads all-reduces two FP32 numbers for each token, in forward and again in backward."""
-        return 2 * 2 * share_sent(work.tp) * work.tokens * 2 * FP32_BYTES if self.keys.qk_norm == "all_heads" else 0
+        """The norm over all heads all-reduces two FP32 numbers for each token: in forward, recomputed, and in backward.
+
+        Where whole blocks are recomputed, the planner counts this twice.
+        """
+        passes = {"none": 2, "projections": 3, "blocks": 3 / 2}[work.recompute] * (self.keys.qk_norm == "all_heads")
+        return passes * 2 * share_sent(work.tp) * work.tokens * 2 * FP32_BYTES
 
     def context_traffic(self, work: Workload) -> ContextTraffic:
         """The ranks gather the keys and values, and again in backward if those are recomputed."""
