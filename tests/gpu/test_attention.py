@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from megatrain.kernels import attention, document_mask
+from megatrain.model.context_parallel import ContextGroup, ContextParallel
 from tests.kernels.attention_oracle import check, reference
 from tests.small import assemble, new_trainer, relative_error, share, small_config, snapshot, worst_error
 
@@ -41,3 +42,16 @@ def test_recomputing_the_projections_changes_no_gradient(masked):
 
     error, name = worst_error(gradients("projections"), gradients("none"))
     assert error < 1e-6, name
+
+
+def test_a_cuda_graph_deals_the_chunks_of_its_present_documents():
+    group = ContextGroup()
+    group.rank, group.size = 1, 2
+    first, second = (torch.arange(1024)[None] // length for length in (1024, 300))
+    documents, graph = first.cuda(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        positions = ContextParallel.by_cost(group, documents, 4).positions(512, documents.device)
+    documents.copy_(second)
+    graph.replay()
+    stale, expected = (ContextParallel.by_cost(group, each, 4).positions(512, each.device) for each in (first, second))
+    assert positions.tolist() == expected.tolist() != stale.tolist()

@@ -82,12 +82,7 @@ def test_context_parallelism_adds_no_more_than_the_recipes_own_noise():
     skip_unless_native("fp8")
     keys = ["model.num_hidden_layers=1", "model.num_nextn_predict_layers=0", "model.first_k_dense_replace=1"]
     keys += ["model.qk_nope_head_dim=32", "model.v_head_dim=32", "train.global_batch_size=2", "data.seq_len=16"]
-    keys += [
-        "data.mask_documents=false",
-        "train.recompute=projections",
-        "optimizer.qk_clip=1",
-        "train.balance_weight=0",
-    ]
+    keys += ["data.mask_documents=true", "train.recompute=projections", "optimizer.qk_clip=1", "train.balance_weight=0"]
 
     def gradients(ranks, *more):
         return assemble(*run_ranks(ranks, unchecked, _gradients_in_groups_of_heads, small_config(*keys, *more)))
