@@ -14,7 +14,7 @@ its GEMMs. y and dx come out in BF16, and dW in FP32. An unquantised recipe take
 
 An MLP is two such layers with SwiGLU between them. Routed experts are the same MLP on rows that are sorted by expert:
 `permute` copies each token to its experts' rows, each GEMM is grouped, SwiGLU also applies the routing weight, and
-`combine` sums each token's rows. Clamped SwiGLU and SiTU take SwiGLU's place in the same kernels.
+`combine` sums each token's rows. Any other `Activation` takes SwiGLU's place in the same kernels.
 
 Backward keeps as little as gives x's column tiles: those tiles themselves; or, after a fused RMSNorm, the norm's input,
 which its own gradient needs anyway; or, for experts, each token's row tiles, once. An MLP also keeps [gate, up],

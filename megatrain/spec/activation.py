@@ -58,6 +58,11 @@ class Activation:
     up_cap: float | None = None
     """The soft ones, β and λ."""
 
+    @property
+    def gate_bound(self) -> float | None:
+        """The gate's bound of either kind."""
+        return self.limit or self.gate_cap
+
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
         keys = ActivationKeys.of(model)

@@ -146,7 +146,7 @@ def _mlp_cases(
         yield case("packed_gemm", lambda k: k.packed_gemm(x.rows, packed, groups), close)
 
     h = kernels.gemm(x.rows, weight.rows, groups)
-    if bound := activation.limit or activation.gate_cap:  # so that values lie on both sides of it
+    if bound := activation.gate_bound:  # so that values lie on both sides of it
         h = h * (bound / 2)
     routing_weights = None if groups is None else random(*groups.row_of_slot.shape, dtype=torch.float32)
     moved = width * (2 * wide + narrow * (3 if quantized else 1))

@@ -12,8 +12,23 @@ import triton
 import triton.language as tl
 
 from megatrain.kernels import activations
+from megatrain.spec.activation import Activation
 
 _CUT_OFF = tl.constexpr(activations.CUT_OFF)
+_CLAMPED, _SOFT_CAPPED = tl.constexpr(1), tl.constexpr(2)
+
+
+def constants(activation: Activation, edge: float | None = None) -> dict[str, float]:
+    """What a kernel hands on to the functions here: the activation's FORM and its bounds. The rest are None there."""
+    form = _CLAMPED if activation.limit else _SOFT_CAPPED
+    bounds = {"GATE_BOUND": activation.gate_bound, "UP_BOUND": activation.limit or activation.up_cap, "EDGE": edge}
+    given = {name: float(bound) for name, bound in bounds.items() if bound is not None}
+    return given and {"FORM": form.value, **given}
+
+
+def needs_more_registers(activation: Activation) -> bool:
+    """Whether its backward pass would spill in the tiles that suit SwiGLU."""
+    return activation.gate_cap is not None
 
 
 @triton.jit
@@ -32,38 +47,38 @@ def _tanh(x):
 
 
 @triton.jit
-def of_gate(gate, LIMIT: tl.constexpr, EDGE: tl.constexpr, CAP: tl.constexpr):
-    x = gate if LIMIT is None else tl.where(gate > LIMIT, LIMIT, gate)
+def of_gate(gate, FORM: tl.constexpr, BOUND: tl.constexpr, EDGE: tl.constexpr):
+    x = tl.where(gate > BOUND, BOUND, gate) if FORM == _CLAMPED else gate
     sigmoid = _sigmoid(x)
-    if CAP is None:
+    if FORM == _SOFT_CAPPED:
+        tanh = _tanh(x * (1 / BOUND))
+        factor = BOUND * tanh * sigmoid
+        slope = (1 - tanh * tanh) * sigmoid + factor * (1 - sigmoid)
+    else:
         factor = x * sigmoid
         slope = sigmoid + factor * (1 - sigmoid)
-    else:
-        tanh = _tanh(x * (1 / CAP))
-        factor = CAP * tanh * sigmoid
-        slope = (1 - tanh * tanh) * sigmoid + factor * (1 - sigmoid)
     if EDGE is not None:
         slope = tl.where(gate > EDGE, 0.0, slope)
     return factor, slope
 
 
 @triton.jit
-def of_up(up, LIMIT: tl.constexpr, EDGE: tl.constexpr, CAP: tl.constexpr):
+def of_up(up, FORM: tl.constexpr, BOUND: tl.constexpr, EDGE: tl.constexpr):
     factor, slope = up, 1.0
-    if CAP is not None:
-        tanh = _tanh(up * (1 / CAP))
-        factor, slope = CAP * tanh, 1 - tanh * tanh
-    if LIMIT is not None:
-        factor = _past_limit(up, LIMIT, LIMIT)
+    if FORM == _CLAMPED:
+        factor = _past_limit(up, BOUND, BOUND)
+    elif BOUND is not None:
+        tanh = _tanh(up * (1 / BOUND))
+        factor, slope = BOUND * tanh, 1 - tanh * tanh
     if EDGE is not None:
         slope = tl.where(tl.abs(up) > EDGE, 0.0, 1.0)
     return factor, slope
 
 
 @triton.jit
-def marked_for_saving(gate, up, LIMIT: tl.constexpr):
-    if LIMIT is not None:
-        gate, up = tl.where(gate > LIMIT, _CUT_OFF * LIMIT, gate), _past_limit(up, LIMIT, _CUT_OFF * LIMIT)
+def marked_for_saving(gate, up, FORM: tl.constexpr, BOUND: tl.constexpr):
+    if FORM == _CLAMPED:
+        gate, up = tl.where(gate > BOUND, _CUT_OFF * BOUND, gate), _past_limit(up, BOUND, _CUT_OFF * BOUND)
     return gate, up
 
 

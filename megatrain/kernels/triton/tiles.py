@@ -352,19 +352,19 @@ def _load_halves(H, SCALES, row, column, M, N: tl.constexpr, HEIGHT: tl.constexp
 def swiglu(
     H, ROUTING_WEIGHTS, SLOTS, END, ROWS, ROW_SCALES, KEPT, KEPT_SCALES, M,
     N: tl.constexpr, HEIGHT: tl.constexpr, ROUNDING: tl.constexpr,
-    LIMIT: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
+    FORM: tl.constexpr, GATE_BOUND: tl.constexpr, UP_BOUND: tl.constexpr,
 ):  # fmt: skip
     """Row tiles of activation(H) * routing weight, and of H itself for backward (only if 128 divides N)."""
     row, column = _corner(tl.program_id(0), N, HEIGHT)
     if _is_spare(row, END):
         return
     gate, up = _load_halves(H, None, row, column, M, N, HEIGHT)
-    hidden = of_gate(gate, LIMIT, None, GATE_CAP)[0] * of_up(up, LIMIT, None, UP_CAP)[0]
+    hidden = of_gate(gate, FORM, GATE_BOUND, None)[0] * of_up(up, FORM, UP_BOUND, None)[0]
     if ROUTING_WEIGHTS is not None:
         slots = tl.load(SLOTS + row + tl.arange(0, HEIGHT)[:, None])
         hidden *= tl.load(ROUTING_WEIGHTS + slots, slots >= 0, 0.0)
     _store_rows(hidden, ROWS, ROW_SCALES, row, column, M, N, ROUNDING)
-    gate, up = marked_for_saving(gate, up, LIMIT)
+    gate, up = marked_for_saving(gate, up, FORM, GATE_BOUND)
     _store_rows(gate, KEPT, KEPT_SCALES, row, column, M, 2 * N, ROUNDING)
     _store_rows(up, KEPT, KEPT_SCALES, row, column + N, M, 2 * N, ROUNDING)
 
@@ -374,7 +374,7 @@ def swiglu_backward(
     GRAD, H, H_SCALES, ROUTING_WEIGHTS, SLOTS, END,
     ROWS, ROW_SCALES, COLUMNS, COLUMN_SCALES, HIDDEN, HIDDEN_SCALES, ROUTING_GRAD, M, slot_count,
     N: tl.constexpr, HEIGHT: tl.constexpr, PARTS: tl.constexpr, ROUNDING: tl.constexpr,
-    LIMIT: tl.constexpr, EDGE: tl.constexpr, GATE_CAP: tl.constexpr, UP_CAP: tl.constexpr,
+    FORM: tl.constexpr, GATE_BOUND: tl.constexpr, UP_BOUND: tl.constexpr, EDGE: tl.constexpr,
 ):  # fmt: skip
     """Both tilings of H's gradient, column tiles of the recomputed output, and ROUTING_GRAD [N/128, slots] to sum.
 
@@ -391,8 +391,8 @@ def swiglu_backward(
             # Each part loads these for itself, which saves the registers that would hold them.
             slots = 0 if SLOTS is None else tl.load(SLOTS + row + tl.arange(0, HEIGHT)[:, None])
             weight = 1.0 if ROUTING_WEIGHTS is None else tl.load(ROUTING_WEIGHTS + slots, slots >= 0, 0.0)
-            gate, gate_slope = of_gate(gate, LIMIT, EDGE, GATE_CAP)
-            up, up_slope = of_up(up, LIMIT, EDGE, UP_CAP)
+            gate, gate_slope = of_gate(gate, FORM, GATE_BOUND, EDGE)
+            up, up_slope = of_up(up, FORM, UP_BOUND, EDGE)
             if part == 2:
                 hidden = gate * up * weight
                 if ROW_SCALES is None:

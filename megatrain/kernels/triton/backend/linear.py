@@ -15,6 +15,7 @@ from megatrain.kernels.gemm_variant import EVERY_SHAPE, GemmShape, GemmVariant, 
 from megatrain.kernels.groups import Groups, HostGroups
 from megatrain.kernels.operands import FP8, Operand, QuantizedTensor, block_of, scales_in, tiles_in, torch_dtype
 from megatrain.kernels.support import triton_lacks
+from megatrain.kernels.triton.activations import constants, needs_more_registers
 from megatrain.kernels.triton.launch import binaries, launch
 from megatrain.kernels.triton.tiled_gemm import sum_parts
 from megatrain.kernels.triton.tiles import POWER_OF_TWO, THROUGH_FP16
@@ -147,7 +148,7 @@ class LinearLaunches(Gpu):
         elif backward:  # h is kept as it is, or a tile would straddle gate and up
             kept = self.cast(marked_for_saving(h, activation) if self.quantized else h, format).rows
         reads = {"H": h, "ROUTING_WEIGHTS": routing_weights, **_slots(groups)}
-        sizes = {"M": m, "N": n, "HEIGHT": height, **_bounds(activation)}
+        sizes = {"M": m, "N": n, "HEIGHT": height, **constants(activation)}
         launch("swiglu", _grid(m, n, height), reads, writes, **sizes, ROUNDING=self._rounding, num_warps=8)
         assert out.rows is not None
         return out.rows, kept
@@ -161,7 +162,7 @@ class LinearLaunches(Gpu):
         activation: Activation = SWIGLU,
     ) -> tuple[Operand, QuantizedTensor, Tensor | None]:
         m, n = grad.shape
-        bounds = _bounds(activation, clamp_edge(activation, h.format.quantized))
+        bounds = constants(activation, clamp_edge(activation, h.format.quantized))
         # Unless 128 divides n, a tile straddles gate and up. The kernel then works in FP32, between separate casts.
         if n % TILE and h.scale is not None:
             h = self._decode(h, FP32)
@@ -182,10 +183,10 @@ class LinearLaunches(Gpu):
         # With 128 registers, two programs share a multiprocessor, and one loads while the other computes. The other
         # forms of the kernel would spill.
         usual = gradients == FP8_TILES and self.power_of_two and self.capability == 90
-        if usual and kernel_quantizes and routing_weights is not None and activation.gate_cap is None:
+        if usual and kernel_quantizes and routing_weights is not None and not needs_more_registers(activation):
             sizes["maxnreg"] = 128
-        if kernel_quantizes and self.recipe.microscaled and activation.gate_cap is not None:
-            sizes["HEIGHT"] = TILE // 2  # SiTU would spill, and these column tiles are only 32 rows tall
+        if kernel_quantizes and self.recipe.microscaled and needs_more_registers(activation):
+            sizes["HEIGHT"] = TILE // 2  # these column tiles are only 32 rows tall
         grid = (_grid(m, n, height)[0] * (height // sizes["HEIGHT"]) * parts,)
         launch("swiglu_backward", grid, reads | _slots(groups), writes, **sizes, **bounds, ROUNDING=self._rounding)
 
@@ -325,12 +326,6 @@ def _weight_scales(weight: Tensor, format: Format, by_columns: bool) -> Tensor:
     assert format.scale is not None
     (experts, n, k), (rows, columns) = weight.shape, block_of(format, by_columns)
     return weight.new_empty((experts, -(-n // rows), -(-k // columns)), dtype=torch_dtype(format.scale))
-
-
-def _bounds(activation: Activation, edge: float | None = None) -> dict[str, float]:
-    """The constants of an activation's kernel. Those that are left out are None there."""
-    bounds = {"LIMIT": activation.limit, "EDGE": edge, "GATE_CAP": activation.gate_cap, "UP_CAP": activation.up_cap}
-    return {name: float(bound) for name, bound in bounds.items() if bound is not None}
 
 
 def _slots(groups: Groups | HostGroups | None) -> dict[str, Tensor]:
