@@ -16,13 +16,13 @@ SOURCES = {str(path.relative_to(ROOT)): path.read_text(encoding="utf-8") for pat
 # words "linear attention" alone are the field's, and `place` uses them for any layer that has a state of fixed size.
 LAYER_WORDS = {
     "delta attention": r"delta.?(attention|rule)|\bkda|linear_(attention|num_heads|head_dim|conv)|A_log|dt_bias",
-    "bounded decay": r"linear_lower_bound|(?<!_)lower_bound|\bBOUND: tl",
+    "bounded decay": r"linear_lower_bound|(?<!_)lower_bound|DIM: tl.constexpr, BOUND",
     "gated attention": r"use_output_gate|full_rank_gate",
     "sparse attention": r"sparse.?(attention|run)|indexer(?!ror)|\bindex_(topk|n_heads|head_dim)",
     "Engram": r"engram",
-    "hash routing": r"hash.?(rout|layer)|is_hashed|tid2eid|given_ids",
+    "hash routing": r"hash.?(rout|layer)|is_hashed|tid2eid",
     "latent MoE": r"latent.?(moe|exchange)|routed_expert_(hidden|down|up|norm)|routed_width|mlps\.latent|latent: int",
-    "SiTU": r"\bsitu\b|_situ_|(gate|up)_cap\b|\bCAP: tl",
+    "SiTU": r"\bsitu\b|_situ_|(gate|up)_cap\b|_SOFT_CAPPED",
     "quantile balancing": r"quantile.?balanc|by_quantiles|bias_update_rule|gives_scores",
     "hyper-connections": r"hyper.?connection|\bmhc|\bhc_|_hc\b|(gate|add_to)_streams",
     "attention residuals": r"attention.?res(idual|\b)|attn_res|_res_|pool_streams",
@@ -41,8 +41,8 @@ MODULES = {
     "compressed attention": "layers.compressed_attention",
 }
 """The torch module of each kind that has one, within `megatrain.model`."""
-OVER_SIX = {"compressed attention": 7, "sparse attention": 8, "delta attention": 8, "SiTU": 8, "hash routing": 11}
-"""The kinds that miss the aim of six files, and must not grow. The last two are options of kernels that all share."""
+OVER_SIX = {"sparse attention": 8, "delta attention": 8}
+"""The kinds that miss the aim of six files, and must not grow."""
 
 
 @cache

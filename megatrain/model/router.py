@@ -9,13 +9,15 @@ A hash router does not choose: a fixed table names each token's experts, so ther
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from megatrain.config import ModelConfig
-from megatrain.kernels.definitions.routing import RoutingRule
+from megatrain.kernels.definitions import TorchKernels
+from megatrain.kernels.definitions.routing import RoutingRule, counts_of, weights_of
+from megatrain.kernels.torch_private import function_output
 from megatrain.model.builder import Builder
 from megatrain.model.sequence_parallel import SequenceParallel
 from megatrain.precision.routing import route
@@ -47,7 +49,7 @@ class Router(nn.Module):
         """For tokens x [T, d]: the routing weights [T, K], and the choice. `padding` is from `own_segments`."""
         kernels, bias = self.precision.plain_kernels, self.e_score_correction_bias
         weights, ids, shares, counts, scores = route(
-            kernels, x, self.weight, bias, self.rule, padding, None, self.gives_scores
+            kernels, x, self.weight, bias, self.rule, padding, self.gives_scores
         )
         return weights, Routing(ids, shares, counts, scores, None if scores is None else padding)
 
@@ -67,9 +69,39 @@ class HashRouter(nn.Module):
 
     def forward(self, x: Tensor, padding: Tensor | None, token_ids: Tensor) -> tuple[Tensor, Routing]:
         """As `Router`, for tokens with the ids [T]. The shares are 0, which leaves it out of the balance loss."""
-        kernels, given_ids = self.precision.plain_kernels, self.tid2eid.index_select(0, token_ids)
-        weights, ids, shares, counts, _ = route(kernels, x, self.weight, None, self.rule, padding, given_ids)
-        return weights, Routing(ids, None if shares is None else torch.zeros_like(shares), counts)
+        ids = self.tid2eid.index_select(0, token_ids).long()
+        weights, shares = _WeighChoice.apply(x, self.weight, ids, padding, self.rule, self.precision.plain_kernels)
+        if padding is None:
+            return weights, Routing(ids, None, None)
+        # The back end's sums come in parts, which all layers must have alike. The first part gets all of a segment's.
+        counts = shares.new_zeros(*shares.shape[:2], 2, self.rule.experts, dtype=torch.int32)
+        counts[:, 0] = counts_of(ids.view(len(padding), 1, -1), ~padding, self.rule)
+        return weights, Routing(ids, shares.detach(), counts)
+
+
+class _WeighChoice(torch.autograd.Function):
+    """The routing weights of a fixed choice, and shares of zero. Of the router's kernels it uses only the scores."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        ids: Tensor,
+        padding: Tensor | None,
+        rule: RoutingRule,
+        kernels: TorchKernels,
+    ) -> tuple[Tensor, Tensor | None]:
+        routed = kernels.route(x, weight, weight.new_zeros(rule.experts), rule, padding)
+        ctx.save_for_backward(x, weight, ids, routed.scores)
+        ctx.rule, ctx.kernels = rule, kernels
+        shares = None if routed.shares is None else torch.zeros_like(routed.shares)
+        return function_output(weights_of(routed.scores, ids, rule)), shares
+
+    @staticmethod
+    def backward(ctx: Any, routing_grad: Tensor, _shares_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        grads = ctx.kernels.route_backward(routing_grad, None, *ctx.saved_tensors, ctx.rule, None)
+        return *grads, None, None, None, None
 
 
 def own_segments(padding: Tensor, ranks: SequenceParallel) -> Tensor:

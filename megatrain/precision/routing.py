@@ -17,10 +17,9 @@ def route(
     kernels: TorchKernels,
     x: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
+    bias: Tensor,
     rule: RoutingRule,
     padding: Tensor | None,
-    given_ids: Tensor | None = None,
     gives_scores: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """What `TorchKernels.route` gives, with the scores last, and only in training if `gives_scores` asks for them.
@@ -28,10 +27,10 @@ def route(
     The routing weights and the shares have gradients.
     """
     if torch.is_grad_enabled():
-        routed = _Route.apply(x, weight, bias, padding, given_ids, rule, kernels, gives_scores)
+        routed = _Route.apply(x, weight, bias, padding, rule, kernels, gives_scores)
         scores = routed[4]
         return routed[0], routed[1], routed[2], routed[3], None if scores is None else scores.detach()
-    out = kernels.route(x, weight, bias, rule, padding, given_ids)
+    out = kernels.route(x, weight, bias, rule, padding)
     return out.routing_weights, out.expert_ids, out.shares, out.counts, None
 
 
@@ -41,14 +40,13 @@ class _Route(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weight: Tensor,
-        bias: Tensor | None,
+        bias: Tensor,
         padding: Tensor | None,
-        given_ids: Tensor | None,
         rule: RoutingRule,
         kernels: TorchKernels,
         gives_scores: bool,
     ) -> tuple[Tensor | None, ...]:
-        out = kernels.route(x, weight, bias, rule, padding, given_ids)
+        out = kernels.route(x, weight, bias, rule, padding)
         ctx.save_for_backward(x, weight, out.expert_ids, out.scores, padding)
         ctx.rule, ctx.kernels = rule, kernels
         if not torch.compiler.is_compiling():  # or autograd would fill tensors with zeros for the integer results
@@ -65,4 +63,4 @@ class _Route(torch.autograd.Function):
         if routing_grad is None:
             routing_grad = scores.new_zeros(expert_ids.shape)
         grads = ctx.kernels.route_backward(routing_grad, shares_grad, x, weight, expert_ids, scores, ctx.rule, padding)
-        return *grads, None, None, None, None, None, None
+        return *grads, None, None, None, None, None

@@ -118,7 +118,7 @@ class Shapes:
 def _mlp_options(model: ModelConfig) -> MlpOptions:
     layers = [layer for layer in model_spec(model).layers if isinstance(layer, MoESpec)]
     latent = next((layer.routed_width for layer in layers if layer.is_latent), None)
-    return MlpOptions(Activation.of(model), latent, any(layer.is_hashed for layer in layers))
+    return MlpOptions(Activation.of(model), latent)
 
 
 def quantised_weights(model: ModelConfig, tp: int) -> Iterator[tuple[ParameterSpec, int, int]]:

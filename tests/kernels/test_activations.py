@@ -83,7 +83,7 @@ def test_square_root_softplus_has_a_finite_and_precise_gradient_however_low_the_
 
 V4_RULE = RoutingRule(384, 6, scoring="sqrtsoftplus", factor=2.5)
 MODELS = {
-    "V4": (7168, 3072, 8, 6, V4_RULE, MlpOptions(CLAMPED, given_ids=True)),
+    "V4": (7168, 3072, 8, 6, V4_RULE, MlpOptions(CLAMPED)),
     "K3": (7168, 3072, 8, 16, RoutingRule(896, 16), MlpOptions(SITU, latent=3584)),
 }
 CHANGED = ("swiglu", "route")
@@ -113,7 +113,7 @@ def test_the_cases_match_their_definitions(name, recipe, width):
             checked.append(case.name)
         if case.name == "padded_groups":
             break
-    assert len(checked) == 6 + mlps.given_ids
+    assert len(checked) == 6
 
 
 @pytest.mark.parametrize(
@@ -138,4 +138,4 @@ def test_they_compile_without_spills(name, recipe, capability, tmp_path):
         case: stack if is_fitted or "maxnreg" not in launch.numbers else max(0, stack - 8)
         for case, launch, stack, _ in compiled(kernels, shape, tmp_path, wanted)
     }
-    assert len(stacks) == 6 + mlps.given_ids and not any(stacks.values()), stacks
+    assert len(stacks) == 6 and not any(stacks.values()), stacks

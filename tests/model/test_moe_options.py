@@ -19,7 +19,7 @@ from megatrain.schema.precision import PrecisionConfig
 from megatrain.spec.parameters import DistinctIds
 from tests.model import moe_reference
 from tests.model.moe_keys import K3_EXPERTS, QUANTILES, V4_EXPERTS
-from tests.small import batch, new_trainer, small_config, worst_error
+from tests.small import batch, new_trainer, relative_error, small_config, worst_error
 
 TWO_BLOCKS = "model.num_hidden_layers=2 model.num_nextn_predict_layers=0"
 IDS = torch.randint(67, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -143,6 +143,29 @@ def test_a_hash_layer_follows_its_table_and_has_no_balance_loss():
         return router.weight
 
     assert torch.equal(step(0), step(1))
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_a_hash_router_weighs_and_counts_an_expert_that_its_table_names_twice(backend):
+    config = small_config(*f"{V4_EXPERTS} {TWO_BLOCKS} precision.backend={backend}".split())
+    router = Model(config.model, Precision(config.precision, torch.device("cpu"))).layers["1"].mlp.gate
+    torch.manual_seed(0)
+    rule, padding = router.rule, torch.arange(12).view(2, 6) % 4 == 0
+    router.weight.data.normal_(std=0.2)
+    router.tid2eid.random_(rule.experts)[:, -1] = router.tid2eid[:, 0]
+    x, grad = torch.randn(12, config.model.hidden_size, requires_grad=True), torch.randn(12, rule.top_k)
+    weights, routing = router(x, padding, torch.arange(12))
+
+    table = router.tid2eid[:12].long()
+    chosen = torch.nn.functional.softplus(x.double() @ router.weight.double().T).sqrt().gather(1, table)
+    expected = rule.factor * chosen / chosen.sum(1, keepdim=True)
+    got, want = ([y, *torch.autograd.grad((y * grad).sum(), (x, router.weight))] for y in (weights, expected))
+    assert all(relative_error(a, b) < 1e-5 for a, b in zip(got, want, strict=True))
+    loads = [
+        ids[~unused].flatten().bincount(minlength=rule.experts)
+        for ids, unused in zip(table.chunk(2), padding, strict=True)
+    ]
+    assert routing.counts.sum(1)[:, 0].tolist() == torch.stack(loads).tolist()
 
 
 def next_bias(scores, bias, top_k):

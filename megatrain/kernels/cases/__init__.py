@@ -31,8 +31,6 @@ class MlpOptions(NamedTuple):
     activation: Activation = SWIGLU
     latent: int | None = None
     """The width of the routed experts' tokens, if it is not the model's."""
-    given_ids: bool = False
-    """Whether some router is given its choice."""
 
 
 USUAL_MLPS = MlpOptions()
@@ -63,7 +61,7 @@ def cases(
     )
     yield from head_cases(kernels, device, tokens, heads)
     yield from logit_cases(kernels, device, tokens)
-    yield from routing_cases(kernels, device, tokens, hidden, router, ragged, mlps.given_ids)
+    yield from routing_cases(kernels, device, tokens, hidden, router, ragged)
     yield from embedding_cases(kernels, device, tokens, hidden)
     yield from loss_cases(kernels, device, tokens, vocabulary or hidden)
     if exchange:

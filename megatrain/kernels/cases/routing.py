@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,18 +18,9 @@ CLOSE = 2e-4
 
 
 def routing_cases(
-    kernels: TorchKernels,
-    device: torch.device,
-    tokens: int,
-    hidden: int,
-    rule: RoutingRule,
-    ragged: bool,
-    given_ids: bool = False,
+    kernels: TorchKernels, device: torch.device, tokens: int, hidden: int, rule: RoutingRule, ragged: bool
 ) -> Iterator[Case]:
-    """The router with the balancing's sums, its backward, and the sort of its choices. No case has FLOPs to count.
-
-    With `given_ids`, it also weighs a choice that is not its own.
-    """
+    """The router with the balancing's sums, its backward, and the sort of its choices. No case has FLOPs to count."""
     random, generator = random_inputs(kernels, device)
     weight = torch.randn(rule.experts, hidden, device=device, generator=generator) / (2 * math.sqrt(hidden))
     bias = random(rule.experts, dtype=torch.float32) / rule.experts
@@ -48,22 +38,14 @@ def routing_cases(
     routing_grad = random(tokens, rule.top_k, dtype=torch.float32)
     shares_grad = random(len(padding), 1, rule.experts, dtype=torch.float32)
     shares_grad_by_part = shares_grad.expand_as(routed.shares).contiguous()
+    chosen = routed.expert_ids.clone()
+    chosen[::3, -1] = chosen[::3, 0]  # some tokens name an expert twice
 
     def backward(k: TorchKernels) -> tuple[Tensor, Tensor]:
         grads = routing_grad, shares_grad_by_part if k is kernels else shares_grad
-        return k.route_backward(*grads, x, weight, routed.expert_ids, routed.scores, rule, padding)
+        return k.route_backward(*grads, x, weight, chosen, routed.scores, rule, padding)
 
     yield Case("route_backward", kernels, backward, tolerance_of(kernels), 0, moved + x.nbytes + weight.nbytes)
-
-    if given_ids:
-        ids = (torch.rand(tokens, rule.top_k, device=device, generator=generator) * rule.experts).floor_()
-        ids.clamp_max_(rule.experts - 1)
-
-        def weigh(k: TorchKernels) -> tuple[Tensor, ...]:
-            out: Any = k.route(x, weight, None, replace(rule, groups=1, open_groups=1), padding, ids)
-            return *out[:3], out.counts.sum(1)
-
-        yield Case("route, with given ids", kernels, weigh, CLOSE, 0, moved)
 
     # The first expert is then empty, and its slots are unused.
     expert_ids = routed.expert_ids.where(routed.expert_ids > 0, -1) if ragged else routed.expert_ids

@@ -1,8 +1,8 @@
 """The router, forward and backward: from tokens to experts and routing weights, and to the sums for balancing.
 
 All of it is in FP32. Whenever experts or groups are ranked, a tie goes to the lower number, and NaN ranks above every
-other value. A token therefore always has K different, valid experts, and a NaN shows in its routing weights. Only a
-choice that is given, such as a hash layer's, may name an expert twice.
+other value. A token therefore always has K different, valid experts, and a NaN shows in its routing weights. Backward
+takes any choice, even one that names an expert twice.
 
 The balancing needs sums over each sequence's real tokens, but a tensor-parallel rank may hold only parts of sequences.
 So the tokens are cut into *segments* of equal length, none of which crosses the end of a sequence. A back end may give
@@ -67,7 +67,7 @@ class Routed(NamedTuple):
     routing_weights: Tensor
     """[T, K]"""
     expert_ids: Tensor
-    """[T, K], best first unless they were given."""
+    """[T, K], best first."""
     scores: Tensor
     """[T, E], without the bias."""
     shares: Tensor | None
@@ -81,29 +81,15 @@ class RoutingDefinitions(LinearDefinitions):
     """The router's operations, and the sort of its choices."""
 
     def route(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        rule: RoutingRule,
-        padding: Tensor | None = None,
-        given_ids: Tensor | None = None,
+        self, x: Tensor, weight: Tensor, bias: Tensor, rule: RoutingRule, padding: Tensor | None = None
     ) -> Routed:
         """Routes x [T, d] by the FP32 `weight` [E, d]. `bias` is [E] or [T, E], and counts only for the choice.
 
         `padding` [segments, T / segments] is True where there is no real token, and asks for the balancing's sums.
-        In place of a bias, `given_ids` [T, K] may state the choice itself, in any dtype. The scores then only weigh it.
         """
         scores = scores_of(_logits(x, weight), rule)
-        if given_ids is None:
-            assert bias is not None
-            expert_ids = best(within_open_groups(scores + bias, rule), rule.top_k)
-        else:
-            expert_ids = given_ids.to(torch.int64, copy=True)
-        routing_weights = scores.gather(1, expert_ids)
-        if rule.normalises:
-            routing_weights = routing_weights / routing_weights.sum(1, keepdim=True).add_(TINY)
-        routing_weights = routing_weights * rule.factor
+        expert_ids = best(within_open_groups(scores + bias, rule), rule.top_k)
+        routing_weights = weights_of(scores, expert_ids, rule)
         if padding is None:
             return Routed(routing_weights, expert_ids, scores, None, None)
 
@@ -111,9 +97,7 @@ class RoutingDefinitions(LinearDefinitions):
         by_segment = scores.view(segments, -1, rule.experts)
         shares = (by_segment * _share_of_a_score(by_segment, real)).sum(1, keepdim=True)
         choices = torch.stack([ids.view(segments, -1) for ids in (expert_ids, best(scores, rule.top_k))], 1)
-        ones = real.int().repeat_interleave(rule.top_k, 1)[:, None].expand_as(choices)
-        counts = ones.new_zeros(segments, 2, rule.experts).scatter_add(2, choices, ones)
-        return Routed(routing_weights, expert_ids, scores, shares, counts[:, None])
+        return Routed(routing_weights, expert_ids, scores, shares, counts_of(choices, real, rule)[:, None])
 
     def route_backward(
         self,
@@ -156,6 +140,20 @@ def scores_of(logits: Tensor, rule: RoutingRule) -> Tensor:
     if rule.scoring == "sqrtsoftplus":
         return F.softplus(logits).sqrt()
     return logits.sigmoid() if rule.scoring == "sigmoid" else logits.softmax(1)
+
+
+def weights_of(scores: Tensor, expert_ids: Tensor, rule: RoutingRule) -> Tensor:
+    """The routing weights [T, K] of a choice."""
+    chosen = scores.gather(1, expert_ids)
+    if rule.normalises:
+        chosen = chosen / chosen.sum(1, keepdim=True).add_(TINY)
+    return chosen * rule.factor
+
+
+def counts_of(choices: Tensor, real: Tensor, rule: RoutingRule) -> Tensor:
+    """[segments, n, E]: how often the `real` tokens [segments, t] name each expert in n choices [segments, n, t·K]."""
+    ones = real.int().repeat_interleave(rule.top_k, 1)[:, None].expand_as(choices)
+    return ones.new_zeros(*choices.shape[:2], rule.experts).scatter_add(2, choices, ones)
 
 
 def group_ratings(by_group: Tensor, rule: RoutingRule) -> Tensor:

@@ -114,21 +114,19 @@ def _weight(score, total, factor, NORMALISES: tl.constexpr):
 
 @triton.jit
 def _by_expert(IDS, VALUES, tokens, present, experts, TOP_K: tl.constexpr):
-    """[tokens, experts]: how often IDS [T, K] has each expert; and the sum of its VALUES [T, K], if those are given."""
-    times, total = tl.zeros((tokens.shape[0], experts.shape[1]), tl.float32), 0.0
-    if VALUES is not None:
-        total = times
+    """[tokens, experts]: how often IDS [T, K] has each expert; and the sum of its VALUES [T, K]."""
+    times = tl.zeros((tokens.shape[0], experts.shape[1]), tl.float32)
+    total = times
     for choice in range(TOP_K):
         is_this = experts == tl.load(IDS + tokens * TOP_K + choice, present, -1).to(tl.int32)
         times += is_this.to(tl.float32)
-        if VALUES is not None:
-            total += tl.where(is_this, tl.load(VALUES + tokens * TOP_K + choice, present, 0.0), 0.0)
+        total += tl.where(is_this, tl.load(VALUES + tokens * TOP_K + choice, present, 0.0), 0.0)
     return times, total
 
 
 @triton.jit(do_not_specialize=["segment_length"])
 def route(
-    LOGITS, BIAS, GIVEN_IDS, PADDING, ROUTING_WEIGHTS, EXPERT_IDS, SCORES, SHARES, COUNTS, segment_length, factor,
+    LOGITS, BIAS, PADDING, ROUTING_WEIGHTS, EXPERT_IDS, SCORES, SHARES, COUNTS, segment_length, factor,
     E: tl.constexpr, TOP_K: tl.constexpr, SCORING: tl.constexpr, NORMALISES: tl.constexpr, IN_TERMS: tl.constexpr,
     GROUPS: tl.constexpr, OPEN: tl.constexpr, RANKED_BY: tl.constexpr, BIAS_STRIDE: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
@@ -159,25 +157,15 @@ def route(
         scores = _sqrt_softplus(logits)
     tl.store(SCORES + tokens * E + experts, scores, inside)
 
-    if GIVEN_IDS is None:
-        biased = scores + tl.load(BIAS + tokens * BIAS_STRIDE + experts, inside, 0.0)
-        keys = tl.where(is_expert, _key(biased), _LOWEST_KEY)
-        if GROUPS > 1:
-            keys = _within_open_groups(keys, GROUPS, SPAN, OPEN, RANKED_BY)
-        ranks = _ranks(keys, TOP_K)
-        chosen = present & (ranks >= 0)
-        times, total = chosen.to(tl.int32), tl.sum(tl.where(chosen, scores, 0.0), 1, keep_dims=True)
-        tl.store(EXPERT_IDS + tokens * TOP_K + ranks, experts.to(tl.int64), chosen)
-        tl.store(ROUTING_WEIGHTS + tokens * TOP_K + ranks, _weight(scores, total, factor, NORMALISES), chosen)
-    else:
-        times = _by_expert(GIVEN_IDS, None, tokens, present, experts, TOP_K)[0].to(tl.int32)
-        total = tl.sum(times * scores, 1, keep_dims=True)
-        for choice in range(TOP_K):
-            slots = tokens * TOP_K + choice
-            expert = tl.load(GIVEN_IDS + slots, present, -1).to(tl.int32)
-            score = tl.sum(tl.where(is_expert & (experts == expert), scores, 0.0), 1, keep_dims=True)
-            tl.store(EXPERT_IDS + slots, expert.to(tl.int64), present)
-            tl.store(ROUTING_WEIGHTS + slots, _weight(score, total, factor, NORMALISES), present)
+    biased = scores + tl.load(BIAS + tokens * BIAS_STRIDE + experts, inside, 0.0)
+    keys = tl.where(is_expert, _key(biased), _LOWEST_KEY)
+    if GROUPS > 1:
+        keys = _within_open_groups(keys, GROUPS, SPAN, OPEN, RANKED_BY)
+    ranks = _ranks(keys, TOP_K)
+    chosen = present & (ranks >= 0)
+    times, total = chosen.to(tl.int32), tl.sum(tl.where(chosen, scores, 0.0), 1, keep_dims=True)
+    tl.store(EXPERT_IDS + tokens * TOP_K + ranks, experts.to(tl.int64), chosen)
+    tl.store(ROUTING_WEIGHTS + tokens * TOP_K + ranks, _weight(scores, total, factor, NORMALISES), chosen)
 
     if PADDING is not None:
         real, part = tl.load(PADDING + tokens, present, 1) == 0, tl.program_id(0).to(tl.int64)

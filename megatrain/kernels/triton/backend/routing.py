@@ -30,16 +30,10 @@ class RoutingLaunches(LinearLaunches):
     """The router's operations, and the sort of its choices."""
 
     def route(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        rule: RoutingRule,
-        padding: Tensor | None = None,
-        given_ids: Tensor | None = None,
+        self, x: Tensor, weight: Tensor, bias: Tensor, rule: RoutingRule, padding: Tensor | None = None
     ) -> Routed:
         if not _fits(rule):
-            return super().route(x, weight, bias, rule, padding, given_ids)
+            return super().route(x, weight, bias, rule, padding)
         tokens, experts, in_terms = x.shape[0], rule.experts, x.dtype == torch.bfloat16
         if in_terms:
             logits = matmul_into(weight.new_empty(tokens, 2 * experts), x, _split(weight)[: 2 * experts].T)
@@ -53,11 +47,11 @@ class RoutingLaunches(LinearLaunches):
             None if padding is None else logits.new_empty(segments, parts, experts),
             None if padding is None else logits.new_empty((segments, parts, 2, experts), dtype=torch.int32),
         )
-        reads = {"LOGITS": logits, "BIAS": bias, "GIVEN_IDS": given_ids, "PADDING": padding}
+        reads = {"LOGITS": logits, "BIAS": bias, "PADDING": padding}
         writes = dict(zip(("ROUTING_WEIGHTS", "EXPERT_IDS", "SCORES", "SHARES", "COUNTS"), out, strict=True))
         numbers |= {"GROUPS": rule.groups, "OPEN": rule.open_groups, "RANKED_BY": rule.ranked_by, "SPAN": _span(rule)}
-        numbers["BIAS_STRIDE"] = experts if bias is not None and bias.ndim == 2 else 0
-        if rule.scoring == "sqrtsoftplus" or given_ids is not None:  # or ptxas spills, to keep within 80 registers
+        numbers["BIAS_STRIDE"] = experts if bias.ndim == 2 else 0
+        if rule.scoring == "sqrtsoftplus":  # or ptxas spills, to keep within 80 registers
             numbers["maxnreg"] = 128
         launch("route", (segments * parts,), reads, writes, **numbers)
         return out
