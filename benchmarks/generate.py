@@ -179,7 +179,7 @@ def main() -> None:
             return
         export(saved, folder := Path(scratch) / "export", "fp32", 5 * 10**9)
         compare(saved, peer_models(folder, saved), prompts, args.repeats)
-    speculation(DEVICE, repeats=1)
+    speculation(DEVICE, args.repeats)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """What speculative decoding gains on models whose drafts are about 80% accepted: `python benchmarks/speculation.py`.
 
-Training such a model would take days on a CPU, so these two are made: the preset `small` with its experts, and with a
-dense MLP in every block. Their weights are random, but for two things. The embedding is scaled up until the next token
-mostly follows from the last one, and the MTP module is handed that embedding alone, so that it mostly agrees with the
-trunk. The scale sets the acceptance, and was chosen for 80%.
+Training such a model would take days on a CPU, so these are made: the preset `small` with its experts, and with a
+dense MLP in every block, with one MTP depth or two. Their weights are random, but for two things. The embedding is
+scaled up until the next token mostly follows from the last one, and each MTP module is handed that embedding alone, so
+that it mostly agrees with the trunk. The scale sets the acceptance, and was chosen for 80%.
 
 The text means nothing, but every weight is read and every draft is verified as in a trained model. Neighbouring tokens
 choose their experts independently here. A router that repeats itself more would make a wider pass cheaper.
@@ -30,7 +30,12 @@ from megatrain.parallel.world import World
 from megatrain.spec.model import EMBEDDING, model_spec
 
 PROMPT, NEW, PROMPTS = 24, 96, 2
-MODELS = {"`small`, dense": (["model.first_k_dense_replace=13"], 12.5), "`small`": ([], 10.0)}
+DENSE = "model.first_k_dense_replace=99"
+MODELS = {
+    "`small`, dense": ([DENSE], 12.5),
+    "`small`, dense, 2 MTP depths": ([DENSE, "model.num_nextn_predict_layers=2"], 12.5),
+    "`small`": ([], 10.0),
+}
 """Each one's keys, and the scale of its embedding."""
 
 
@@ -61,7 +66,7 @@ def generators(keys: list[str], scale: float, device: torch.device) -> list[Gene
     saved = SavedModel(Path(), config.model, config.precision, MadeWeights(config.model, scale), None)
     default = Generator(saved, World(0, 1, device), Options(cache="bf16"))
     plain, drafting = copy.copy(default), copy.copy(default)
-    plain.depths, drafting.options = 0, Options(draft_depth=1)
+    plain.depths, drafting.options = 0, Options(draft_depth=default.depths)
     return [plain, default, drafting]
 
 
@@ -83,9 +88,12 @@ def speculation(device: torch.device, repeats: int) -> None:
             seconds = [total + min(turn[i].seconds for turn in turns) for i, total in enumerate(seconds)]
             drafted.append(turns[0][-1])
         plain, default, drafting = (PROMPTS * NEW / total for total in seconds)
-        acceptance = sum(r.acceptance[0] * r.drafts[0] for r in drafted) / sum(r.drafts[0] for r in drafted)
+        acceptance = ", ".join(
+            f"{sum(r.acceptance[k] * r.drafts[k] for r in drafted) / sum(r.drafts[k] for r in drafted):.0%}"
+            for k in range(config.num_nextn_predict_layers)
+        )
         print(
-            f"| {name} | {sum(weight.numel() for weight in ways[0].model.parameters()) / 1e6:.0f}M | {acceptance:.0%} "
+            f"| {name} | {sum(weight.numel() for weight in ways[0].model.parameters()) / 1e6:.0f}M | {acceptance} "
             f"| {len(drafted) / sum(1 / r.tokens_per_pass for r in drafted):.2f} | {plain:.1f} "
             f"| {default / plain:.2f}× | {drafting / plain:.2f}× |",
             flush=True,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from megatrain.config import ModelConfig
 from megatrain.kernels.rotation import Rotation
 from megatrain.model.context import Context
-from megatrain.model.kv_cache import Storage, Window
+from megatrain.model.kv_cache import SHORT_SEQUENCE, Storage, Window
 from megatrain.model.rope import rotation
 
 SLOT, START, POSITION, COUNT, FIRST_ID = range(5)
@@ -64,7 +64,7 @@ class Addressing:
     def __init__(
         self, config: ModelConfig, storage: Storage, states: Mapping[nn.Module, Any], dtype: torch.dtype
     ) -> None:
-        self.states, self.dtype = states, dtype
+        self.states, self.dtype, self.is_short = states, dtype, storage.longest <= SHORT_SEQUENCE
         self.all_positions = torch.arange(storage.longest, device=storage.device)
         self.rotations = rotation(config, self.all_positions)
         # Each pass copies this, because `torch.compile` cannot trace the default factories of a new `Context`.
@@ -82,8 +82,8 @@ class Addressing:
         positions = (firsts + steps).minimum(lasts)
         write = (starts + positions).where(steps < counts, SPARE_ROW).flatten()
         read = (starts + columns.minimum(lasts)).flatten()
-        mask = self._causal_mask(positions, columns)
-        window = Window(self.states, slots, starts, counts, positions, columns.shape[0], write, read, mask)
+        mask, keys = self._causal_mask(positions, columns), columns.shape[0]
+        window = Window(self.states, slots, starts, counts, positions, keys, write, read, mask, self.is_short)
         return self._context(ids, window, positions.flatten())
 
     def from_line(self, table: Tensor, width: int, line: list[int]) -> Context:

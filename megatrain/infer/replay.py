@@ -14,7 +14,10 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from functools import cache
+from itertools import count
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -195,9 +198,7 @@ class CompiledReplayer(Replayer):
             self._stop("the KV cache is quantised, which Inductor may round wrongly")
         if self.enabled and (fixed := [layer for layer in model.block_layers() if layer.loops_over_sizes]):
             self._stop(f"{type(fixed[0]).__name__} would be compiled again for each length")
-        # Left to itself, Inductor skips the roundings to BF16 inside a fused kernel.
-        options = {"emulate_precision_casts": True, "size_asserts": False}
-        self.compiled = compile_each_shape(compute, fullgraph=True, options=options)
+        self.model_number = _MODEL_NUMBERS.setdefault(model, next(_numbers))
         for tensor in (*storage.tensors, *tables):
             let_length_vary(tensor)
 
@@ -215,6 +216,32 @@ class CompiledReplayer(Replayer):
                 let_length_vary(table)
                 if hidden is not None:
                     let_length_vary(hidden)
-            return self.compiled(shape.depth, shape.width, table, columns, hidden)
+            return _compiled_pass()(self.model_number, self.compute, shape.depth, shape.width, table, columns, hidden)
 
         return replay
+
+
+_MODEL_NUMBERS = WeakKeyDictionary[Model, int]()
+_numbers = count()
+
+
+@cache
+def _compiled_pass() -> Callable[..., Outputs]:
+    # Left to itself, Inductor skips the roundings to BF16 inside a fused kernel.
+    options = {"emulate_precision_casts": True, "size_asserts": False, "guard_filter_fn": _needed_guards}
+    return compile_each_shape(_pass_of_model, fullgraph=True, options=options)
+
+
+def _pass_of_model(number: int, compute: Compute, *inputs: Any) -> Outputs:
+    assert number >= 0  # reading it makes torch compile anew for each model
+    return compute(*inputs)
+
+
+def _needed_guards(guards: list[Any]) -> list[bool]:
+    """Which of its assumptions compiled code checks at each call: those on its sizes, its inputs and the stage's cache.
+
+    Most others are on the model's modules, and cost a tenth of a small model's pass. A loaded model never changes, so
+    its number stands in for them.
+    """
+    on_arguments = ("number", "compute", "inputs")
+    return [not each.name or (each.name.startswith(on_arguments) and ".model" not in each.name) for each in guards]

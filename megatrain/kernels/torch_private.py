@@ -85,6 +85,12 @@ def let_length_vary(x: Tensor) -> None:
     import_module("torch._dynamo").maybe_mark_dynamic(x, 0)
 
 
+def computed_once(x: Tensor) -> Tensor:
+    """In compiled code: has Inductor store x, where it would compute it anew in the inner loop of each reader."""
+    x = x.contiguous()
+    return x.as_strided(x.shape, x.stride())
+
+
 def is_known(condition: bool) -> bool:
     """In traced code: whether a condition on sizes holds for all that it will take. Asking compiles no second form."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true

@@ -11,11 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from megatrain.kernels.emulation import values_of
 from megatrain.kernels.operands import FP8, QuantizedTensor
+from megatrain.kernels.torch_private import computed_once, is_known
 from megatrain.quant import pack_mxfp4, quantize, unpack_mxfp4
 from megatrain.recipes import FP8_TILES
+
+# Within both limits, compiled attention goes element by element. Inductor fuses that with reading the cache, which is
+# quicker than calling torch's kernel. With more keys or queries it is slower.
+SHORT_SEQUENCE = 256
+MOST_FUSED_QUERY_VALUES = 1024
 
 
 @dataclass
@@ -71,6 +78,8 @@ class Window:
     """[B·L] rows: each sequence from its start, and then its last row again."""
     mask: Tensor | None
     """[B, 1, S, L], to be added to the attention scores. None for one token that sees all that it reads."""
+    is_short: bool = False
+    """Whether no sequence of the job grows past `SHORT_SEQUENCE` tokens."""
 
     @property
     def real(self) -> Tensor:
@@ -81,6 +90,15 @@ class Window:
         """The mask for attention that takes so many heads of each token as further queries: [B, 1, S·heads, L]."""
         mask = self.mask
         return mask if mask is None or mask.shape[2] == 1 else mask.repeat_interleave(heads, 2)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
+        """Attention of q [B, G, S·heads, D] over the rows that it reads, k and v [B, G, L, ·]."""
+        mask = self.mask_for(heads)
+        if is_dynamo_compiling() and self.is_short and is_known(q.numel() <= MOST_FUSED_QUERY_VALUES):
+            scores = (computed_once(q)[..., None, :] * k[:, :, None]).sum(4) * scale
+            weights = (scores if mask is None else scores + mask).softmax(3)
+            return (computed_once(weights)[..., None] * v[:, :, None]).sum(3)
+        return nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
     def ring(self, positions: Tensor, size: int) -> Tensor:
         """The rows of positions [B, ·] in a buffer where each slot has a ring of its last `size` positions."""

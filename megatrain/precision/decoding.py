@@ -22,7 +22,7 @@ from megatrain.kernels.activations import gate_factor, up_factor
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.groups import HostGroups, sort_on_host
 from megatrain.kernels.operands import Operand
-from megatrain.kernels.torch_private import is_known, onednn_blocks, onednn_linear
+from megatrain.kernels.torch_private import computed_once, is_known, onednn_blocks, onednn_linear
 from megatrain.precision.fused import FusedLayers
 from megatrain.precision.interfaces import DecodingWeight, LinearLayer, NormLayer
 from megatrain.precision.transfer import Handover
@@ -46,7 +46,7 @@ class PlainWeight:
         """The same for compiled code, where `experts` has each row's, if the layer has any."""
         if experts is None and not is_known(x.shape[0] <= MOST_FUSED_ROWS):
             return x @ self.values[0].T
-        return (x[:, None] * (self.values if experts is None else self.values[experts])).sum(2)
+        return (computed_once(x)[:, None] * (self.values if experts is None else self.values[experts])).sum(2)
 
 
 class BlockedWeight:

@@ -208,16 +208,32 @@ def test_one_compilation_serves_every_length_batch_and_cache(tmp_path, monkeypat
     assert tokens == [answer[:4] for answer in answers[:2]] and report.replays == 3, capsys.readouterr().err
 
 
+def only_trace(monkeypatch):
+    options = {"guard_filter_fn": replay._needed_guards}
+    traced = torch.compile(replay._pass_of_model, backend="eager", dynamic=False, fullgraph=True, options=options)
+    monkeypatch.setattr(replay, "_compiled_pass", lambda: traced)
+
+
+@pytest.mark.parametrize("keys", ["", "model.attention_type=grouped_query model.num_key_value_heads=2"])
+def test_compiled_code_serves_only_its_own_model_and_kind_of_cache(keys, tmp_path, monkeypatch, capsys):
+    """The two models differ only in a constant, which no guard checks. One request's attention is fused, if short."""
+    only_trace(monkeypatch)
+    torch.compiler.reset()
+    for eps, short in ((1e-6, 256), (1.0, 256), (1.0, 0)):
+        monkeypatch.setattr("megatrain.infer.addressing.SHORT_SEQUENCE", short)
+        shape = f"{keys} model.num_hidden_layers=1 model.first_k_dense_replace=1 model.rms_norm_eps={eps}"
+        saved, answers = saved_with_answers(tmp_path / f"{eps}-{short}", shape, [6])
+        tokens, report = generate(saved, new=[6], compile=True, speculative=False)
+        assert tokens == answers and report.replays == 6, capsys.readouterr().err
+
+
 @each_of({name: keys for name, keys in KINDS.items() if name != "V4"}, in_ci=["frontier"])
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=[pytest.mark.manual, needs_inductor])])
 def test_every_kind_of_layer_is_compiled(keys, backend, tmp_path, monkeypatch, capsys):
     """Without Inductor the pass is only traced, which is where a change to a layer would most likely break it."""
 
-    def trace(function, options, **settings):
-        return torch.compile(function, backend="eager", dynamic=False, **settings)
-
     if backend == "eager":
-        monkeypatch.setattr(replay, "compile_each_shape", trace)
+        only_trace(monkeypatch)
     saved, answers = saved_with_answers(tmp_path, keys)
     torch.compiler.reset()
     tokens, report = generate(saved, new=[6, 6], compile=True, speculative=False)

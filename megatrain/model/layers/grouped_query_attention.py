@@ -8,7 +8,7 @@ heads of their group: the attention kernels take them as they are, and so does t
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatrain.kernels.attention import attention, pad_heads
 from megatrain.kernels.blocked_attention import for_every_head
@@ -98,6 +98,5 @@ class GroupedQueryAttention(Layer):
             for cache, new in zip(window.states[self], (k, v), strict=True)
         )
         by_group = q.to(dtype).view(sequences, length, groups, self.group_size, size).transpose(1, 2).flatten(2, 3)
-        mask = window.mask_for(self.group_size)
-        out = nn.functional.scaled_dot_product_attention(by_group, k, v, mask, scale=self.scale)
+        out = window.attention(by_group, k, v, self.group_size, self.scale)
         return out.unflatten(2, (length, -1)).transpose(1, 2).reshape(sequences * length, -1)

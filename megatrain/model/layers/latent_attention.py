@@ -12,7 +12,7 @@ and values would take as much memory as on one rank. So it expands a few heads a
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatrain.kernels.attention import attention, least_head_size, pad_heads
 from megatrain.kernels.matmul import compute_dtype
@@ -183,8 +183,6 @@ class LatentAttention(Layer):
         # The heads of a sequence count as more queries of a single head.
         by_sequence = (1 if window.mask is None else window.mask.shape[0], 1, -1, width)
         rows = cache.update(key.squeeze(1), window).view(by_sequence)
-        out = nn.functional.scaled_dot_product_attention(
-            q.reshape(by_sequence), rows, rows, window.mask_for(heads), scale=self.scale
-        )
+        out = window.attention(q.reshape(by_sequence), rows, rows, heads, self.scale)
         latent_sums = out.reshape(tokens, heads, width).transpose(0, 1).narrow(2, 0, self.kv_rank)
         return torch.bmm(latent_sums, cache.up_value).transpose(0, 1).reshape(tokens, -1)
