@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -28,7 +28,8 @@ class ArrayHeader(NamedTuple):
     """Where one array lies, and what its file says of it."""
 
     file: Path
-    file_bytes: int
+    file_state: tuple[int, int]
+    """The `_state_of` the file when its header was read."""
     offset: int
     """Of the array's first byte in the file."""
     dtype: str
@@ -45,7 +46,7 @@ class ArrayHeader(NamedTuple):
         size = lead + count * dtype.itemsize
         try:
             with self.file.open("rb") as file:
-                if os.fstat(file.fileno()).st_size != self.file_bytes:
+                if _state_of(file) != self.file_state:
                     raise UserError(f"{self.file} has changed while it was being read; run the command again")
                 memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=self.offset - lead)
         except OSError as error:
@@ -53,19 +54,25 @@ class ArrayHeader(NamedTuple):
         return torch.frombuffer(memory, dtype=dtype, offset=lead).view(self.shape)
 
 
+def _state_of(file: BinaryIO) -> tuple[int, int]:
+    """Its size and the time of its last change. The same model, exported again, has the same size."""
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
 def _arrays_in(path: Path) -> dict[str, ArrayHeader]:
     """The arrays of one file, by their names there. The library checks the header, but does not give its offsets."""
     try:
         with safe_open(path, "pt") as checked, path.open("rb") as file:
             entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            names, data_start, file_bytes = checked.keys(), file.tell(), os.fstat(file.fileno()).st_size
+            names, data_start, state = checked.keys(), file.tell(), _state_of(file)
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} is missing, truncated or not a safetensors file: {error}") from None
     arrays = {}
     for name in names:
         entry = entries[name]
         offset = data_start + entry["data_offsets"][0]
-        arrays[name] = ArrayHeader(path, file_bytes, offset, entry["dtype"], tuple(entry["shape"]))
+        arrays[name] = ArrayHeader(path, state, offset, entry["dtype"], tuple(entry["shape"]))
     return arrays
 
 

@@ -94,7 +94,8 @@ class Window:
     def attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
         """Attention of q [B, G, S·heads, D] over the rows that it reads, k and v [B, G, L, ·]."""
         mask = self.mask_for(heads)
-        if is_dynamo_compiling() and self.is_short and is_known(q.numel() <= MOST_FUSED_QUERY_VALUES):
+        may_fuse = self.is_short and q.dtype == torch.float32  # in BF16 it would round every product and score
+        if may_fuse and is_dynamo_compiling() and is_known(q.numel() <= MOST_FUSED_QUERY_VALUES):
             scores = (computed_once(q)[..., None, :] * k[:, :, None]).sum(4) * scale
             weights = (scores if mask is None else scores + mask).softmax(3)
             return (computed_once(weights)[..., None] * v[:, :, None]).sum(3)

@@ -62,7 +62,7 @@ def run(setup: Setup, stop_requests: StopRequests, display: Display, callbacks: 
     with ExitStack() as held, watchdog, watchdog.join_ranks() as world:  # after an error, the lock goes last
         watchdog.connect(world)
         stop_requests.deferred = True
-        check_memory(setup.config, world.size, _least_memory(world), world.device.type == "cuda")
+        check_memory(_config_as_run(setup), world.size, _least_memory(world), world.device.type == "cuda")
         if world.rank == 0:
             held.enter_context(lock_run(setup.run_dir, display.say))
             setup = _look_again(setup)
@@ -73,6 +73,11 @@ def run(setup: Setup, stop_requests: StopRequests, display: Display, callbacks: 
     return stop
 
 
+def _config_as_run(setup: Setup) -> Config:
+    """With conversations every batch has documents, so a run needs the kernels and the memory for masking them."""
+    return setup.config.with_keys("data", mask_documents=True) if setup.corpus.has_conversations else setup.config
+
+
 def new_trainer(
     setup: Setup, world: World, say: Callable[[str], None] = lambda _: None, tuning: TuningOptions | None = None
 ) -> Trainer:
@@ -80,9 +85,7 @@ def new_trainer(
 
     What it has to go without for lack of memory does not change the run's saved config.
     """
-    config, memory, on_gpu = setup.config, _least_memory(world), world.device.type == "cuda"
-    if setup.corpus.has_conversations:  # every batch then has documents, so it needs the kernels that mask them
-        config = config.with_keys("data", mask_documents=True)
+    config, memory, on_gpu = _config_as_run(setup), _least_memory(world), world.device.type == "cuda"
     # Only rank 0 has looked at the folder under the lock.
     so_far = world.share(_merged_wgrads_so_far(setup.resolved.checkpoint, config, world.size))
     config, on_merging = settle_merged_wgrads(config, world.size, memory, on_gpu, so_far)

@@ -56,10 +56,11 @@ def test_memory_grows_neither_with_a_tensor_nor_with_the_number_of_folders(tmp_p
     assert run_ranks(1, growth_from_small_to_large, tmp_path)[0] < 25e6
 
 
-def test_a_folder_that_is_replaced_while_it_is_open_is_refused(checkpoints, tmp_path):
+@pytest.mark.parametrize("format", ["fp32", "bf16"])  # the second gives files of the same size
+def test_a_folder_that_is_replaced_while_it_is_open_is_refused(format, checkpoints, tmp_path):
     assert command("export", checkpoints[0], "--out", tmp_path, "--format", "bf16").code == 0
     opened = open_model(tmp_path)
-    assert command("export", checkpoints[0], "--out", tmp_path, "--format", "fp32").code == 0
+    assert command("export", checkpoints[0], "--out", tmp_path, "--format", format).code == 0
     with pytest.raises(UserError, match="has changed while it was being read"):
         opened.tensors.read("norm.weight")
 

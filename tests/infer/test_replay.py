@@ -12,7 +12,7 @@ from megatrain.infer.generation import Generator, Options
 from megatrain.infer.request import Request
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import open_model
-from megatrain.model.kv_cache import Storage, TokenCache
+from megatrain.model.kv_cache import Storage, TokenCache, Window
 from megatrain.model.layers.mlp import MLP
 from megatrain.parallel.world import World, join
 from megatrain.precision import Linear
@@ -21,7 +21,7 @@ from tests.deepseek_v4 import COMPRESSED, V4
 from tests.hf.oracle import IDS
 from tests.infer.models import command, save_model
 from tests.ranks import run_ranks
-from tests.small import FRONTIER, GROUPED, HYPER, K3
+from tests.small import FRONTIER, GROUPED, HYPER, K3, relative_error
 
 VOCAB = 4  # of the model's 67, so that drafts are often right and often wrong
 PROMPTS = [IDS[0, :1].tolist(), IDS[0, :13].tolist(), IDS[1, :3].tolist(), IDS[1, :6].tolist()]
@@ -215,16 +215,36 @@ def only_trace(monkeypatch):
 
 
 @pytest.mark.parametrize("keys", ["", "model.attention_type=grouped_query model.num_key_value_heads=2"])
-def test_compiled_code_serves_only_its_own_model_and_kind_of_cache(keys, tmp_path, monkeypatch, capsys):
-    """The two models differ only in a constant, which no guard checks. One request's attention is fused, if short."""
+def test_compiled_code_serves_only_its_own_model(keys, tmp_path, monkeypatch, capsys):
+    """The two models differ only in a constant, which no guard checks. One short request's attention is fused."""
     only_trace(monkeypatch)
     torch.compiler.reset()
-    for eps, short in ((1e-6, 256), (1.0, 256), (1.0, 0)):
-        monkeypatch.setattr("megatrain.infer.addressing.SHORT_SEQUENCE", short)
-        shape = f"{keys} model.num_hidden_layers=1 model.first_k_dense_replace=1 model.rms_norm_eps={eps}"
-        saved, answers = saved_with_answers(tmp_path / f"{eps}-{short}", shape, [6])
-        tokens, report = generate(saved, new=[6], compile=True, speculative=False)
+    for eps in (1e-6, 1.0):
+        shape = f"{keys} {ONE_BLOCK} model.first_k_dense_replace=1 model.rms_norm_eps={eps}"
+        saved, answers = saved_with_answers(tmp_path / str(eps), shape, [6])
+        tokens, report = generate(saved, new=[6], compile=True)
         assert tokens == answers and report.replays == 6, capsys.readouterr().err
+
+
+def test_one_model_is_compiled_again_for_another_kind_of_cache(tmp_path, monkeypatch, capsys):
+    only_trace(monkeypatch)
+    torch.compiler.reset()
+    saved, _ = saved_with_answers(tmp_path, EXPERTS, [9])
+    generator = Generator(saved, World(0, 1, torch.device("cpu")), Options(compile=True))
+    monkeypatch.setitem(globals(), "Generator", lambda *_: generator)
+    assert generate(saved, new=[4])[1].replays == 4
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert generate(saved, new=[5])[1].replays == 5
+        generator.cache_format = "bf16"
+        assert generate(saved, new=[5])[1].replays == 0 and "recompile" in capsys.readouterr().err
+
+
+def test_compiled_attention_in_bf16_is_as_exact_as_torchs_kernel():
+    torch.manual_seed(0)
+    q, k, v = (4 * torch.randn(1, 1, rows, 64).bfloat16() for rows in (4, 100, 100))
+    window = Window({}, *[None] * 4, 100, None, None, None, is_short=True)
+    found = torch.compile(window.attention, backend="eager", fullgraph=True)(q, k, v, 4, 0.125)
+    assert relative_error(found, (0.125 * q.double() @ k.double().mT).softmax(3) @ v.double()) < 2**-8
 
 
 @each_of({name: keys for name, keys in KINDS.items() if name != "V4"}, in_ci=["frontier"])
