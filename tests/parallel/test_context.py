@@ -18,7 +18,7 @@ from megatrain.model.context_parallel import ContextParallel
 from megatrain.model.convolution import earlier
 from megatrain.model.layers.delta_attention import _delta_rule_across_ranks
 from tests.parallel.context_costs import one_of
-from tests.parallel.equivalence import assert_matches_one_process, assert_matches_under_cp
+from tests.parallel.equivalence import assert_matches_one_process_in_fp64, assert_matches_under_cp
 from tests.parallel.fp64 import in_fp64
 from tests.parallel.test_frontier import _losses_of_the_preset
 from tests.ranks import run_ranks
@@ -113,8 +113,9 @@ def test_any_deal_gives_each_token_to_one_rank_in_order_and_within_the_hosts_bou
 
 
 def test_sequences_long_enough_for_many_chunks_match_one_process():
+    """In FP64: among so many tokens, some lie where the root in Engram's gate is steep, and magnifies any rounding."""
     keys = f"{ENGRAM} {TWO_STEPS} data.seq_len=768 train.global_batch_size=2 model.max_position_embeddings=768"
-    assert_matches_one_process(2, "cp=2", keys)
+    assert_matches_one_process_in_fp64(2, "cp=2", keys)
 
 
 def test_queries_are_placed_at_their_own_positions_and_not_at_the_first_keys():
