@@ -36,11 +36,15 @@ def short_convolution(x: Tensor, weight: Tensor, documents: Tensor | None, dilat
 
     `weight` is [C, taps]. The last tap is for the token itself, and each one before looks `dilation` further back.
     """
+    return _convolve_in_fp32(x, weight, documents, dilation).to(x.dtype)
+
+
+def _convolve_in_fp32(x: Tensor, weight: Tensor, documents: Tensor | None, dilation: int = 1) -> Tensor:
     taps = weight.T.contiguous().unbind()
     total = x * taps[-1]
     for back, tap in enumerate(reversed(taps[:-1]), 1):
         total = total.addcmul(earlier(x, back * dilation, documents), tap)
-    return nn.functional.silu(total).to(x.dtype)
+    return nn.functional.silu(total)
 
 
 def convolved_heads(
@@ -48,16 +52,16 @@ def convolved_heads(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values [B, S, H, D] from the `short_convolution` of x [B, S, 3·H·D].
 
-    Keys have unit length, and queries the length 1/√D. The definition leaves those two in FP32, and the kernel rounds
-    them to x's dtype. A document's tokens must be consecutive.
+    Keys have unit length, and queries the length 1/√D. All three are computed in FP32, and rounded once to x's
+    dtype. A document's tokens must be consecutive.
     """
     if isinstance(kernels, Gpu):
         from megatrain.kernels.triton.convolution import ConvolveHeads  # Triton may be missing
 
         return ConvolveHeads.apply(x, weight, documents, head_dim, LENGTH_EPS)
-    q, k, v = short_convolution(x, weight, documents).unflatten(-1, (3, -1, head_dim)).unbind(2)
-    q, k = (y * (y.float().square().sum(-1, keepdim=True) + LENGTH_EPS).rsqrt() for y in (q, k))
-    return q * head_dim**-0.5, k, v
+    q, k, v = _convolve_in_fp32(x, weight, documents).unflatten(-1, (3, -1, head_dim)).unbind(2)
+    q, k = (y * (y.square().sum(-1, keepdim=True) + LENGTH_EPS).rsqrt() for y in (q, k))
+    return (q * head_dim**-0.5).to(x.dtype), k.to(x.dtype), v.to(x.dtype)
 
 
 def cases(

@@ -55,10 +55,10 @@ def log_decay(
 
 
 def gated_norm(kernels: TorchKernels, x: Tensor, gate: Tensor, norm: OutputNorm) -> Tensor:
-    """norm(x)·σ(gate) in the gate's shape, for x [B, S, H, D] and a gate [B·S, H·D]."""
+    """norm(x)·σ(gate) in the gate's shape, for x [B, S, H, D] and a gate [B·S, H·D]. It is rounded only once."""
     if isinstance(kernels, Gpu):
         return _launches().GatedNorm.apply(x, gate, norm.weight, norm.eps)
-    return norm(x).view(gate.shape) * gate.sigmoid()
+    return (norm(x.float()).view(gate.shape) * gate.float().sigmoid()).to(x.dtype)
 
 
 @dataclass
@@ -97,7 +97,5 @@ def cases(kernels: TorchKernels, device: torch.device, tokens: int, heads: int, 
     def gated(each: TorchKernels, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
         return gated_norm(each, x, gate, _PlainNorm(weight, 1e-2))
 
-    # The definition rounds the norm and the sigmoid to BF16, and the kernel only their product.
-    tolerance = 1e-5 if kernels.dtype == torch.float32 else 2e-2
     gate, grad = (random(tokens, heads * head_dim) for _ in range(2))
-    yield case("gated_norm", gated, (x, gate, wide(head_dim)), grad, tolerance)
+    yield case("gated_norm", gated, (x, gate, wide(head_dim)), grad, tolerance_of(kernels))

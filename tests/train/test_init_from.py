@@ -42,4 +42,7 @@ def test_a_dense_model_can_gain_an_indexer_but_not_another_width():
         ModelConfig(hidden_size=64), "model.index_topk=4", "model.index_n_heads=2", "model.hidden_size=32"
     )
     assert (config.model.index_topk, config.model.index_n_heads, config.model.hidden_size) == (4, 2, 64)
-    assert said == ["model.hidden_size is 64, as in train.init_from, and not 32"]
+    assert said == [
+        "data.seq_len is 128; set it to use more of the source's context of 4096",
+        "model.hidden_size is 64, as in train.init_from, and not 32",
+    ]

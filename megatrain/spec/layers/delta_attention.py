@@ -165,9 +165,8 @@ class DeltaAttentionSpec(LayerSpec):
             by_fla = FP32_BYTES + 2 * value * RULE_CHUNK / self.head_dim  # sums of that; scores within a chunk
             output = 2 * value + work.saved_bytes  # as it is, its gate, and gated for o_proj
             return convolutions + decay + rule + by_fla + output
-        convolutions = 3 * (value * (self.taps + 1) + FP32_BYTES)  # each tap's input; SiLU's input and output
-        widened_queries_and_keys = 2 * FP32_BYTES if value < FP32_BYTES else 0
-        normed_queries_and_keys = 2 * FP32_BYTES
+        convolutions = 3 * (value * self.taps + 2 * FP32_BYTES)  # each tap's input; SiLU's input and output
+        heads = (3 if value < FP32_BYTES else 2) * value  # in FP32, the values are a part of SiLU's output
         decay = 3 * FP32_BYTES  # its three steps
-        output = 3 * value + work.saved_bytes  # as it is, normed, its gate, and gated for o_proj
-        return convolutions + widened_queries_and_keys + normed_queries_and_keys + decay + output
+        output = 3 * FP32_BYTES + work.saved_bytes  # as it is, normed, its gate, and gated for o_proj
+        return convolutions + heads + decay + output
