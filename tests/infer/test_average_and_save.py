@@ -49,8 +49,9 @@ def growth_from_small_to_large(folder):
 
 
 def test_memory_grows_neither_with_a_tensor_nor_with_the_number_of_folders(tmp_path):
-    for size, vocabulary in (("small", 5_000), ("large", 150_000)):  # an embedding of 38 MB
-        save_model(run := tmp_path / size, "model.hidden_size=64", f"model.vocab_size={vocabulary}")
+    """The vocabulary stays the same, since a folder's config lists every id that the tokenizer does not have."""
+    for size, width in (("small", 32), ("large", 512)):  # an embedding of 41 MB
+        save_model(run := tmp_path / size, f"model.hidden_size={width}", "model.vocab_size=20000")
         for format in ("fp32", "bf16"):
             assert command("export", run, "--out", f"{run}-{format}", "--format", format).code == 0
     assert run_ranks(1, growth_from_small_to_large, tmp_path)[0] < 25e6
