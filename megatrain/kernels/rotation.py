@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch 2.11 hashes whatever compiled code calls, before it has its fields
 class Rotation:
     """The rotary embedding of a micro-batch's T tokens."""
 
