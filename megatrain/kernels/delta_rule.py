@@ -92,6 +92,22 @@ def delta_rule_from_any_state(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: 
     return _train(q, k, F.pad(v, (0, size)), g, beta, state)
 
 
+def states_before(maps: Tensor) -> Tensor:
+    """From [Z, M] of n runs in order, [H, n, D, 2·D], to the state before each run, [H, n, D, D]. The first is empty.
+
+    Two runs in a row act as one, with Z₂ + M₂·Z₁ and M₂·M₁. So half as many runs give the state before each pair, and
+    the number of steps grows only as log n.
+    """
+    heads, runs, size, _ = maps.shape
+    if runs == 1:
+        return maps.new_zeros(heads, 1, size, size)
+    even = F.pad(maps, (0, 0, 0, 0, 0, 1)) if runs % 2 else maps
+    z1, m1, z2, m2 = even.reshape(-1, 2, size, 2, size).permute(1, 3, 0, 2, 4).flatten(0, 1).unbind()
+    pairs = torch.cat([z2.baddbmm(m2, z1), m2 @ m1], -1).unflatten(0, (heads, -1))
+    before_pairs = states_before(pairs).flatten(0, 1)
+    return torch.stack([before_pairs, z1.baddbmm(m1, before_pairs)], 1).view(heads, -1, size, size)[:, :runs]
+
+
 def _train(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> tuple[Tensor, Any]:
     """The output; and if there is a first state, the last."""
     if v.is_cuda and v.dtype == torch.bfloat16 and (kernel := _checked_fla(v.device, (k.shape[-1], v.shape[-1]))):

@@ -53,10 +53,11 @@ class Context:
         """
         if self.context_parallel.size == 1:
             return function(x, self.documents)
-        return function(*self.chunks_with_past(x, rows))[:, rows:].unflatten(0, (len(x), -1)).flatten(1, 2)
+        result = function(self.context_parallel.with_rows_before(x, rows), self.chunk_documents(rows))
+        return result[:, rows:].unflatten(0, (len(x), -1)).flatten(1, 2)
 
-    def chunks_with_past(self, x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        """Under context parallelism: `with_rows_before` of x, and those rows' documents, -1 before the sequence."""
+    def chunk_documents(self, rows: int) -> Tensor:
+        """Under context parallelism: the documents of each chunk and the `rows` before it, -1 before the sequence."""
         assert self.whole is not None
         documents = torch.zeros_like(self.whole.ids) if self.whole.documents is None else self.whole.documents
-        return self.context_parallel.with_rows_before(x, rows), self.context_parallel.windows(documents, rows, fill=-1)
+        return self.context_parallel.windows(documents, rows, fill=-1)

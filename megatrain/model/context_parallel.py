@@ -8,10 +8,12 @@ is even. For one document, rank r has chunks r and 2P − 1 − r of 2P: an earl
 With document masking there are more chunks, and each micro-batch deals them anew by their cost.
 
 Every rank has the whole `Batch` and finds the same deal, so no id or position is ever exchanged. Activations cross
-ranks in one way only: `gather`. The rows before a chunk, for a convolution, come from gathering the chunks' ends.
+ranks in two ways. `gather` gives every rank all tokens; the rows before a chunk, for a convolution, come from gathering
+the chunks' ends. `scan` carries a recurrent layer's state from chunk to chunk.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -30,6 +32,10 @@ class ContextGroup:
     def stack(self, x: Tensor) -> Tensor:
         """Every rank's x along a new first dimension. Backward sums the ranks' gradients in FP32."""
         return x[None]
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Sends x[r] to rank r. Item r of the result is what rank r sent here."""
+        return x
 
 
 @dataclass(frozen=True)
@@ -99,22 +105,44 @@ class ContextParallel:
         by_rank = self.group.stack(x).movedim(0, 1).unflatten(2, (self.chunks, -1)).flatten(1, 2)
         return by_rank.index_select(1, self.deal.flatten().argsort()).flatten(1, 2)
 
+    def scan(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Applies a function of all chunks in order to x [B·chunks, H, ...], which has an item for each chunk and head.
+
+        Each rank takes a share of the sequences' heads, so what it sends and computes does not grow with P. The
+        function maps [its heads, P·chunks, ...] to as many items, and those go back to where their chunks are.
+        """
+        assert self.deal is not None
+        by_head = x.unflatten(0, (-1, self.chunks)).transpose(1, 2).flatten(0, 1)  # [B·H, chunks, ...]
+        heads, order = len(by_head), self.deal.flatten()
+        if spare := -heads % self.size:
+            by_head = torch.cat([by_head, by_head.new_zeros(spare, *by_head.shape[1:])])
+        received = self.group.all_to_all(by_head.unflatten(0, (self.size, -1)))  # [P, its heads, chunks, ...]
+        results = function(received.transpose(0, 1).flatten(1, 2).index_select(1, order.argsort()))
+        by_rank = results.index_select(1, order).unflatten(1, self.deal.shape).transpose(0, 1)
+        by_head = self.group.all_to_all(by_rank).flatten(0, 1)[:heads]
+        return by_head.unflatten(0, (-1, x.shape[1])).transpose(1, 2).flatten(0, 1)
+
     def sum(self, x: Tensor) -> Tensor:
         """The sum of the ranks' x, without a gradient."""
         return x if self.deal is None else self.group.stack(x.detach()).sum(0)
 
-    def with_rows_before(self, x: Tensor, rows: int) -> Tensor:
-        """From [B, L, ...] to [B·chunks, rows + L / chunks, ...]: each chunk as a sequence, after the rows before it.
+    def by_chunk(self, x: Tensor) -> Tensor:
+        """From [B, L, ...] to [B·chunks, L / chunks, ...]: each chunk as a sequence."""
+        return x.unflatten(1, (self.chunks, -1)).flatten(0, 1)
+
+    def rows_before(self, x: Tensor, rows: int) -> Tensor:
+        """From [B, L, ...] to [B·chunks, rows, ...]: the rows before each chunk, from whichever ranks have them.
 
         Before the start of the whole sequence there are zeros. A chunk may be shorter than `rows`.
         """
-        chunks = x.unflatten(1, (self.chunks, -1))
-        handed_on = min(rows, chunks.shape[2])
-        if not handed_on:
-            return chunks.flatten(0, 1)
-        ends = self.gather(chunks[:, :, -handed_on:].flatten(1, 2))
-        before = self.windows(ends, rows, with_chunk=False)
-        return torch.cat([before, chunks.flatten(0, 1)], 1)
+        if not rows:
+            return self.by_chunk(x)[:, :0]
+        ends = self.gather(x.unflatten(1, (self.chunks, -1))[:, :, -rows:].flatten(1, 2))
+        return self.windows(ends, rows, with_chunk=False)
+
+    def with_rows_before(self, x: Tensor, rows: int) -> Tensor:
+        """`by_chunk`, with each chunk after its `rows_before`."""
+        return torch.cat([self.rows_before(x, rows), self.by_chunk(x)], 1)
 
     def windows(self, whole: Tensor, rows: int, with_chunk: bool = True, fill: int = 0) -> Tensor:
         """`with_rows_before` for something that every rank has whole, [B, S, ...]; or only the rows before."""

@@ -1,4 +1,4 @@
-"""Context parallelism: the one collective behind `model/context_parallel.py`, which says how a sequence is shared.
+"""Context parallelism: the two collectives behind `model/context_parallel.py`, which says how a sequence is shared.
 
 In everything else, context-parallel ranks are data-parallel ranks. They compute with the same weights on different
 tokens, so the engines shard the weights over them and sum their gradients, and they share out the experts.
@@ -7,6 +7,7 @@ tokens, so the engines shard the weights over them and sum their gradients, and 
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatrain.model import Model
@@ -28,6 +29,20 @@ class _Stack(torch.autograd.Function):
         return reduce_scatter(grad.float(), ctx.cp)[0].to(grad.dtype), None
 
 
+class _AllToAll(torch.autograd.Function):
+    """With equal parts, an all-to-all is its own backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cp: Axis) -> Tensor:
+        ctx.cp, out = cp, x.new_empty(x.shape)
+        dist.all_to_all_single(out, x.contiguous(), group=cp.group)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _AllToAll.apply(grad, ctx.cp), None
+
+
 class ContextProcessGroup(ContextGroup):
     """`ContextGroup` over a process group."""
 
@@ -36,6 +51,9 @@ class ContextProcessGroup(ContextGroup):
 
     def stack(self, x: Tensor) -> Tensor:
         return _Stack.apply(x, self.cp)
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        return _AllToAll.apply(x, self.cp)
 
 
 def share_sequences(model: Model, cp: Axis) -> None:

@@ -47,7 +47,8 @@ def test_each_kernel_matches_its_definition(kernels, tokens, sizes, monkeypatch)
     assert {launch.name for launch in launches} == NAMES
 
 
-def test_each_document_is_convolved_as_if_alone_and_rounded_once(monkeypatch):
+@pytest.mark.parametrize("past", [0, 5])
+def test_each_document_is_convolved_as_if_alone_and_rounded_once(past, monkeypatch):
     """The oracle is torch's conv1d in FP64. Document -1 is what lies before a context-parallel rank's first chunk."""
     monkeypatch.setattr("megatrain.kernels.triton.convolution.RUN", 4)
     torch.manual_seed(0)
@@ -58,14 +59,17 @@ def test_each_document_is_convolved_as_if_alone_and_rounded_once(monkeypatch):
     def textbook(x, weight):
         each = [F.conv1d(F.pad(part.mT, (3, 0)), weight[:, None], groups=48).mT for part in x.split(lengths, 1)]
         q, k, v = F.silu(torch.cat(each, 1)).view(1, 14, 3, 2, 8).unbind(2)
-        return F.normalize(q, dim=-1) / 8**0.5, F.normalize(k, dim=-1), v
+        return [y[:, past:] for y in (F.normalize(q, dim=-1) / 8**0.5, F.normalize(k, dim=-1), v)]
+
+    def ours(x, weight):
+        return convolution.convolved_heads(BF16, x[:, past:], weight, documents, 8, x[:, :past] if past else None)
 
     def both_passes(function, *inputs):
         out = torch.stack(function(*(y.requires_grad_() for y in inputs)))
-        return out, *torch.autograd.grad(out, inputs, grad.to(out.dtype))
+        return out, *torch.autograd.grad(out, inputs, grad[:, :, past:].to(out.dtype))
 
     expected = both_passes(textbook, x.double(), weight.double())
-    found = both_passes(lambda *inputs: convolution.convolved_heads(BF16, *inputs, documents, 8), x, weight)
+    found = both_passes(ours, x, weight)
     for got, want, bound in zip(found, expected, (2**-8, 2**-8, 1e-4), strict=True):
         assert relative_error(got, want) < bound
 
@@ -129,4 +133,4 @@ def test_the_self_check_runs_them_at_a_ranks_sizes():
 def test_they_compile_without_spills(capability, tmp_path):
     kernels = TritonKernels(RECIPES["bf16"], capability=capability)
     results = compiled(kernels, (4096, (96, 128, 4)), tmp_path, NAMES, cases)
-    assert [stack for _, _, stack, _ in results] == [0] * 10
+    assert [stack for _, _, stack, _ in results] == [0] * 12

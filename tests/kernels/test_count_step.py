@@ -49,11 +49,22 @@ def test_a_micro_batch_of_small_stays_within_its_launches_and_bytes():
     assert 10 < total["gb"] <= 39
 
 
+def delta_block(keys, ranks):
+    keys += " model.num_hidden_layers=1 model.first_k_dense_replace=0 model.layer_types=[linear_attention]"
+    keys += " parallel.ep=8 model.vocab_size=1024 precision.recipe=fp8 train.micro_batch_size=1"
+    return report(trace_step(load_config(["kimi-linear-48b", *keys.split()]), ranks, rank=0, rates=Rates()))
+
+
+def test_32_context_ranks_each_scan_no_more_than_their_own_chunks():
+    keys = "model.max_position_embeddings=131072 train.global_batch_size=1"
+    few, many = (delta_block(f"{keys} parallel.cp={cp} data.seq_len={4096 * cp}", cp) for cp in (8, 32))
+    memories_mb = 2 * 32 * 128 * 128 / 1e6  # in each pass, two matrices in FP32 go one way and one in BF16 the other
+    assert many["sent_mb"]["alltoall_base over 32"] == pytest.approx(2 * 10 * memories_mb * 31 / 32, abs=0.1)
+    assert many["moe_block"][AROUND_RULE]["gb"] < 1.05 * few["moe_block"][AROUND_RULE]["gb"]
+
+
 def test_the_passes_around_the_delta_rule_take_under_a_tenth_of_a_block():
-    keys = "model.num_hidden_layers=1 model.first_k_dense_replace=0 model.layer_types=[linear_attention] parallel.ep=8"
-    keys += " model.vocab_size=1024 precision.recipe=fp8 train.micro_batch_size=1 train.global_batch_size=8"
-    counts = report(trace_step(load_config(["kimi-linear-48b", *keys.split()]), ranks=8, rank=0, rates=Rates()))
-    block, values = counts["moe_block"], 4096 * 32 * 128
+    block, values = delta_block("train.global_batch_size=8", 8)["moe_block"], 4096 * 32 * 128
     assert block["attention"]["gb"] == pytest.approx(207e-9 * values, rel=1e-3)
     # Each pass reads its inputs and writes its results: 30 bytes in the convolution, 14 in the decay, 16 in the gate.
     assert 60 <= block[AROUND_RULE]["gb"] * 1e9 / values <= 63

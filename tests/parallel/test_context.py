@@ -10,13 +10,17 @@ from itertools import product
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 
 from megatrain.kernels import attention, document_mask
-from megatrain.kernels.delta_rule import recurrent
+from megatrain.kernels.delta_rule import recurrent, states_before
 from megatrain.model.batch import IGNORE, Batch
 from megatrain.model.context_parallel import ContextParallel
 from megatrain.model.convolution import earlier
 from megatrain.model.layers.delta_attention import _delta_rule_across_ranks
+from megatrain.parallel.context import ContextProcessGroup
+from megatrain.parallel.mesh import Axis
 from tests.parallel.context_costs import one_of
 from tests.parallel.equivalence import assert_matches_one_process_in_fp64, assert_matches_under_cp
 from tests.parallel.fp64 import in_fp64
@@ -114,8 +118,35 @@ def test_any_deal_gives_each_token_to_one_rank_in_order_and_within_the_hosts_bou
 
 def test_sequences_long_enough_for_many_chunks_match_one_process():
     """In FP64: among so many tokens, some lie where the root in Engram's gate is steep, and magnifies any rounding."""
-    keys = f"{ENGRAM} {TWO_STEPS} data.seq_len=768 train.global_batch_size=2 model.max_position_embeddings=768"
+    keys = f"{ENGRAM} {LINEAR} {TWO_STEPS} train.global_batch_size=2"
+    keys += " data.seq_len=768 model.max_position_embeddings=768"
     assert_matches_one_process_in_fp64(2, "cp=2", keys)
+
+
+@pytest.mark.parametrize("runs", [2, 3, 5, 8, 12])
+def test_the_scan_in_pairs_gives_the_states_of_one_run_after_another(runs):
+    maps = torch.randn(3, runs, 4, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(runs))
+    states = [torch.zeros(3, 4, 4, dtype=torch.float64)]
+    for each in maps.unbind(1)[:-1]:
+        states.append(each[..., :4] + each[..., 4:] @ states[-1])
+    assert relative_error(states_before(maps), torch.stack(states, 1)) < 1e-13
+
+
+def _rule_over_dealt_chunks():
+    """The errors of this rank's outputs and gradients. Two sequences of two heads do not divide among three ranks."""
+    group = ContextProcessGroup(Axis(dist.get_rank(), 3, dist.group.WORLD))
+    ranks = ContextParallel(group, torch.tensor([[0, 4, 5], [2, 3, 8], [1, 6, 7]]), is_zigzag=False)
+    q, k, v, g, grad = torch.randn(5, 2, 18, 2, 4, generator=torch.Generator().manual_seed(0))
+    whole = [x.requires_grad_() for x in (q, F.normalize(k, dim=-1), v, -0.05 * g.abs(), 0.3 * g[..., 0].sigmoid())]
+    own = [ranks.by_chunk(ranks.own(x.detach())).requires_grad_() for x in whole]
+    want, got = recurrent(*whole, torch.zeros(2, 2, 4, 4))[0], _delta_rule_across_ranks(tuple(own), ranks)
+    wanted = want, *torch.autograd.grad(want, whole, grad)
+    found = got, *torch.autograd.grad(got, own, ranks.by_chunk(ranks.own(grad)))
+    return [relative_error(a, ranks.by_chunk(ranks.own(b))) for a, b in zip(found, wanted, strict=True)]
+
+
+def test_delta_attentions_memory_passes_through_chunks_in_any_deal():
+    assert max(map(max, run_ranks(3, _rule_over_dealt_chunks))) < 1e-5
 
 
 def test_queries_are_placed_at_their_own_positions_and_not_at_the_first_keys():

@@ -52,6 +52,12 @@ def test_the_busiest_rank_is_within_five_percent_of_the_mean_in_every_micro_batc
         assert blocks.max() <= 1.05 * blocks.mean()
 
 
+@pytest.mark.parametrize("mean", [1024, 4096, 32768])
+def test_so_it_is_over_a_step_of_a_model_with_delta_attention(mean):
+    blocks = torch.stack([attention_blocks(each, 8, "kimi-k3") for each in random_documents(4, 131072, mean)]).double()
+    assert blocks.amax(1).sum() <= 1.05 * blocks.mean(1).sum()
+
+
 @pytest.mark.parametrize(
     ("preset", "length", "chunks"),
     [
@@ -59,8 +65,8 @@ def test_the_busiest_rank_is_within_five_percent_of_the_mean_in_every_micro_batc
         ("deepseek-v3", 5 * 128, 5),
         ("deepseek-v3", 1000, 2),  # no number of chunks makes whole blocks
         ("deepseek-v4-flash", 8192, 8),
-        ("kimi-k3", 16384, 4),
-        ("kimi-k3", 4096, 2),
+        ("kimi-k3", 16384, 16),
+        ("kimi-k3", 2048, 2),
     ],
 )
 def test_chunks_are_whole_blocks_and_as_long_as_the_layers_need(preset, length, chunks):

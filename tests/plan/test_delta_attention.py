@@ -39,7 +39,7 @@ def test_the_layer_saves_what_its_footprint_says(preset, recipe, monkeypatch):
 
 
 @pytest.mark.manual
-@pytest.mark.parametrize("layout", ["ep=8", "ep=8 tp=2", "ep=8 cp=2"])
+@pytest.mark.parametrize("layout", ["ep=8", "ep=8 tp=2", "ep=8 cp=2", "ep=8 cp=8 data.mask_documents=true"])
 def test_predicted_memory_is_within_a_tenth(layout):
     keys = f"{ALL_DELTA} layers=4 batch=16 micro=2 recompute=none model.n_routed_experts=16 {layout}"
     predicted, allocated, _ = Case("kimi-linear-48b", 8, keys, 0).measure()

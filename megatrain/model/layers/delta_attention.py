@@ -6,8 +6,8 @@ values first pass a short causal convolution, and the output passes a norm and a
 head's rate e^A, Kimi-Linear has g = −e^A·softplus(z), and Kimi K3 the bounded g = lower bound·σ(e^A·z).
 
 Under context parallelism, each chunk of a sequence is first run by itself. It turns the memory that reaches it into
-M·S + Z, for two matrices that the ranks gather. Each rank then knows what reaches its chunks, and adds what its queries
-read of that.
+M·S + Z, for two matrices M and Z. A scan over those finds the memory that reaches each chunk, and the chunk then adds
+what its queries read of that.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,14 @@ from torch import Tensor
 from megatrain.kernels import convolution, gates
 from megatrain.kernels.cases import Case
 from megatrain.kernels.definitions import TorchKernels
-from megatrain.kernels.delta_rule import FORGET, chunked, delta_rule, delta_rule_from_any_state, recurrent
+from megatrain.kernels.delta_rule import (
+    FORGET,
+    chunked,
+    delta_rule,
+    delta_rule_from_any_state,
+    recurrent,
+    states_before,
+)
 from megatrain.kernels.matmul import matmul
 from megatrain.model.builder import Builder
 from megatrain.model.context import Context
@@ -86,14 +93,16 @@ class DeltaAttention(Layer):
         if ranks.size == 1:
             return delta_rule(*self.convolve(qkv, context.documents), log_decay, beta)
         rows = self.conv_weight.shape[1] - 1
-        heads = (x[:, rows:] for x in self.convolve(*context.chunks_with_past(qkv, rows)))
-        rates = (x.unflatten(1, (ranks.chunks, -1)).flatten(0, 1) for x in (log_decay, beta))
-        return _delta_rule_across_ranks((*heads, *rates), ranks).reshape(log_decay.shape)
+        heads = self.convolve(ranks.by_chunk(qkv), context.chunk_documents(rows), ranks.rows_before(qkv, rows))
+        inputs = *heads, ranks.by_chunk(log_decay), ranks.by_chunk(beta)
+        return _delta_rule_across_ranks(inputs, ranks).view(log_decay.shape)
 
-    def convolve(self, qkv: Tensor, documents: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def convolve(
+        self, qkv: Tensor, documents: Tensor | None, past: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """From the projection [B, S, 3·H·D] to scaled unit queries, unit keys, and values, each [B, S, H, D]."""
         filters = self.sequence_parallel.own(self.conv_weight.unflatten(0, (3, -1)), dim=1).flatten(0, 1)
-        return convolution.convolved_heads(self.precision.kernels, qkv, filters, documents, self.head_dim)
+        return convolution.convolved_heads(self.precision.kernels, qkv, filters, documents, self.head_dim, past)
 
     def new_state(self, storage: Storage) -> DeltaState:
         (channels, taps), size = self.conv_weight.shape, self.head_dim
@@ -127,11 +136,8 @@ def cases(kernels: TorchKernels, device: torch.device, tokens: int, sizes: Seque
 def _delta_rule_across_ranks(inputs: tuple[Tensor, ...], ranks: ContextParallel) -> Tensor:
     """`delta_rule` for this rank's chunks of each sequence, which are laid out as sequences: [B·chunks, C, ...]."""
     outputs, maps = delta_rule_from_any_state(*inputs)
-    maps, size = ranks.gather(maps.unflatten(0, (-1, ranks.chunks))), maps.shape[-2]
-    memories = [torch.zeros_like(maps[:, 0, ..., :size])]
-    for each in maps.unbind(1)[:-1]:  # in the sequence's order
-        added, carried = each.chunk(2, -1)
-        memories.append(added + carried @ memories[-1])
-    incoming = ranks.own(torch.stack(memories, 1)).flatten(0, 1).to(outputs.dtype)
-    identity = torch.eye(size, dtype=incoming.dtype, device=incoming.device).expand_as(incoming)
-    return matmul(outputs.transpose(1, 2), torch.cat([identity, incoming], 2)).transpose(1, 2)  # o + R·S in one GEMM
+    incoming = ranks.scan(lambda all_maps: states_before(all_maps).to(outputs.dtype), maps)
+    identity = torch.eye(incoming.shape[-1], dtype=incoming.dtype, device=incoming.device).expand_as(incoming)
+    # o + R·S is one GEMM with [I, S]. It reads a chunk's heads where they lie, but would copy those of several chunks.
+    chunks = zip(outputs.unbind(), torch.cat([identity, incoming], 2).unbind(), strict=True)
+    return torch.stack([matmul(output.transpose(0, 1), memory).transpose(0, 1) for output, memory in chunks])

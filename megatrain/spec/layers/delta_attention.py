@@ -13,7 +13,7 @@ from pydantic import Field
 from megatrain.schema.fields import NoneAsText, Size
 from megatrain.schema.layer_keys import LayerKeys
 from megatrain.schema.model import ModelConfig
-from megatrain.spec.costs import FP32_BYTES, ContextTraffic, Footprint, Workload
+from megatrain.spec.costs import FP32_BYTES, ContextTraffic, Footprint, Workload, share_sent
 from megatrain.spec.layer import Collective, LayerCases, LayerSpec
 from megatrain.spec.parameters import (
     FILTERS,
@@ -113,17 +113,19 @@ class DeltaAttentionSpec(LayerSpec):
         return {"model.linear_num_heads": self.heads}
 
     def context_traffic(self, work: Workload) -> ContextTraffic:
-        """The convolutions' last rows, and two matrices for each head and chunk, whatever its length."""
-        maps = work.context_gather(self._map_values(work), FP32_BYTES)
-        return maps.plus(work.context_look_back(self.taps - 1, 3 * self.channels // work.tp))
+        """The convolutions' last rows. For each head and chunk, two matrices go out and a memory comes back."""
+        scan = share_sent(work.cp) * self._memory_values(work) * (2 * FP32_BYTES + work.value_bytes)
+        return ContextTraffic(scan, scan).plus(work.context_look_back(self.taps - 1, 3 * self.channels // work.tp))
 
     @property
     def shortest_chunk(self) -> int:
-        """Every rank holds every chunk's two matrices. At this length, they are 1/16 of the chunk's values."""
-        return 32 * self.head_dim
+        """At this length, a chunk's two matrices are a quarter as many numbers as its values."""
+        return 8 * self.head_dim
 
-    def _map_values(self, work: Workload) -> int:
-        return work.chunks * work.sequences * 2 * self.channels // work.tp * self.head_dim
+    def _memory_values(self, work: Workload) -> int:
+        """In one matrix for each of a rank's chunks and heads. The scan pads the heads to a multiple of `cp`."""
+        heads = work.sequences * self.heads // work.tp
+        return work.chunks * (heads + -heads % work.cp) * self.head_dim**2
 
     def kernel_cases(self, tp: int) -> LayerCases:
         return LayerCases("megatrain.model.layers.delta_attention:cases", (self.heads // tp, self.head_dim, self.taps))
@@ -143,8 +145,8 @@ class DeltaAttentionSpec(LayerSpec):
         values = work.tokens * self.channels // work.tp  # in one tensor [tokens, this rank's channels]
 
         saved = values * self._saved_for_each_value(work)
-        if work.cp > 1:  # the rule's output of twice the width; each chunk's map, and the memory before it
-            saved += 2 * values * value + 1.5 * work.cp * self._map_values(work) * FP32_BYTES
+        if work.cp > 1:  # the rule's output of twice the width; the scan's steps; each chunk's memory beside I
+            saved += 2 * values * value + self._memory_values(work) * (5 * FP32_BYTES + 2 * value)
         gathered_tokens = work.tokens * (1 + self.has_full_gate) if work.tp > 1 else 0
         saved += (work.own_tokens + gathered_tokens) * width * value  # the input, for each projection of it
 
