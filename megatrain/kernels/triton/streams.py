@@ -390,7 +390,9 @@ def launch_pool_streams(last: Tensor, others: Tensor | None, query: Tensor, eps:
     (tokens, width), numbers = last.shape, _whole_rows(last, others)
     pooled, statistics = last.new_empty(tokens, width), query.new_empty(tokens, 2, numbers["others"] + 1)
     reads, writes = {"LAST": last, "OTHERS": others, "QUERY": query}, {"OUT": pooled, "STATISTICS": statistics}
-    launch("pool_streams", (tokens,), reads, writes, eps=eps, **numbers, maxnreg=128)  # or Triton 3.6 spills
+    if others is None:  # Triton 3.6 would spill. Elsewhere the higher limit would leave room for fewer programs.
+        numbers["maxnreg"] = 128
+    launch("pool_streams", (tokens,), reads, writes, eps=eps, **numbers)
     return pooled, statistics
 
 
