@@ -108,8 +108,8 @@ class ContextParallel:
     def scan(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Applies a function of all chunks in order to x [B·chunks, H, ...], which has an item for each chunk and head.
 
-        Each rank takes a share of the sequences' heads, so what it sends and computes does not grow with P. The
-        function maps [its heads, P·chunks, ...] to as many items, and those go back to where their chunks are.
+        Each rank takes a share of the sequences' heads, which are padded to a multiple of P. The function maps
+        [its heads, P·chunks, ...] to as many items, and those go back to where their chunks are.
         """
         assert self.deal is not None
         by_head = x.unflatten(0, (-1, self.chunks)).transpose(1, 2).flatten(0, 1)  # [B·H, chunks, ...]

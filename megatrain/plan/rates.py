@@ -47,6 +47,13 @@ class Rates:
             return self.link
         return min(self.link, self.network * max(1, self.per_node // stride))
 
+    def all_to_all(self, size: int, stride: int) -> float:
+        """The same for an all-to-all, in which each rank sends what leaves the node through its own port."""
+        in_node = max(1, self.per_node // stride)
+        if size <= in_node:
+            return self.link
+        return (size - 1) / max((in_node - 1) / self.link, (size - in_node) / self.network)
+
 
 def why_unquantized_rate(device: Device, precision: PrecisionConfig) -> str | None:
     """Why the recipe's GEMMs run no faster on this device than unquantised ones. None if they have their own peak."""

@@ -95,11 +95,17 @@ def _computing_seconds(
     head = 3 * tokens * unit.head_flops / rates.head  # it forms its two gradients in forward
     forward += sent.forward.tensor / tensor_link + head
     backward += sent.backward.tensor / tensor_link
-    forward += sent.forward.context / rates.ring(work.cp, work.tp)
-    backward += sent.backward.context / rates.ring(work.cp, work.tp)
+    forward += _context_seconds(sent.forward.context, context.all_to_all, work, rates)
+    scans = 2 if work.recompute == "blocks" else 1
+    backward += _context_seconds(sent.backward.context, scans * context.all_to_all, work, rates)
     share = unit.routed_flops / unit.gemm_flops if unit.routed_flops else 0
     routed = PassSeconds(share * (gemms + pointwise), share * (gemms + 2 * pointwise), share * wgrad)
     return _Computing(PassSeconds(forward, backward, wgrad), routed)
+
+
+def _context_seconds(sent: float, by_all_to_all: float, work: Workload, rates: Rates) -> float:
+    """To send so many bytes to the ranks that share the sequences, some by all-to-all and the rest round a ring."""
+    return (sent - by_all_to_all) / rates.ring(work.cp, work.tp) + by_all_to_all / rates.all_to_all(work.cp, work.tp)
 
 
 class _UnitSeconds(NamedTuple):

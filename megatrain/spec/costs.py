@@ -63,6 +63,8 @@ class ContextTraffic(NamedTuple):
     """Not bytes, but the GEMMs' FLOPs that the rank spends in forward on other ranks' tokens."""
     repeated_bytes: float = 0
     """What it reads and writes in its own memory for those."""
+    all_to_all: float = 0
+    """The bytes of `forward`, and as many of `backward`, that go by all-to-all. The others go round a ring."""
 
     def plus(self, other: "ContextTraffic") -> "ContextTraffic":
         return ContextTraffic(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
@@ -153,10 +155,10 @@ class Workload:
         wgrad_operands = rows * (2 * width + 3 * inner) * self.operand_bytes  # each GEMM's input and output gradient
         return Footprint(saved, saved + max(in_down_backward, in_gate_up_backward), wgrad_operands)
 
-    def context_gather(self, values: float, value_bytes: int | None = None) -> ContextTraffic:
+    def context_gather(self, values: float) -> ContextTraffic:
         """`ContextParallel.gather` of so many values from each rank. Their gradients come back in FP32."""
         sent = (self.cp - 1) * values
-        return ContextTraffic(sent * (value_bytes or self.value_bytes), sent * FP32_BYTES)
+        return ContextTraffic(sent * self.value_bytes, sent * FP32_BYTES)
 
     def context_look_back(self, rows: int, width: float) -> ContextTraffic:
         """`Context.look_back` over so many rows of this width."""

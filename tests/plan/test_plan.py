@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -31,6 +32,7 @@ from megatrain.recipes import RECIPES
 from megatrain.schema.precision import PrecisionConfig
 from megatrain.spec.model import count_parameters
 from tests.plan.commands import run
+from tests.plan.layouts import configure
 from tests.ranks import run_ranks
 
 RATES = assumed_rates(find_device("h100"), RECIPES["fp8"])
@@ -157,6 +159,18 @@ def test_search_finds_what_trying_everything_finds(memory):
                 best.append((step_time(job, RATES).seconds, len(best), job))
     fastest = next(seconds for seconds, _, job in sorted(best) if fits(job, memory))
     assert step_time(Search(config, memory, RATES).ranked(4, 8)[0], RATES).seconds == pytest.approx(fastest, rel=0.01)
+
+
+@pytest.mark.parametrize(("recompute", "passes"), [("none", 2), ("blocks", 3)])
+def test_the_scan_of_delta_attention_leaves_a_node_by_each_ranks_own_port(recompute, passes):
+    """A ring shares a node's eight ports, so it is no slower if each has an eighth of the links' speed."""
+    keys = "model.layer_types=[linear_attention] layers=1 recipe=bf16 cp=32 batch=1 train.micro_batch_size=1"
+    config = configure("kimi-linear-48b", f"{keys} train.recompute={recompute} data.mask_documents=false")
+    job = Job.of(config, resolve_layout(config, 32))
+    rates = replace(RATES, link=8e9, gemm=1e10)  # with quick GEMMs, the step would wait for the weights' gathers alone
+    quick, slow = (step_time(job, replace(rates, network=network)).seconds for network in (8e9, 1e9))
+    scan = 2 * 32 * 128 * 128 * (4 + 4 + 2)  # for two chunks of 32 heads, two FP32 matrices go out and one comes back
+    assert slow - quick == pytest.approx(passes * scan * 24 / 32 * (1 / 1e9 - 1 / 8e9))
 
 
 def test_fewest_gpus_is_the_first_count_that_fits(capsys):

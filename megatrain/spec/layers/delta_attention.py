@@ -115,7 +115,8 @@ class DeltaAttentionSpec(LayerSpec):
     def context_traffic(self, work: Workload) -> ContextTraffic:
         """The convolutions' last rows. For each head and chunk, two matrices go out and a memory comes back."""
         scan = share_sent(work.cp) * self._memory_values(work) * (2 * FP32_BYTES + work.value_bytes)
-        return ContextTraffic(scan, scan).plus(work.context_look_back(self.taps - 1, 3 * self.channels // work.tp))
+        rows = work.context_look_back(self.taps - 1, 3 * self.channels // work.tp)
+        return ContextTraffic(scan, scan, all_to_all=scan).plus(rows)
 
     @property
     def shortest_chunk(self) -> int:
