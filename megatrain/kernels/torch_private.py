@@ -40,6 +40,26 @@ def onednn_linear(x: Tensor, blocked: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, blocked, None, "none", [], "")
 
 
+def has_fbgemm() -> bool:
+    """Whether torch still has its quantised operations, which it means to drop, and sends them to FBGEMM."""
+    return hasattr(torch.ops.quantized, "linear_dynamic_fp16") and torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
+def fbgemm_pack(weight: Tensor) -> Any:
+    """An FP32 weight [N, K], rounded to FP16, in the layout that FBGEMM's GEMM reads."""
+    return torch.ops.quantized.linear_prepack_fp16(weight, None)
+
+
+def fbgemm_unpack(packed: Any) -> Tensor:
+    """The values of a weight from `fbgemm_pack`, in FP32."""
+    return torch.ops.quantized.linear_unpack_fp16(packed)[0].float()
+
+
+def fbgemm_linear(x: Tensor, packed: Any) -> Tensor:
+    """x @ weight.T in FP32, for a weight from `fbgemm_pack`. `_op` skips a search of the arguments in Python."""
+    return torch.ops.quantized.linear_dynamic_fp16.default._op(x, packed)
+
+
 def allocate(module: nn.Module, device: torch.device, recurse: bool = True) -> None:
     """Gives a module's tensors unwritten memory on `device`.
 

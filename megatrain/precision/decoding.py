@@ -3,8 +3,8 @@
 It is the arithmetic of `fused.py` with nothing to quantise or to keep for backward, in far fewer calls. What differs is
 the GEMM, which for so few rows takes as long as reading the weight:
 
-- A large weight is held in oneDNN's blocked layout. Several rows then cost little more than one, which is what makes
-  speculation pay. torch's default GEMM instead rearranges the weight at each call.
+- A large weight is packed (`kernels/packed_matrix.py`). Several rows then cost little more than one, which is what
+  makes speculation pay. torch's default GEMM instead rearranges the weight at each call.
 - Compiled code multiplies by a small weight element by element, which Inductor fuses with the operations around it. So
   each token reads its experts where they lie, and the host need not sort the tokens.
 """
@@ -22,13 +22,14 @@ from megatrain.kernels.activations import gate_factor, up_factor
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.groups import HostGroups, sort_on_host
 from megatrain.kernels.operands import Operand
-from megatrain.kernels.torch_private import computed_once, is_known, onednn_blocks, onednn_linear
+from megatrain.kernels.packed_matrix import Fp16Matrix, Fp32Matrix, pack_matrix
+from megatrain.kernels.torch_private import computed_once, is_known
 from megatrain.precision.fused import FusedLayers
 from megatrain.precision.interfaces import DecodingWeight, LinearLayer, NormLayer
 from megatrain.precision.transfer import Handover
 
 FEWEST_BLOCKED_VALUES = 1 << 17
-"""In one expert's matrix. Below this, oneDNN's cost for each call outweighs its quicker GEMM."""
+"""In one expert's matrix. Below this, a packed matrix's cost for each call outweighs its quicker GEMM."""
 MOST_FUSED_ROWS = 4
 
 
@@ -50,13 +51,13 @@ class PlainWeight:
 
 
 class BlockedWeight:
-    """The same in oneDNN's layout, which Inductor cannot take as an input. It calls an operation that has a number."""
+    """The same as packed matrices, which Inductor cannot take as an input. It calls an operation that has a number."""
 
     by_number: ClassVar[WeakValueDictionary[int, "BlockedWeight"]] = WeakValueDictionary()
     _numbers = count()
 
     def __init__(self) -> None:
-        self.matrices: list[Tensor] = []
+        self.matrices: list[Fp32Matrix | Fp16Matrix] = []
         self.number = next(self._numbers)
         self.by_number[self.number] = self
 
@@ -68,14 +69,14 @@ class BlockedWeight:
 
     def extend(self, values: Tensor) -> None:
         """Adds the next experts' weights [·, N, K]."""
-        self.matrices += map(onednn_blocks, values)
+        self.matrices += map(pack_matrix, values)
 
     def to_dense(self) -> Tensor:
         """A copy of the weights, [E, N, K]."""
         return torch.stack([matrix.to_dense() for matrix in self.matrices])
 
     def times(self, x: Tensor, expert: int = 0) -> Tensor:
-        return onednn_linear(x, self.matrices[expert])
+        return self.matrices[expert].times(x)
 
     def traced_times(self, x: Tensor, experts: Tensor | None) -> Tensor:
         return torch.ops.megatrain.blocked_gemm(x, experts, self.number)
@@ -101,7 +102,7 @@ def _blocked_gemm(x: Tensor, experts: Tensor | None, number: int) -> Tensor:
 
 
 def _empty_result(x: Tensor, _experts: Tensor | None, number: int) -> Tensor:
-    return x.new_empty(x.shape[0], BlockedWeight.by_number[number].matrices[0].shape[0])
+    return x.new_empty(x.shape[0], BlockedWeight.by_number[number].matrices[0].rows)
 
 
 # `torch.library.custom_op` would add as much time to each call as a small GEMM takes.

@@ -12,6 +12,7 @@ from megatrain.infer.generation import Generator, Options
 from megatrain.infer.request import Request
 from megatrain.infer.sampling import Sampling
 from megatrain.infer.saved import open_model
+from megatrain.kernels.packed_matrix import Fp16Matrix
 from megatrain.model.kv_cache import Storage, TokenCache, Window
 from megatrain.model.layers.mlp import MLP
 from megatrain.parallel.world import World, join
@@ -192,6 +193,19 @@ def test_blocked_weights_are_held_once_and_change_no_token(tied, tmp_path, monke
     model = Generator(saved, World(0, 1, torch.device("cpu")), Options()).model
     plain = [m.name for m in model.modules() if isinstance(m, Linear) and m.weight.untyped_storage().nbytes() > 4]
     assert plain == ["embed_tokens"]
+
+
+@pytest.mark.skipif(not BlockedWeight.suits(1024, 1024), reason="needs FBGEMM on x86")
+@pytest.mark.parametrize("recipe", ["bf16", "mxfp8"])
+def test_weights_in_16_bits_change_no_token(recipe, tmp_path, monkeypatch):
+    save_model(tmp_path / "run", "model.initializer_range=0.3", f"precision.recipe={recipe}")
+    saved = open_model(tmp_path / "run")
+    answers = generate(saved, vocab=67, cache="fp32")[0]
+    monkeypatch.setattr("megatrain.precision.decoding.FEWEST_BLOCKED_VALUES", 0)
+    assert generate(saved, vocab=67, cache="fp32", draft_depth=2)[0] == answers and len(set(answers[0])) > 4
+    model = Generator(saved, World(0, 1, torch.device("cpu")), Options()).model
+    weights = [m.for_decoding for m in model.modules() if isinstance(m, Linear) and m.name != "embed_tokens"]
+    assert {type(matrix) for weight in weights for matrix in weight.matrices} == {Fp16Matrix}
 
 
 @needs_inductor
