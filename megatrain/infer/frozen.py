@@ -73,9 +73,10 @@ def load_frozen(
         precision.layers = DecodingLayers(precision.plain_kernels)
     with torch.device("meta"):
         model = Model(saved.model, precision, held).requires_grad_(False)
+    head = model.head if hasattr(model, "norm") else None  # only the stage with the final norm makes logits
     for prefix, module in model.named_modules():
         if isinstance(module, Linear):
-            _load_linear(saved, module, trained)
+            _load_linear(saved, module, trained, module is head)
             continue
         allocate(module, device, recurse=False)
         for name, tensor in chain(module.named_parameters(prefix, False), module.named_buffers(prefix, False)):
@@ -110,17 +111,17 @@ def _settings(saved: SavedModel, device: torch.device, recipe: str | None, masks
     return settings if settings.backend == "triton" else settings.replace(recipe=unquantized)
 
 
-def _load_linear(saved: SavedModel, layer: Linear, trained: Precision | None) -> None:
-    layers, parts = layer.precision.layers, _read_parts(saved, layer, trained)
-    is_multiplied = layer.name != EMBEDDING.removesuffix(".weight") and not _stays_packed(layer)
-    size = layer.by_expert(layer.weight).shape[1:]
-    if isinstance(layers, DecodingLayers) and is_multiplied and BlockedWeight.suits(*size):
-        blocked = layer.for_decoding = BlockedWeight()
-        for part in parts:
-            blocked.extend(part.data)
+def _load_linear(saved: SavedModel, layer: Linear, trained: Precision | None, is_head: bool) -> None:
+    parts, size = _read_parts(saved, layer, trained), layer.by_expert(layer.weight).shape[1:]
+    decodes = isinstance(layer.precision.layers, DecodingLayers) and not _stays_packed(layer)
+    is_blocked = decodes and BlockedWeight.suits(*size)
+    if is_blocked and layer.name != EMBEDDING.removesuffix(".weight"):
+        layer.for_decoding = BlockedWeight(part.data for part in parts)
         layer.weight = nn.Parameter(torch.tensor(torch.nan).expand(layer.weight.shape), requires_grad=False)
-    else:
-        _hold(layer, _joined(parts, layer.experts))
+        return
+    _hold(layer, weight := _joined(parts, layer.experts))
+    if is_blocked and is_head:  # a tied head is held twice, since the embedding cannot look up a packed matrix's rows
+        layer.for_decoding = BlockedWeight([weight.data])
 
 
 def _hold(layer: Linear, weight: QuantizedTensor) -> None:

@@ -9,6 +9,7 @@ the GEMM, which for so few rows takes as long as reading the weight:
   each token reads its experts where they lie, and the host need not sort the tokens.
 """
 
+from collections.abc import Iterable
 from functools import cache
 from itertools import count
 from typing import ClassVar
@@ -22,7 +23,7 @@ from megatrain.kernels.activations import gate_factor, up_factor
 from megatrain.kernels.definitions import TorchKernels
 from megatrain.kernels.groups import HostGroups, sort_on_host
 from megatrain.kernels.operands import Operand
-from megatrain.kernels.packed_matrix import Fp16Matrix, Fp32Matrix, pack_matrix
+from megatrain.kernels.packed_matrix import pack_matrix
 from megatrain.kernels.torch_private import computed_once, is_known
 from megatrain.precision.fused import FusedLayers
 from megatrain.precision.interfaces import DecodingWeight, LinearLayer, NormLayer
@@ -56,8 +57,9 @@ class BlockedWeight:
     by_number: ClassVar[WeakValueDictionary[int, "BlockedWeight"]] = WeakValueDictionary()
     _numbers = count()
 
-    def __init__(self) -> None:
-        self.matrices: list[Fp32Matrix | Fp16Matrix] = []
+    def __init__(self, parts: Iterable[Tensor]) -> None:
+        """Packs the weights, which come a few experts [·, N, K] at a time."""
+        self.matrices = [pack_matrix(values) for part in parts for values in part]
         self.number = next(self._numbers)
         self.by_number[self.number] = self
 
@@ -66,10 +68,6 @@ class BlockedWeight:
         """Whether experts of this size are better held so, on this CPU."""
         is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
         return rows * columns >= FEWEST_BLOCKED_VALUES and is_x86 and torch.backends.mkldnn.is_available()
-
-    def extend(self, values: Tensor) -> None:
-        """Adds the next experts' weights [·, N, K]."""
-        self.matrices += map(pack_matrix, values)
 
     def to_dense(self) -> Tensor:
         """A copy of the weights, [E, N, K]."""

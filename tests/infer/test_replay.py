@@ -192,7 +192,8 @@ def test_blocked_weights_are_held_once_and_change_no_token(tied, tmp_path, monke
     assert generate(saved, draft_depth=2)[0] == answers
     model = Generator(saved, World(0, 1, torch.device("cpu")), Options()).model
     plain = [m.name for m in model.modules() if isinstance(m, Linear) and m.weight.untyped_storage().nbytes() > 4]
-    assert plain == ["embed_tokens"]
+    assert plain == ["embed_tokens"] and isinstance(model.head.for_decoding, BlockedWeight)
+    assert isinstance(model.embed_tokens.for_decoding, BlockedWeight) == (tied == "true")
 
 
 @pytest.mark.skipif(not BlockedWeight.suits(1024, 1024), reason="needs FBGEMM on x86")
