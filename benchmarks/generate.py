@@ -1,14 +1,15 @@
-"""Decoding speed beside transformers, and what speculation gains: `python benchmarks/generate.py [RUN]`.
+"""Decoding speed beside transformers, and what speculation gains: `python benchmarks/generate.py [MODEL]`.
 
-RUN is a trained run folder; `megatrain train` makes the default. Prompts are the first 24 tokens of validation
-sequences, and each gets 96 new tokens whatever it writes. A rate is new tokens over wall time, prompts included and
-loading not. Contenders take turns on each batch, and each keeps its quickest of --repeats turns.
+MODEL is a trained run folder, of which `megatrain train` makes the default, or a Hugging Face model. Prompts are the
+first 24 tokens of the run's validation sequences, or else random, and each gets 96 new tokens whatever it writes. A
+rate is new tokens over wall time, prompts included and loading not. Contenders take turns on each batch, and each keeps
+its quickest of --repeats turns.
 
-transformers runs an FP32 export, which is its quickest format on a CPU (BF16 on a GPU). For each row it first tries
-every implementation of experts and attention, its own MTP drafting, and its compiled decoding with a static cache, each
-on one thread and on all, and the quickest competes. megatrain runs with its defaults, and on a CPU also with `--compile
---no-speculative`. Neither side's compiling is timed. Acceptance and tokens a pass are those of drafting at full depth
-in every pass. `speculation.py` describes the second table.
+transformers runs in BF16, and on a CPU also in FP32. For each row it first tries every implementation of experts and
+attention, its own MTP drafting, and its compiled decoding with a static cache, each on one thread and on all, and the
+quickest competes. megatrain runs with its defaults, and on a CPU also with `--compile --no-speculative`. Neither side's
+compiling is timed. Acceptance and tokens a pass are those of drafting at full depth in every pass. `speculation.py`
+describes the second table, which is left out for a Hugging Face model.
 
 --pipeline measures instead how busy two pipeline stages are. It runs `megatrain generate` under torchrun with 192
 requests; a stage is busy while it computes or samples, and not while it sends or waits. Stages hold whole layers, so a
@@ -67,9 +68,8 @@ def theirs(model: Any, threads: int, settings: dict[str, Any], prompts: Prompts,
     assert len(out[0]) >= PROMPT + new
 
 
-def peer_models(folder: Path, saved: SavedModel) -> dict[str, tuple[Any, dict[str, Any]]]:
+def peer_models(folder: Path, saved: SavedModel, dtype: str) -> dict[str, tuple[Any, dict[str, Any]]]:
     def load(experts: str, attention: str) -> Any:
-        dtype = torch.float32 if DEVICE.type == "cpu" else torch.bfloat16
         model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, experts_implementation=experts, attn_implementation=attention
         )
@@ -78,15 +78,17 @@ def peer_models(folder: Path, saved: SavedModel) -> dict[str, tuple[Any, dict[st
         model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{block}\..*" for block in blocks]
         return model.to(DEVICE)
 
-    pairs = itertools.product(("eager", "grouped_mm", "batched_mm"), ("sdpa", "eager"))
+    is_dense = saved.model.first_k_dense_replace >= saved.model.num_hidden_layers
+    experts = ["eager"] if is_dense else ["eager", "grouped_mm", "batched_mm"]
+    pairs = itertools.product(experts, ("sdpa", "eager"))
     models: dict[str, tuple[Any, dict[str, Any]]] = {f"{e}, {a}": (load(e, a), {}) for e, a in pairs}
     if saved.model.num_nextn_predict_layers:
         models["MTP"] = load("grouped_mm", "sdpa"), {"use_mtp": True}
     compiling = transformers.CompileConfig(dynamic=False)
     compiling._compile_all_devices = True  # by itself it compiles only on an accelerator
     static = {"cache_implementation": "static", "max_cache_len": PROMPT + NEW, "compile_config": compiling}
-    models["compiled"] = load("batched_mm", "sdpa"), static
-    return models
+    models["compiled"] = load(experts[-1], "sdpa"), static
+    return {f"{dtype}, {name}": each for name, each in models.items()}
 
 
 def quickest_peer(
@@ -96,7 +98,7 @@ def quickest_peer(
     calls = {
         f"{name}, threads {threads}": partial(theirs, model, threads, sampling | settings)
         for (name, (model, settings)), threads in itertools.product(models.items(), {1, THREADS})
-        if len(prompts) == 1 or name != "MTP"
+        if len(prompts) == 1 or "use_mtp" not in settings
     }
     name = min(calls, key=lambda name: min(timed(partial(calls[name], prompts, 16))[0] for _ in range(2)))
     return name, calls[name]
@@ -161,25 +163,36 @@ def pipeline(saved: SavedModel, prompts: Prompts, scratch: Path) -> None:
         print(f"| {count} | {more} | {out['tokens_per_s']:,.0f} | {out['busy'][0]:.0%} | {out['busy'][1]:.0%} |")
 
 
+def prompts_for(saved: SavedModel) -> Prompts:
+    if saved.run is None:
+        seeded = torch.Generator().manual_seed(0)
+        return torch.randint(saved.tokenizer().vocab_size, (REQUESTS, PROMPT), generator=seeded).tolist()
+    with open_trained_corpus(saved, saved.trained_on["seq_len"]) as corpus:
+        sequences = corpus.validation(range(min(REQUESTS, corpus.validation_samples)))
+    return [sequence[:PROMPT].tolist() for sequence in itertools.islice(itertools.cycle(sequences), REQUESTS)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run", nargs="?", default="runs/tiny")
+    parser.add_argument("model", nargs="?", default="runs/tiny")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--pipeline", action="store_true")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    saved = open_model(args.run)
-    with open_trained_corpus(saved, saved.trained_on["seq_len"]) as corpus:
-        sequences = corpus.validation(range(min(REQUESTS, corpus.validation_samples)))
-    prompts = [sequence[:PROMPT].tolist() for sequence in itertools.islice(itertools.cycle(sequences), REQUESTS)]
+    torch._dynamo.config.recompile_limit = 64  # past its limit, a peer would silently run eagerly
+    saved = open_model(args.model)
     with tempfile.TemporaryDirectory() as scratch:
         if args.pipeline:
-            pipeline(saved, prompts, Path(scratch))
+            pipeline(saved, prompts_for(saved), Path(scratch))
             return
         export(saved, folder := Path(scratch) / "export", "fp32", 5 * 10**9)
-        compare(saved, peer_models(folder, saved), prompts, args.repeats)
-    speculation(DEVICE, args.repeats)
+        peers = peer_models(folder, saved, "bfloat16")
+        if DEVICE.type == "cpu":
+            peers |= peer_models(folder, saved, "float32")
+        compare(saved, peers, prompts_for(saved), args.repeats)
+    if saved.run:
+        speculation(DEVICE, args.repeats)
 
 
 if __name__ == "__main__":

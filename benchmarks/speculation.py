@@ -61,8 +61,7 @@ class MadeWeights(PieceReader):
 
 def generators(keys: list[str], scale: float, device: torch.device) -> list[Generator]:
     """Those that never draft, that draft while it pays, and that always draft. They share one copy of the weights."""
-    recipe = "fp32" if device.type == "cpu" else "bf16"  # a CPU decodes every recipe's weights in FP32
-    config = load_config(["small", "model.vocab_size=32768", f"precision.recipe={recipe}", *keys])
+    config = load_config(["small", "model.vocab_size=32768", "precision.recipe=bf16", *keys])
     saved = SavedModel(Path(), config.model, config.precision, MadeWeights(config.model, scale), None)
     default = Generator(saved, World(0, 1, device), Options(cache="bf16"))
     plain, drafting = copy.copy(default), copy.copy(default)

@@ -197,7 +197,7 @@ def test_blocked_weights_are_held_once_and_change_no_token(tied, tmp_path, monke
 
 
 @pytest.mark.skipif(not BlockedWeight.suits(1024, 1024), reason="needs FBGEMM on x86")
-@pytest.mark.parametrize("recipe", ["bf16", "mxfp8"])
+@pytest.mark.parametrize("recipe", ["bf16", "fp8", "mxfp8"])
 def test_weights_in_16_bits_change_no_token(recipe, tmp_path, monkeypatch):
     save_model(tmp_path / "run", "model.initializer_range=0.3", f"precision.recipe={recipe}")
     saved = open_model(tmp_path / "run")
