@@ -78,8 +78,8 @@ def peer_models(folder: Path, saved: SavedModel, dtype: str) -> dict[str, tuple[
         model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{block}\..*" for block in blocks]
         return model.to(DEVICE)
 
-    is_dense = saved.model.first_k_dense_replace >= saved.model.num_hidden_layers
-    experts = ["eager"] if is_dense else ["eager", "grouped_mm", "batched_mm"]
+    has_experts = saved.model.is_moe(saved.model.num_hidden_layers - 1)
+    experts = ["eager", "grouped_mm", "batched_mm"] if has_experts else ["eager"]
     pairs = itertools.product(experts, ("sdpa", "eager"))
     models: dict[str, tuple[Any, dict[str, Any]]] = {f"{e}, {a}": (load(e, a), {}) for e, a in pairs}
     if saved.model.num_nextn_predict_layers:

@@ -73,10 +73,9 @@ def load_frozen(
         precision.layers = DecodingLayers(precision.plain_kernels)
     with torch.device("meta"):
         model = Model(saved.model, precision, held).requires_grad_(False)
-    head = model.head if hasattr(model, "norm") else None  # only the stage with the final norm makes logits
     for prefix, module in model.named_modules():
         if isinstance(module, Linear):
-            _load_linear(saved, module, trained, module is head)
+            _load_linear(saved, module, trained, model.holds_head and module is model.head)
             continue
         allocate(module, device, recurse=False)
         for name, tensor in chain(module.named_parameters(prefix, False), module.named_buffers(prefix, False)):
@@ -113,8 +112,7 @@ def _settings(saved: SavedModel, device: torch.device, recipe: str | None, masks
 
 def _load_linear(saved: SavedModel, layer: Linear, trained: Precision | None, is_head: bool) -> None:
     parts, size = _read_parts(saved, layer, trained), layer.by_expert(layer.weight).shape[1:]
-    decodes = isinstance(layer.precision.layers, DecodingLayers) and not _stays_packed(layer)
-    is_blocked = decodes and BlockedWeight.suits(*size)
+    is_blocked = _needs_decoding_weight(layer) and BlockedWeight.suits(*size)
     if is_blocked and layer.name != EMBEDDING.removesuffix(".weight"):
         layer.for_decoding = BlockedWeight(part.data for part in parts)
         layer.weight = nn.Parameter(torch.tensor(torch.nan).expand(layer.weight.shape), requires_grad=False)
@@ -127,7 +125,7 @@ def _load_linear(saved: SavedModel, layer: Linear, trained: Precision | None, is
 def _hold(layer: Linear, weight: QuantizedTensor) -> None:
     layer.pinned = Operand(layer.kernels.for_decoding(weight), None)
     layer.weight = nn.Parameter(weight.data.flatten(0, 1), requires_grad=False)
-    if isinstance(layer.precision.layers, DecodingLayers) and not _stays_packed(layer):
+    if _needs_decoding_weight(layer):
         layer.for_decoding = PlainWeight(weight.data)
 
 
@@ -159,6 +157,10 @@ def _joined(parts: Iterable[QuantizedTensor], experts: int) -> QuantizedTensor:
 
 def _stays_packed(layer: Linear) -> bool:
     return layer.routed and layer.precision.recipe.expert_weights == MXFP4
+
+
+def _needs_decoding_weight(layer: Linear) -> bool:
+    return isinstance(layer.precision.layers, DecodingLayers) and not _stays_packed(layer)
 
 
 def _working_copy(layer: Linear, master: Tensor, trained: Precision | None) -> QuantizedTensor:

@@ -33,7 +33,7 @@ class InferenceStage:
         self.states: dict[nn.Module, Any] = {layer: layer.new_state(storage) for layer in model.block_layers()}
         # The MTP modules read the trunk's output only when they draft, which may be much later. So the stage that ends
         # the trunk caches it, in the same rows as the KV cache. On other stages this has no columns.
-        self.keeps_trunk_outputs = model.config.num_nextn_predict_layers > 0 and hasattr(model, "norm")
+        self.keeps_trunk_outputs = model.config.num_nextn_predict_layers > 0 and model.holds_head
         width = model.spec.mtp_width if self.keeps_trunk_outputs else 0
         self.trunk_outputs = storage.zeros(storage.rows, width, dtype=model.precision.dtype)
         self.addressing = Addressing(model.config, storage, self.states, compute_dtype(self.trunk_outputs))

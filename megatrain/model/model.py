@@ -84,6 +84,11 @@ class Model(nn.Module):
                 module.name = name
 
     @property
+    def holds_head(self) -> bool:
+        """Whether it holds the unit with the final norm and the head. Of a pipeline's stages, only one does."""
+        return hasattr(self, "norm")
+
+    @property
     def head(self) -> Vocabulary:
         return self.embed_tokens if self.config.tie_word_embeddings else self.lm_head
 

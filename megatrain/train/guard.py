@@ -40,7 +40,7 @@ class Guard:
         self.recurred = torch.zeros((), dtype=torch.bool, device=device)  # the last step was a spike, and was applied
         for index, block in model.blocks():
             block.register_forward_hook(partial(self._after_block, self.layers.index(f"layers.{index}")))
-        if hasattr(model, "norm"):
+        if model.holds_head:
             model.norm.register_forward_hook(partial(self._after_norm, trunk + 1))
 
     def _after_block(self, layer: int, _: Any, inputs: tuple[Tensor, ...], output: BlockState) -> None:

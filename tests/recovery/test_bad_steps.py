@@ -54,7 +54,8 @@ def test_a_step_that_is_not_finite_changes_nothing_and_names_the_layer(settings,
 
 @given(st.lists(st.sampled_from([0.01, 0.3, 0.9, 2.0, 7.0, 45.0, 1e4, math.inf, math.nan]), min_size=30, max_size=90))
 def test_the_spike_rule_is_the_stated_one(norms):
-    guard, applied, mean = Guard(small_config(), SimpleNamespace(blocks=tuple), torch.device("cpu")), 0, 0.0
+    no_layers = SimpleNamespace(blocks=tuple, holds_head=False)
+    guard, applied, mean = Guard(small_config(), no_layers, torch.device("cpu")), 0, 0.0
     for norm in norms:
         skips = not math.isfinite(norm) or (applied >= 10 and norm > 10 * mean and norm > 1)
         value = torch.tensor(norm, dtype=torch.float64)
