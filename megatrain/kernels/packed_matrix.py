@@ -1,6 +1,6 @@
 """A frozen matrix, packed so that an x86 CPU multiplies a few FP32 rows by it in the time that it takes to read it.
 
-A matrix of BF16 or FP8 values is held in 16 bits, which halves that time. torch has no GEMM from BF16 weights to an
+A matrix of BF16 or FP8 values is held in 16 bits, so half as much is read. torch has no GEMM from BF16 weights to an
 FP32 result, but FBGEMM has one from FP16 weights, and with a power-of-two scale FP16 has room for such values. Any
 other matrix stays FP32, in oneDNN's layout. Either way the rows, the sums and the result are FP32.
 """
