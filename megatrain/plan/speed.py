@@ -95,9 +95,8 @@ def _computing_seconds(
     head = 3 * tokens * unit.head_flops / rates.head  # it forms its two gradients in forward
     forward += sent.forward.tensor / tensor_link + head
     backward += sent.backward.tensor / tensor_link
-    forward += _context_seconds(sent.forward.context, context.all_to_all, work, rates)
-    scans = 2 if work.recompute == "blocks" else 1
-    backward += _context_seconds(sent.backward.context, scans * context.all_to_all, work, rates)
+    forward += _context_seconds(sent.forward.context, sent.forward_all_to_all, work, rates)
+    backward += _context_seconds(sent.backward.context, sent.backward_all_to_all, work, rates)
     share = unit.routed_flops / unit.gemm_flops if unit.routed_flops else 0
     routed = PassSeconds(share * (gemms + pointwise), share * (gemms + 2 * pointwise), share * wgrad)
     return _Computing(PassSeconds(forward, backward, wgrad), routed)

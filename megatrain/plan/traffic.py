@@ -49,6 +49,10 @@ class UnitTraffic(NamedTuple):
     """What the rank computes during backward's `combine`."""
     network_share: float
     """The share of `dispatch` and `combine` that leaves the node. The rest goes to other ranks inside it."""
+    forward_all_to_all: float
+    """The part of forward's `context` that goes by all-to-all. The rest goes round a ring."""
+    backward_all_to_all: float
+    """The same for backward's."""
 
 
 class DataTraffic(NamedTuple):
@@ -80,10 +84,11 @@ def unit_traffic(unit: PlannedUnit, work: Workload, embedding_trains: bool) -> U
         overlapped_flops += exchange.overlapped_flops
         network_share += exchange.network_share / len(unit.expert_layers)
     context = context_traffic(unit, work)
-    context_backward = context.backward + (context.forward if work.recompute == "blocks" else 0)
+    recomputed = context if work.recompute == "blocks" else NO_CONTEXT_TRAFFIC
     forward = Traffic(dispatch, combine, tensor_forward, context.forward)
-    backward = Traffic(dispatch_backward, combine_backward, tensor_backward, context_backward)
-    return UnitTraffic(forward, backward, overlapped_flops, network_share)
+    backward = Traffic(dispatch_backward, combine_backward, tensor_backward, context.backward + recomputed.forward)
+    backward_all_to_all = context.all_to_all + recomputed.all_to_all
+    return UnitTraffic(forward, backward, overlapped_flops, network_share, context.all_to_all, backward_all_to_all)
 
 
 def context_traffic(unit: PlannedUnit, work: Workload) -> ContextTraffic:
