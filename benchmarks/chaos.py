@@ -63,14 +63,25 @@ def _rank(environment: dict[str, str], arguments: Sequence[str], log: Path, prep
     command(["train", *arguments])
 
 
+def reserve_port() -> socket.socket:
+    """Returns a socket that holds a port for rank 0, which can still listen on it, as torch sets SO_REUSEADDR too.
+
+    A port that is only found free may be handed to another process before rank 0 has started.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
+
+
 class Job:
     """The ranks of one `megatrain train`, forked from a server that has imported torch."""
 
     def __init__(
         self, ranks: int, arguments: Sequence[str], log: Path, prepare: Callable[[], None] | None = None
     ) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            shared = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(free.getsockname()[1])}
+        self.reservation = reserve_port()
+        shared = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(self.reservation.getsockname()[1])}
         self.log, self.ranks = log, []
         log.write_text("")
         for rank in map(str, range(ranks)):
@@ -105,6 +116,7 @@ class Job:
             process.join(max(deadline - time.monotonic(), 0))
             process.kill()
             process.join()
+        self.reservation.close()
         return [process.exitcode for process in self.ranks]
 
 

@@ -16,7 +16,7 @@ start_ranks() {
     done >"$job/hostfile"
     # The launcher would replace the user's choice of GPUs with the first few.
     exec deepspeed --quiet --no_ssh --hostfile "$job/hostfile" --node_rank "$NODE_RANK" \
-        --master_addr "$MASTER_ADDR" --master_port "$MASTER_PORT" --no_python --no_local_rank \
+        --master_addr "$MASTER_ADDR" --master_port "${MASTER_PORT:-$(free_port)}" --no_python --no_local_rank \
         env "LOCAL_WORLD_SIZE=$NPROC_PER_NODE" ${CUDA_VISIBLE_DEVICES+"CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"} "$@"
 }
 

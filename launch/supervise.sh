@@ -112,7 +112,20 @@ supervise() {
     [[ $status != "$STOPPED" || $stop_signal != INT ]] || status=$INTERRUPTED
 }
 
+# Prints a port that is free now. Nothing holds it until the launcher listens, seconds later, so it lies below the
+# ports that Linux hands out unasked (from 32768), and below those that ranks derive from a job's number (from 20000).
+free_port() {
+    python3 -I -c '
+import contextlib, random, socket
+for port in random.sample(range(10000, 20000), 10000):
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        probe.bind(("", port))
+        print(port)
+        break'
+}
+
 # For torchrun.sh and deepspeed.sh: settles NNODES, NODE_RANK, NPROC_PER_NODE, MASTER_ADDR and MASTER_PORT, and runs.
+# On one node MASTER_PORT may stay unset, and then each start takes a `free_port`.
 supervise_node() {
     if ! command -v megatrain >/dev/null || ! command -v "$1" >/dev/null; then
         say "megatrain and $1 must be on the PATH; activate the environment that has them"
@@ -123,15 +136,15 @@ supervise_node() {
     check_number NNODES 1
     if ((NNODES == 1)); then
         NODE_RANK=${NODE_RANK:-0} MASTER_ADDR=${MASTER_ADDR:-127.0.0.1}
-        MASTER_PORT=${MASTER_PORT:-$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')}
     elif [[ ! ${MASTER_ADDR:-} || ! ${NODE_RANK:-} ]]; then
         say "NNODES=$NNODES needs NODE_RANK (0 to $((NNODES - 1))) and MASTER_ADDR (the address of node 0)"
         exit "$USER_ERROR"
+    else
+        MASTER_PORT=${MASTER_PORT:-29500}
     fi
-    MASTER_PORT=${MASTER_PORT:-29500}
     NPROC_PER_NODE=${NPROC_PER_NODE:-$(python3 -c 'import torch; print(torch.cuda.device_count() or 1)')}
     check_number NPROC_PER_NODE 1
-    check_number MASTER_PORT 1
+    [[ ! ${MASTER_PORT:-} ]] || check_number MASTER_PORT 1
     check_number NODE_RANK 0
     if ((NODE_RANK >= NNODES)); then
         say "NODE_RANK=$NODE_RANK must be below NNODES=$NNODES"

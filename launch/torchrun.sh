@@ -12,7 +12,7 @@ start_ranks() {
     # The timeout matters when something signals every process of the job, and so torchrun too.
     TORCH_ELASTIC_SHUTDOWN_TIMEOUT=$SAVE_SECONDS exec torchrun \
         --nnodes "$NNODES" --node-rank "$NODE_RANK" --nproc-per-node "$NPROC_PER_NODE" \
-        --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" --no-python "$@"
+        --master-addr "$MASTER_ADDR" --master-port "${MASTER_PORT:-$(free_port)}" --no-python "$@"
 }
 
 supervise_node torchrun "$@"

@@ -1,9 +1,9 @@
 """Starts launch scripts as a user would, and watches what they do."""
 
+import atexit
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.chaos import reserve_port
 from tests.small import SHAPE
 
 ROOT = Path(__file__).parents[2]
@@ -87,8 +88,10 @@ def wait_for(condition, seconds=600):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """A port on which nothing listens, and which stays reserved until the tests end."""
+    reservation = reserve_port()
+    atexit.register(reservation.close)
+    return reservation.getsockname()[1]
 
 
 def starts(folder, rank=0):

@@ -2,14 +2,19 @@
 
 import os
 import signal
+import socket
 
+import psutil
 import pytest
 
-from tests.launch.jobs import LAUNCH, environment, started, starts, wait_for, write_program
+from tests.launch.jobs import LAUNCH, environment, free_port, started, starts, wait_for, write_program
 
 # Like torchrun: it signals the other ranks when one fails, and hides the exit code.
 LAUNCHER = """#!/bin/bash
-while [[ $1 != --no-python ]]; do shift; done
+while [[ $1 != --no-python ]]; do
+    [[ $1 != --master-port ]] || echo "$2" >>ports
+    shift
+done
 shift
 set -m
 for rank in 0 1; do RANK=$rank WORLD_SIZE=2 "$@" & groups+=("-$!"); done
@@ -40,6 +45,38 @@ def test_only_crashes_are_retried_and_only_while_there_is_progress(tmp_path, pla
     assert starts(tmp_path) == count
     assert ("giving up" in (tmp_path / "log").read_text()) == (code == 1)
     assert ("Traceback" in (tmp_path / "log").read_text()) == (count > 1)
+
+
+def ports(folder):
+    return [int(port) for port in (folder / "ports").read_text().split()]
+
+
+def test_a_restart_avoids_a_port_that_another_program_has_taken(tmp_path):
+    with script(tmp_path, PLAN="wait 0") as job:
+        wait_for(lambda: starts(tmp_path, 0) and starts(tmp_path, 1))
+        with socket.create_server(("127.0.0.1", ports(tmp_path)[0])):
+            next(p for p in psutil.Process(job.pid).children(recursive=True) if "train" in p.cmdline()).kill()
+            assert job.wait(300) == 0
+    first, second = ports(tmp_path)
+    assert first != second and max(first, second) < 32768, "Linux hands out the ports from 32768 unasked"
+
+
+@pytest.mark.parametrize(
+    ("variables", "port"),
+    [({"MASTER_PORT": 40000}, 40000), ({"NNODES": 2, "NODE_RANK": 0, "MASTER_ADDR": "127.0.0.1"}, 29500)],
+)
+def test_a_port_that_is_given_or_that_other_nodes_expect_stays(tmp_path, variables, port):
+    with script(tmp_path, PLAN="1 0", **variables) as job:
+        assert job.wait(300) == 0
+    assert ports(tmp_path) == [port, port]
+
+
+def test_a_port_chosen_for_a_test_is_handed_to_no_other_socket():
+    """Other tests' ranks open sockets all the while, and Linux draws their ports from about 7,000."""
+    chosen = {free_port() for _ in range(10)}
+    for _ in range(10_000):
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            assert other.getsockname()[1] not in chosen
 
 
 @pytest.mark.parametrize(("name", "code"), [("SIGTERM", 75), ("SIGUSR1", 75), ("SIGHUP", 75), ("SIGINT", 130)])
